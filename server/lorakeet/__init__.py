@@ -1,0 +1,1 @@
+"""Lorakeet serves many LoRA adapters of one base model."""

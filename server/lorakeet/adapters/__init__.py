@@ -1,0 +1,1 @@
+"""Adapters from their files to device memory: read, check, pack and keep."""

@@ -1,0 +1,1 @@
+"""What the server and the operator share. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The step loop: scheduling, the KV cache, sampling, CUDA graphs and ranks."""

@@ -1,0 +1,53 @@
+"""How an engine is set up, and what it settled on. Importing this loads no torch."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True):
+    """A field left at None is derived from the model and the machine."""
+
+    model: str
+    """A folder with `config.json` and safetensors weights."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    max_model_len: int | None = None
+    tensor_parallel_size: int = 1
+    gpu_memory_utilization: float = 0.9
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    """The most tokens in one step. Longer prompts are prefilled in chunks."""
+    enforce_eager: bool = False
+    prefix_cache: bool = True
+    kv_cache_bytes: int | None = None
+    """For each rank."""
+    adapter_device_bytes: int | None = None
+    """For each rank."""
+    adapter_host_bytes: int | None = None
+    """For all ranks together."""
+    memory_limit_bytes: int | None = None
+    """The host memory that all ranks together may use; None is the machine's."""
+    threads: int | None = None
+    """Intra-op threads of each rank; None leaves torch's own count."""
+    backend: Literal["auto", "triton", "torch"] = "auto"
+    """Triton on CUDA and PyTorch on CPU, unless a test wants Triton's interpreter."""
+    random_weights: bool = False
+    """For benchmarks: the folder needs only `config.json`."""
+
+
+class EngineInfo(Struct, frozen=True, kw_only=True):
+    backend: str
+    device: str
+    dtype: str
+    memory_bytes: int
+    """All the memory of the device, or the limit on a CPU."""
+    weight_bytes: int
+    kv_cache_bytes: int
+    adapter_device_bytes: int
+    adapter_host_bytes: int
+    block_size: int
+    num_blocks: int
+    max_model_len: int
+    vocab_size: int
+    threads: int

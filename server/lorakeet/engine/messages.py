@@ -1,0 +1,193 @@
+"""All that goes into an engine (commands) and comes out of it (events).
+
+They are msgspec structs so that they cross a process boundary cheaply. Importing this loads no torch.
+The caller chooses each `id`; generations, loads and profiles share one space of ids.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Tier = Literal["device", "host"]
+
+MAX_LOGPROBS = 20
+
+
+class Message(Struct, tag=True, array_like=True, gc=False):
+    pass
+
+
+class AdapterRef(Struct, frozen=True, array_like=True):
+    """An adapter by content. The folder must stay until the command that names it has ended."""
+
+    revision: str
+    folder: str
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    max_tokens: int = 16
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    """0 keeps every token."""
+    min_p: float = 0.0
+    seed: int | None = None
+    """A signed 64-bit integer. With one, the draws do not depend on the rest of the batch."""
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}  # noqa: RUF012
+    stop_token_ids: tuple[int, ...] = ()
+    """The engine knows no end-of-text token but these."""
+    logprobs: int | None = None
+    """How many alternatives to report for each new token, up to MAX_LOGPROBS."""
+    prompt_logprobs: int | None = None
+    grammar: str | None = None
+    """An llguidance grammar, over the tokenizer in the model's folder."""
+
+
+class Generate(Message):
+    """Answered by `Started` and then `Token`s, or at any point by `Failed`. `max_tokens` is at least 1."""
+
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    adapter: AdapterRef | None = None
+    cache_salt: str | None = None
+
+
+class Abort(Message):
+    """Ends a generation with no further event. An unknown id is ignored."""
+
+    id: int
+
+
+class Load(Message):
+    """Checks an adapter and brings it into memory. Answered by `Loaded` or `Failed`.
+
+    A `Generate` loads its adapter by itself; this is for checking and for warming.
+    """
+
+    id: int
+    adapter: AdapterRef
+
+
+class Drop(Message):
+    """Frees an adapter's memory once its last generation has ended. An unknown revision is ignored."""
+
+    revision: str
+
+
+class KeepWarm(Message):
+    """Replaces the set of revisions that are evicted last. It loads nothing."""
+
+    revisions: list[str]
+
+
+class SetThreads(Message):
+    threads: int
+
+
+class Profile(Message):
+    """Writes a Chrome trace of the next steps to a file. Answered by `Profiled` or `Failed`."""
+
+    id: int
+    steps: int
+    path: str
+
+
+Command = Generate | Abort | Load | Drop | KeepWarm | SetThreads | Profile
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """Of the model's own distribution, before temperature, penalties and masks."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Started(Message):
+    """Comes just before a generation's first token."""
+
+    id: int
+    queue_seconds: float
+    cached_tokens: int
+    prompt_logprobs: list[Logprobs] | None = None
+    """For each prompt token after the first."""
+
+
+class Token(Message):
+    id: int
+    token: int
+    finish: Literal["stop", "length"] | None = None
+    """With "stop", the token is the stop token itself."""
+    logprobs: Logprobs | None = None
+
+
+class Failed(Message):
+    id: int
+    cause: Literal["request", "adapter", "engine"]
+    message: str
+
+
+class AdapterInfo(Struct, frozen=True):
+    rank: int
+    """The largest of its modules."""
+    size_bytes: int
+    """In the memory of all ranks together."""
+
+
+class Loaded(Message):
+    id: int
+    info: AdapterInfo
+
+
+class Profiled(Message):
+    id: int
+
+
+class Lookup(Message):
+    """Where a generation's adapter was when it arrived. None: it had to be read from its folder."""
+
+    id: int
+    tier: Tier | None
+
+
+class Staged(Message):
+    """An adapter has passed one stage of loading, for a `Load` or a `Generate`."""
+
+    revision: str
+    stage: Literal["pack", "upload"]
+    seconds: float
+
+
+class Residency(Message):
+    """An adapter has entered a tier, or has left it (`size_bytes` is 0). On a CPU both tiers are used too."""
+
+    revision: str
+    tier: Tier
+    size_bytes: int
+
+
+class Stepped(Message):
+    """A step has ended. It is a prefill step if it held any prompt token."""
+
+    phase: Literal["prefill", "decode"]
+    lora: bool
+    seconds: float
+
+
+class Gauges(Message):
+    """Sent whenever one of these has changed. The lists hold revisions."""
+
+    running: int
+    waiting: int
+    kv_usage: float
+    running_adapters: list[str]
+    waiting_adapters: list[str]
+    preemptions: int
+    threads: int
+
+
+Event = Started | Token | Failed | Loaded | Profiled | Lookup | Staged | Residency | Stepped | Gauges

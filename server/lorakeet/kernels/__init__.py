@@ -1,0 +1,1 @@
+"""Triton kernels and their PyTorch counterparts, behind one interface."""

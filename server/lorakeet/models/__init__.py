@@ -1,0 +1,1 @@
+"""Base models: their shapes, weights and forward pass."""
