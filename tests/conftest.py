@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+
+from tests.support import tiny
+
+# Triton reads this when a kernel is defined, so it must be set before any is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_adapters(tmp_path_factory, tiny_model):
+    forms = {
+        "small": {"rank": 4},
+        "large": {"rank": 24},
+        "partial": {"rank": 8, "target_modules": ["q_proj", "v_proj"]},
+    }
+    return {
+        name: tiny.save_adapter(tmp_path_factory.mktemp(name), tiny_model, seed=seed, **form)
+        for seed, (name, form) in enumerate(forms.items())
+    }

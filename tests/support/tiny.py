@@ -1,0 +1,85 @@
+"""Tiny random models and adapters, and what transformers with PEFT answers for them."""
+
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Nothing here is a power of two, and three query heads share each KV head.
+SHAPE = {
+    "vocab_size": 259,
+    "hidden_size": 72,
+    "intermediate_size": 104,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
+
+def byte_tokenizer(size=0):
+    """One token for each byte, and made-up words to fill a vocabulary of `size`."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokens = SPECIAL_TOKENS + alphabet
+    tokens += [f"Ġw{index}" for index in range(size - len(tokens))]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<|endoftext|>",
+        bos_token="<|im_start|>",
+        eos_token="<|im_end|>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def save_model(folder, model_type="llama", seed=0, **config):
+    """Norms and biases are random too, so that leaving one out shows."""
+    config = AutoConfig.for_model(model_type, **SHAPE | config)
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(torch.randn_like(parameter), alpha=0.2)
+            else:
+                parameter.normal_(std=config.hidden_size**-0.5)
+    model.save_pretrained(folder)
+    byte_tokenizer(config.vocab_size).save_pretrained(folder)
+    return Path(folder)
+
+
+def save_adapter(folder, model_folder, rank=8, seed=0, **config):
+    """PEFT starts B at zero, where an adapter does nothing: move everything that it would train."""
+    config = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"} | config
+    torch.manual_seed(seed)
+    base = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **config))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and "lora_A" not in name:
+                parameter.add_(torch.randn_like(parameter), alpha=0.3 * max(rank, 8) ** -0.5)
+    model.save_pretrained(folder)
+    return Path(folder)
+
+
+def reference_logprobs(model_folder, adapter_folder, tokens, dtype=torch.float32, device="cpu"):
+    """Row i is the distribution of the token after `tokens[i]`."""
+    model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=dtype, attn_implementation="eager")
+    if adapter_folder:
+        model = PeftModel.from_pretrained(model, adapter_folder, torch_device="cpu")
+    with torch.no_grad():
+        logits = model.to(device).eval()(torch.tensor([tokens], device=device)).logits[0]
+    return logits.float().log_softmax(-1).cpu()
