@@ -1,0 +1,127 @@
+"""The engine's own process: the step loop, fed from a socket. `client.py` starts it.
+
+The loop never waits for the front end. Events that the socket cannot take yet are kept for the next step.
+"""
+
+import contextlib
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import msgspec
+
+from lorakeet.common import logs
+from lorakeet.common.errors import LorakeetError
+from lorakeet.engine import wire
+from lorakeet.engine.config import EngineConfig, EngineInfo
+from lorakeet.engine.messages import Command, Event
+
+logger = logging.getLogger("lorakeet.engine")
+
+_CLOSE_SECONDS = 3.0
+
+
+class Steppable(Protocol):
+    """What the loop needs of an engine."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+    @property
+    def busy(self) -> bool: ...
+    def send(self, command: Command) -> None: ...
+    def step(self) -> list[Event]: ...
+    def close(self) -> None: ...
+
+
+class _Channel:
+    """Frames over a socket that never blocks. Raises ConnectionError once the front end has gone."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self._socket = sock
+        self._received = bytearray()
+        self._unsent = bytearray()
+
+    def send(self, value: object) -> None:
+        self._unsent += wire.frame(value)
+        self._flush()
+
+    def receive(self, timeout: float) -> Iterator[bytearray]:
+        writing = [self._socket] if self._unsent else []
+        readable, writable, _ = select.select([self._socket], writing, [], timeout)
+        if writable:
+            self._flush()
+        if readable:
+            data = self._socket.recv(1 << 20)
+            if not data:
+                raise ConnectionResetError
+            self._received += data
+        return wire.take_frames(self._received)
+
+    def _flush(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            del self._unsent[: self._socket.send(self._unsent)]
+
+
+def _step_forever(engine: Steppable, channel: _Channel) -> None:
+    decode = msgspec.msgpack.Decoder(list[Command]).decode
+    last_sent = 0.0
+    while True:
+        for payload in channel.receive(0 if engine.busy else wire.HEARTBEAT_SECONDS):
+            for command in decode(payload):
+                engine.send(command)
+        events = engine.step() if engine.busy else []
+        now = time.monotonic()
+        if events or now - last_sent >= wire.HEARTBEAT_SECONDS:
+            channel.send(events)
+            last_sent = now
+
+
+def _end_with_front_end() -> None:
+    """The front end holds the other end of stdin. This works even while the engine loads, or is stuck."""
+    os.read(sys.stdin.fileno(), 1)
+    time.sleep(_CLOSE_SECONDS)
+    os.killpg(0, signal.SIGKILL)
+
+
+def run(import_engine: Callable[[], Callable[[EngineConfig], Steppable]]) -> None:
+    """Imports the engine while the front end is still fetching the model, then runs it."""
+    logs.configure()
+    # A service manager may signal every process. Draining is the front end's job, and needs the engine.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    threading.Thread(target=_end_with_front_end, daemon=True).start()
+    channel = _Channel(socket.socket(fileno=int(sys.argv[1])))
+    build = import_engine()
+    try:
+        while (payload := next(channel.receive(wire.HEARTBEAT_SECONDS), None)) is None:
+            pass
+        try:
+            engine = build(msgspec.msgpack.decode(payload, type=EngineConfig))
+        except LorakeetError as error:
+            channel.send(str(error))
+            sys.exit(1)
+        with contextlib.closing(engine):
+            channel.send(engine.info)
+            _step_forever(engine, channel)
+    except Exception as error:
+        if isinstance(error, ConnectionError) and select.select([sys.stdin], [], [], 0)[0]:
+            return
+        logger.exception("The engine has failed")
+        sys.exit(1)
+
+
+def _import_engine() -> Callable[[EngineConfig], Steppable]:
+    from lorakeet.engine.engine import Engine
+
+    return Engine
+
+
+if __name__ == "__main__":
+    run(_import_engine)
