@@ -1,0 +1,40 @@
+"""What a gateway learns from server pods, and what it tells the operator.
+
+Both routes need `Authorization: Bearer <admin token>`.
+
+    on a server pod               GET /admin/occupancy  -> Occupancy
+    on a gateway's private port   PUT /admin/pods       Pods -> Demand
+"""
+
+from pydantic import BaseModel
+
+
+class Occupancy(BaseModel):
+    """How busy one server pod is, and what it can serve at once."""
+
+    url: str
+    """The pod's own address, even when it was reached through a Service."""
+    ready: bool
+    catalog_number: int | None = None
+    requests: int = 0
+    """Running and waiting."""
+    adapters: list[str] = []
+    """Served names that are in memory, or are to be kept there."""
+
+
+class Pods(BaseModel):
+    urls: list[str]
+    """Server pods that have an address and are not being deleted. The gateway asks each if it is ready."""
+
+
+class Demand(BaseModel):
+    """What one gateway has in hand."""
+
+    held: int
+    """Requests that wait for a pod. No pod counts them."""
+    in_flight: int
+    """Requests being relayed. Their pods count them too."""
+    idle_seconds: float
+    """Since it last had a request for a model, or since it started; 0 while it has one."""
+    pods: list[str]
+    """The URLs that it routes to now."""
