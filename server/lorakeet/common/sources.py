@@ -10,6 +10,20 @@ from lorakeet.common.errors import LorakeetError
 
 MAX_LENGTH = 1024
 FORMS = "hf://ORG/REPO[@REVISION][/FOLDER], s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or pvc://CLAIM/PATH"
+CREDENTIAL_KEYS = (
+    "HF_TOKEN",
+    "HF_ENDPOINT",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_REGION",
+    "AWS_ENDPOINT_URL",
+    "AWS_SKIP_SIGNATURE",
+    "GOOGLE_SERVICE_ACCOUNT_KEY",
+    "GOOGLE_BASE_URL",
+    "GOOGLE_SKIP_SIGNATURE",
+)
+"""The keys of a user's Secret that a source is opened with. Others are ignored."""
 
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
 _PATH = r"(?:/(?P<path>.*))?"
