@@ -109,7 +109,17 @@ class Report(BaseModel):
     """The fastest tier that holds each revision."""
     failed: dict[str, Refusal] = {}
     """Revisions of the catalog that this pod last tried and failed to load."""
-    free_adapter_bytes: int
+    host_budget_bytes: int
+    """The host memory that adapters may fill. The operator places `Entry.warm_on` within it."""
     running: int
     waiting: int
     cpu: CpuReport
+
+
+class GatewayReport(BaseModel):
+    """What one gateway pod answers to `GET /admin/report`."""
+
+    held: int
+    """Requests that wait in the gateway for a server pod."""
+    requests: int
+    """Inference requests since it started, so that those between two reports count as activity."""
