@@ -114,12 +114,3 @@ class Report(BaseModel):
     running: int
     waiting: int
     cpu: CpuReport
-
-
-class GatewayReport(BaseModel):
-    """What one gateway pod answers to `GET /admin/report`."""
-
-    held: int
-    """Requests that wait in the gateway for a server pod."""
-    requests: int
-    """Inference requests since it started, so that those between two reports count as activity."""

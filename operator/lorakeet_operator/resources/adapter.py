@@ -1,0 +1,100 @@
+"""LoRAAdapter: one served name on an InferenceDeployment. Docstrings become the CRD's descriptions."""
+
+from pydantic import Field
+
+from lorakeet.common.catalog import Pin
+from lorakeet_operator.resources.fields import (
+    Conditions,
+    Count,
+    Metadata,
+    Model,
+    Reference,
+    ServedName,
+    Source,
+)
+
+
+class Canary(Model):
+    source: Source
+    """The second revision's source. It is read with the same `secretRef`."""
+    percent: int = Field(ge=0, le=100)
+    """The share of the name's requests that it answers."""
+
+
+class AdapterSpec(Model):
+    deployment_ref: Reference
+    """The InferenceDeployment that serves it."""
+    source: Source
+    """Where PEFT's files are, written as a model's source is. It is pinned to what is found there first."""
+    secret_ref: Reference | None = None
+    """A Secret with the source's credentials. It must have the label `lorakeet.dev/secret=credentials`."""
+    served_name: ServedName | None = None
+    """The `model` that requests name. Default: `metadata.name`."""
+    warm_replicas: Count = 1
+    """The pods that keep it in memory, room permitting. The others fetch it when asked for it."""
+    canary: Canary | None = None
+    """Sends a share of the requests to a second revision."""
+
+
+class Checked(Model):
+    """Pinned bytes that a pod has checked against the base model."""
+
+    source: str
+    """Where they came from."""
+    secret_name: str | None = None
+    """The Secret that they were read with."""
+    refresh: str = ""
+    """A digest of the `lorakeet.dev/refresh` annotation at the time."""
+    revision: str
+    """The digest of the files."""
+    locator: str = ""
+    """How to ask the source for the same bytes again."""
+    rank: int
+    """The largest rank of any module."""
+    size_bytes: int
+    """The memory that it takes."""
+    load_seconds: float
+    """How long the pod took to fetch and load it."""
+    checked_on: str
+    """A digest of the deployment and the base model's revision that it was checked on."""
+
+    @property
+    def pin(self) -> Pin:
+        return Pin(revision=self.revision, locator=self.locator)
+
+
+class AdapterStatus(Model):
+    observed_generation: int | None = None
+    """The generation of the spec that this status speaks of."""
+    served_name: str | None = None
+    """The `model` that requests name."""
+    revision: str | None = None
+    """The revision of `stable`."""
+    rank: int | None = None
+    """The rank of `stable`."""
+    stable: Checked | None = None
+    """The last good revision of `spec.source`."""
+    canary: Checked | None = None
+    """The last good revision of `spec.canary.source`."""
+    warm_replicas: int | None = None
+    """How many of the pods chosen to keep it in memory have it there."""
+    pods: list[str] = Field(default=[])
+    """Up to eight pods that hold it in memory, the chosen ones first."""
+    conditions: Conditions = Field(default=[])
+    """`Ready` and `Serving`."""
+
+
+class LoRAAdapter(Model):
+    """A LoRA adapter that an InferenceDeployment serves under a name, with no restart."""
+
+    metadata: Metadata
+    spec: AdapterSpec
+    status: AdapterStatus = AdapterStatus()
+
+    @property
+    def served_name(self) -> str:
+        return self.spec.served_name or self.metadata.name
+
+    @property
+    def secret_name(self) -> str | None:
+        return self.spec.secret_ref.name if self.spec.secret_ref else None
