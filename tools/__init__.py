@@ -1,0 +1,1 @@
+"""What developers and tests run. None of it is shipped."""

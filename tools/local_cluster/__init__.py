@@ -1,0 +1,1 @@
+"""A real Kubernetes control plane on loopback, with a stand-in for the kubelet. Linux, no root."""
