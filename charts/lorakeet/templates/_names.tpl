@@ -1,0 +1,34 @@
+{{/* What the release's objects are named after. It leaves room for a suffix within 63 characters. */}}
+{{- define "lorakeet.name" -}}
+{{- contains "lorakeet" .Release.Name | ternary .Release.Name (print .Release.Name "-lorakeet") | trunc 50 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "lorakeet.operator" -}}
+{{ include "lorakeet.name" . }}-operator
+{{- end }}
+
+{{- define "lorakeet.labels" -}}
+app.kubernetes.io/name: lorakeet
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Takes the root and a user's labels, and gives those with the chart's own. */}}
+{{- define "lorakeet.labelsWith" -}}
+{{- merge (include "lorakeet.labels" (first .) | fromYaml) (last .) | toYaml -}}
+{{- end }}
+
+{{- define "lorakeet.operatorSelector" -}}
+app.kubernetes.io/name: lorakeet
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/component: operator
+{{- end }}
+
+{{/* Takes the root and a key of `image`, and gives that image's reference. */}}
+{{- define "lorakeet.image" -}}
+{{- $root := first . -}}
+{{- $image := $root.Values.image -}}
+{{- $path := list (trimSuffix "/" $image.registry) (print "lorakeet-" (kebabcase (last .))) | compact | join "/" -}}
+{{- get $image (last .) | default (print $path ":" ($image.tag | default $root.Chart.AppVersion)) -}}
+{{- end }}

@@ -1,0 +1,63 @@
+{{- $name := include "lorakeet.operator" . }}
+{{- $selector := include "lorakeet.operatorSelector" . | fromYaml }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "lorakeet.labelsWith" (list . $selector) | nindent 4 }}
+spec:
+  # There is no leader election, so two must never run at once. Serving goes on without one.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- toYaml $selector | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "lorakeet.labelsWith" (list . (merge dict $selector .Values.operator.podLabels)) | nindent 8 }}
+      {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" "8080" "prometheus.io/path" "/metrics" }}
+      annotations: {{- mergeOverwrite $scrape .Values.operator.podAnnotations | toYaml | nindent 8 }}
+    spec:
+      serviceAccountName: {{ $name }}
+      # A Service whose name starts with "lorakeet" would otherwise set LORAKEET_* variables.
+      enableServiceLinks: false
+      {{- include "lorakeet.pod" . | nindent 6 }}
+      containers:
+        - name: operator
+          {{- include "lorakeet.container" . | nindent 10 }}
+          command: [lorakeet-operator, run]
+          env:
+            - {name: LORAKEET_HOST, value: 0.0.0.0}
+            - {name: LORAKEET_OPERATOR_IMAGE, value: {{ include "lorakeet.image" (list . "operator") | quote }}}
+            - {name: LORAKEET_SERVER_IMAGE_CUDA, value: {{ include "lorakeet.image" (list . "serverCuda") | quote }}}
+            - {name: LORAKEET_SERVER_IMAGE_CPU, value: {{ include "lorakeet.image" (list . "serverCpu") | quote }}}
+            - {name: LORAKEET_IMAGE_PULL_POLICY, value: {{ .Values.image.pullPolicy }}}
+            - {name: LORAKEET_IMAGE_PULL_SECRETS, value: {{ join "," .Values.image.pullSecrets | quote }}}
+            - {name: LORAKEET_NAMESPACES, value: {{ join "," .Values.watchNamespaces | quote }}}
+            - {name: LORAKEET_LOG_FORMAT, value: {{ .Values.operator.logFormat }}}
+            - name: LORAKEET_OPERATOR_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            {{- with .Values.operator.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 1
+            failureThreshold: 120
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+            failureThreshold: 6
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "lorakeet.labelsWith" (list . $selector) | nindent 4 }}
+spec:
+  selector: {{- toYaml $selector | nindent 4 }}
+  ports:
+    - {name: metrics, port: 8080, targetPort: metrics}
