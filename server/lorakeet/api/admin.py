@@ -1,0 +1,115 @@
+"""The routes for the operator, gateways and sibling pods: see common/catalog.py and common/routing.py."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TypeVar
+
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.responses import FileResponse
+from pydantic import BaseModel, ValidationError
+from yarl import URL
+
+from lorakeet.api.registry.errors import refusal
+from lorakeet.api.registry.registry import Registry
+from lorakeet.api.threads import Threads
+from lorakeet.common.admin_token import AdminToken
+from lorakeet.common.catalog import Admission, Candidate, Catalog, Pin, Report
+from lorakeet.common.errors import LorakeetError
+from lorakeet.common.routing import Occupancy
+from lorakeet.engine.client import EngineClient
+from lorakeet.engine.messages import Gauges
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def require_token(token: AdminToken) -> Callable[[Request], Awaitable[None]]:
+    async def check(request: Request) -> None:
+        if not token.accepts(request.headers.get("authorization", "")):
+            raise HTTPException(401, "this route needs the admin token", {"WWW-Authenticate": "Bearer"})
+
+    return check
+
+
+def admin_router(
+    registry: Registry,
+    engine: EngineClient,
+    threads: Threads,
+    token: AdminToken,
+    model_pin: Pin,
+    ready: Callable[[], bool],
+) -> APIRouter:
+    router = APIRouter(prefix="/admin", dependencies=[Depends(require_token(token))], include_in_schema=False)
+    load = {"running": 0, "waiting": 0}
+    engine.subscribe(Gauges, lambda gauges: load.update(running=gauges.running, waiting=gauges.waiting))
+
+    @router.get("/report")
+    async def report() -> Response:
+        return _json(
+            Report(
+                catalog_number=registry.catalog_number,
+                model=model_pin,
+                held=registry.tiers.held(),
+                failed=registry.failures(),
+                host_budget_bytes=engine.info.adapter_host_bytes,
+                running=load["running"],
+                waiting=load["waiting"] + registry.waiting,
+                cpu=threads.report(),
+            )
+        )
+
+    @router.put("/catalog")
+    async def catalog(request: Request) -> Response:
+        registry.apply(await _body(request, Catalog))
+        return await report()
+
+    @router.post("/admit")
+    async def admit(request: Request) -> Response:
+        try:
+            return _json(Admission(admitted=await registry.admit(await _body(request, Candidate))))
+        except LorakeetError as error:
+            return _json(Admission(refusal=refusal(error)))
+
+    @router.get("/occupancy")
+    async def occupancy(request: Request) -> Response:
+        host, port = request.scope["server"]
+        revisions = {*registry.tiers.sizes["host"], *registry.tiers.sizes["device"], *registry.upkeep.warm}
+        return _json(
+            Occupancy(
+                url=str(URL.build(scheme="http", host=host, port=port)),
+                ready=ready(),
+                catalog_number=registry.catalog_number,
+                requests=load["running"] + load["waiting"] + registry.waiting,
+                adapters=[name for revision in revisions for name in registry.names_of(revision)],
+            )
+        )
+
+    def files(revision: str) -> dict[str, Path]:
+        """The sibling checks the digest, so a copy that this pod has not verified yet will do."""
+        if revision not in registry.disk.sizes:
+            raise HTTPException(404, "this pod does not hold that revision")
+        return {file.name: file for file in registry.disk.folder(revision).glob("*")}
+
+    @router.get("/revisions/{revision}")
+    async def revision_listing(revision: str) -> dict[str, int]:
+        return {name: file.stat().st_size for name, file in files(revision).items()}
+
+    @router.get("/revisions/{revision}/{name}")
+    async def revision_file(revision: str, name: str) -> FileResponse:
+        if file := files(revision).get(name):
+            return FileResponse(file)
+        raise HTTPException(404, "that revision has no such file")
+
+    return router
+
+
+async def _body(request: Request, model: type[M]) -> M:
+    """Read only after the token was checked. FastAPI's own error would repeat the input, credentials too."""
+    try:
+        return model.model_validate_json(await request.body())
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise HTTPException(400, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def _json(model: BaseModel) -> Response:
+    return Response(model.model_dump_json(), media_type="application/json")

@@ -1,0 +1,64 @@
+"""Served names and the versions behind them. It decides; it loads nothing."""
+
+import random
+from collections.abc import Collection, Iterator
+
+from lorakeet.api.registry.errors import UnknownAdapterError
+from lorakeet.api.registry.uses import Track, Uses
+from lorakeet.common.catalog import Entry, Version
+
+
+def versions(entry: Entry) -> Iterator[Version]:
+    yield entry.stable
+    if entry.canary:
+        yield entry.canary
+
+
+class Names:
+    def __init__(self, uses: Uses) -> None:
+        self.entries: dict[str, Entry] = {}
+        self._uses = uses
+        self._by_revision: dict[str, set[str]] = {}
+        self._canary_credit: dict[str, int] = {}
+
+    def of(self, revision: str) -> Collection[str]:
+        return self._by_revision.get(revision, ())
+
+    def choose(self, name: str) -> tuple[Version, Track]:
+        """Canary requests are spaced evenly from a random start, so every hundred holds the exact share."""
+        entry = self.get(name)
+        if entry.canary:
+            credit = self._canary_credit.get(name, random.randrange(100)) + entry.canary_percent
+            self._canary_credit[name] = credit % 100
+            if credit >= 100:
+                return entry.canary, "canary"
+        return entry.stable, "stable"
+
+    def get(self, name: str) -> Entry:
+        if name not in self.entries:
+            raise UnknownAdapterError(f"there is no adapter named {name[:256]!r}. GET /v1/models lists them")
+        return self.entries[name]
+
+    def update(self, entries: Collection[Entry], removed: Collection[str] = ()) -> None:
+        """All at once, so that a revision that only changes its name is not freed on the way."""
+        old = [self.entries[name] for name in {*removed, *(e.name for e in entries)} if name in self.entries]
+        for entry in old:
+            for revision in _revisions(entry):
+                self._by_revision[revision].remove(entry.name)
+                if not self._by_revision[revision]:
+                    del self._by_revision[revision]
+        for name in removed:
+            del self.entries[name]
+            self._canary_credit.pop(name, None)
+        for entry in entries:
+            self.entries[entry.name] = entry
+            for revision in _revisions(entry):
+                self._by_revision.setdefault(revision, set()).add(entry.name)
+                self._uses.add(revision)
+        for entry in old:
+            for revision in _revisions(entry):
+                self._uses.remove(revision)
+
+
+def _revisions(entry: Entry) -> set[str]:
+    return {version.pin.revision for version in versions(entry)}

@@ -1,0 +1,174 @@
+"""The front end's one door to adapters: by name for requests, by catalog for the operator.
+
+A request holds a revision, never a name. So a name can move or go at any moment: the revision behind it
+is freed when its last request has ended.
+"""
+
+import asyncio
+from collections.abc import Collection, Sequence
+
+from lorakeet.api.registry.errors import NameTakenError, refusal
+from lorakeet.api.registry.loader import Loader
+from lorakeet.api.registry.names import Names, versions
+from lorakeet.api.registry.upkeep import Upkeep
+from lorakeet.api.registry.uses import Lease
+from lorakeet.common import sources
+from lorakeet.common.admin_token import AdminToken
+from lorakeet.common.catalog import Admitted, Candidate, Catalog, Entry, Refusal, Version
+from lorakeet.common.errors import AdapterError
+from lorakeet.engine.client import EngineClient
+from lorakeet.storage.store import AdapterStore
+
+MAX_NAME_LENGTH = 256
+ADMITTED_SECONDS = 120.0
+"""How long an admitted revision is kept for a catalog to name it."""
+RESCUE_SECONDS = 30.0
+"""How long a new pod stays unready to copy pinned bytes from its siblings."""
+
+
+class Registry:
+    def __init__(
+        self,
+        engine: EngineClient,
+        store: AdapterStore,
+        base_names: Sequence[str] = (),
+        pod_name: str = "",
+        admin_token: AdminToken | None = None,
+    ) -> None:
+        self._base_names, self._pod_name = base_names, pod_name
+        self.disk = store.disk
+        self._loader = Loader(engine, store, admin_token)
+        self._uses, self.tiers, self.metrics = self._loader.uses, self._loader.tiers, self._loader.metrics
+        self._names = Names(self._uses)
+        self.upkeep = Upkeep(engine, store.disk, self._names, self._loader)
+        self.waiting = 0
+        """Requests that wait for their adapter. The engine has not heard of them."""
+        self.catalog_number: int | None = None
+        self.has_catalog = False
+        """It has one, and has had its chance to copy what the catalog's sources have lost."""
+        self._catalog_names: Collection[str] = ()
+        self._admitted: dict[str, asyncio.TimerHandle] = {}
+        self._tasks = [
+            asyncio.create_task(job) for job in (self.upkeep.keep_warm(), self.upkeep.retry_failed())
+        ]
+
+    async def close(self) -> None:
+        for timer in self._admitted.values():
+            timer.cancel()
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._loader.close()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names.entries
+
+    def sources(self) -> dict[str, str]:
+        return {name: entry.stable.source for name, entry in self._names.entries.items()}
+
+    def names_of(self, revision: str) -> Collection[str]:
+        return self._names.of(revision)
+
+    def failures(self) -> dict[str, Refusal]:
+        return {revision: refusal(error) for revision, error in self._loader.failures().items()}
+
+    @property
+    def mean_adapter_bytes(self) -> int:
+        infos = self._loader.infos.values()
+        return sum(info.size_bytes for info in infos) // max(1, len(infos))
+
+    async def acquire(self, name: str) -> Lease:
+        """Returns once the adapter is in memory. Only requests for the same revision wait together."""
+        version, track = self._names.choose(name)
+        revision = version.pin.revision
+        lease = Lease(self._uses, name, track, revision)
+        self.metrics.lookups[(revision in self.disk.sizes and self.tiers.fastest(revision)) or "source"].inc()
+        if not self._loader.is_ready(revision):
+            self.waiting += 1
+            try:
+                await self._loader.load(version)
+            except BaseException:
+                lease.release()
+                raise
+            finally:
+                self.waiting -= 1
+        return lease
+
+    async def load(self, name: str, source: str, replace: bool = False) -> None:
+        """The name moves only once the new revision is in memory; if that fails, it stays as it was."""
+        if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable() or "," in name:
+            raise AdapterError(
+                f"an adapter's name must be 1 to {MAX_NAME_LENGTH} printable characters, with no comma"
+            )
+        self._check_free(name, replace)
+        try:
+            pin = (await self._loader.admit(source, {})).pin
+        except AdapterError as error:
+            raise AdapterError(f"adapter '{name}': {error}") from None
+        try:
+            self._check_free(name, replace)
+            self._names.update([Entry(name=name, stable=Version(source=source, pin=pin))])
+        finally:
+            self._uses.remove(pin.revision)
+
+    def unload(self, name: str) -> None:
+        self._names.get(name)
+        self._check_free(name, replace=True)
+        self._names.update([], removed=[name])
+
+    async def admit(self, candidate: Candidate) -> Admitted:
+        sources.parse(candidate.source)  # a resource may not name a folder of the pod
+        admitted = await self._loader.admit(candidate.source, candidate.credentials, candidate.pin)
+        revision = admitted.pin.revision
+        self._end_admission(revision)
+        self._admitted[revision] = asyncio.get_running_loop().call_later(
+            ADMITTED_SECONDS, self._end_admission, revision
+        )
+        return admitted
+
+    def apply(self, catalog: Catalog) -> None:
+        """Names move at once. A request for a revision that is not in memory yet waits for it."""
+        first = self.catalog_number is None
+        if self.catalog_number is not None and catalog.number < self.catalog_number:
+            return
+        entries = {entry.name: entry for entry in catalog.adapters}
+        changed = [entry for name, entry in entries.items() if self._names.entries.get(name) != entry]
+        busy = [entry for entry in changed if self._in_memory(entry.name)]
+        self._names.update(changed, removed=[name for name in self._catalog_names if name not in entries])
+        self.catalog_number, self._catalog_names = catalog.number, entries.keys()
+        self._loader.reach_sources_with(catalog.secrets, catalog.peers)
+        self.upkeep.plan(
+            warm=[
+                v for entry in entries.values() if self._pod_name in entry.warm_on for v in versions(entry)
+            ],
+            replacements=[version for entry in busy for version in versions(entry)],
+        )
+        for revision in [revision for revision in self._admitted if self._names.of(revision)]:
+            self._end_admission(revision)
+        if first:
+            # A container that was restarted has its disk still, and no pod ends because it turns ready.
+            self.has_catalog = bool(self.disk.sizes) or not entries
+            rescue = asyncio.create_task(self.upkeep.rescue())
+            self._tasks += [rescue, asyncio.create_task(self._ready_after(rescue))]
+
+    async def _ready_after(self, rescue: asyncio.Task[None]) -> None:
+        await asyncio.wait([rescue], timeout=RESCUE_SECONDS)
+        self.has_catalog = True
+
+    def _in_memory(self, name: str) -> bool:
+        return name in self and self.tiers.in_memory(self._names.get(name).stable.pin.revision)
+
+    def _end_admission(self, revision: str) -> None:
+        if timer := self._admitted.pop(revision, None):
+            timer.cancel()
+            self._uses.remove(revision)
+
+    def _check_free(self, name: str, replace: bool) -> None:
+        if name in self._base_names:
+            raise NameTakenError(f"'{name}' is the base model's name. Choose another")
+        if name in self._catalog_names:
+            raise NameTakenError(f"'{name}' belongs to a LoRAAdapter resource. Change that instead")
+        if name in self and not replace:
+            raise NameTakenError(
+                f"an adapter named '{name}' is already loaded. Set load_inplace to replace it"
+            )

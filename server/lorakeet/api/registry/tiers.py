@@ -1,0 +1,31 @@
+"""Which revisions are in which tier: the disk cache's own account, and a mirror of the engine's."""
+
+from typing import Literal
+
+from lorakeet.engine.client import EngineClient
+from lorakeet.engine.messages import Residency
+from lorakeet.storage.disk import DiskCache
+
+Tier = Literal["disk", "host", "device"]
+
+
+class Tiers:
+    def __init__(self, engine: EngineClient, disk: DiskCache) -> None:
+        self.sizes: dict[Tier, dict[str, int]] = {"disk": disk.sizes, "host": {}, "device": {}}
+        """Bytes by revision, the slowest tier first."""
+        engine.subscribe(Residency, self._move)
+
+    def in_memory(self, revision: str) -> bool:
+        return revision in self.sizes["device"] or revision in self.sizes["host"]
+
+    def fastest(self, revision: str) -> Tier | None:
+        return next((tier for tier in reversed(self.sizes) if revision in self.sizes[tier]), None)
+
+    def held(self) -> dict[str, Tier]:
+        return {revision: tier for tier, sizes in self.sizes.items() for revision in sizes}
+
+    def _move(self, event: Residency) -> None:
+        if event.size_bytes:
+            self.sizes[event.tier][event.revision] = event.size_bytes
+        else:
+            self.sizes[event.tier].pop(event.revision, None)

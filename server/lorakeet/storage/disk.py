@@ -1,0 +1,172 @@
+"""The disk tier: adapters by revision, within a budget of bytes.
+
+    ROOT/SLOT/lock        held by the one process that owns the slot
+    ROOT/SLOT/DIGEST/     a whole adapter; it gets this name by one rename
+    ROOT/SLOT/tmp*/       being written or removed; swept at start-up
+
+Servers may share ROOT. Each takes the first free slot, so none evicts what another is reading, and a
+restarted one finds its own again. Nothing is synced: what an earlier process left is not trusted until
+its digest has been taken again.
+"""
+
+import asyncio
+import fcntl
+import itertools
+import re
+import shutil
+import uuid
+from collections import Counter
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from lorakeet.common.errors import AdapterError
+from lorakeet.storage.errors import DiskFullError
+from lorakeet.storage.transfer import writing
+
+MAX_DEFAULT_BYTES = 50 << 30
+_PREFIX = "blake3:"
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class DiskCache:
+    """Use it from one event loop."""
+
+    def __init__(self, root: Path, budget_bytes: int | None = None, wait_seconds: float = 60.0) -> None:
+        """`wait_seconds` is how long a fetch waits for adapters in use to make room."""
+        self.sizes: dict[str, int] = {}
+        """Of each revision, the least recently used first."""
+        with writing():
+            self._slot, self._lock = _take_slot(root)
+            for folder in sorted(self._slot.glob("*/"), key=lambda folder: folder.stat().st_mtime):
+                if _DIGEST.fullmatch(folder.name):
+                    self.sizes[_PREFIX + folder.name] = sum(file.stat().st_size for file in folder.iterdir())
+                else:
+                    shutil.rmtree(folder, ignore_errors=True)
+        self.budget_bytes = budget_bytes or min((self._free() + self.used_bytes) // 2, MAX_DEFAULT_BYTES)
+        self.evict_last: Collection[str] = ()
+        self._unverified = set(self.sizes)
+        self._holds = Counter[str]()
+        self._reserved = 0
+        self._wait_seconds = wait_seconds
+        self._queue = asyncio.Lock()
+        self._released = asyncio.Event()
+
+    def close(self) -> None:
+        self._lock.close()
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(self.sizes.values())
+
+    def has(self, revision: str) -> bool:
+        return revision in self.sizes and revision not in self._unverified
+
+    def folder(self, revision: str) -> Path:
+        return self._slot / revision.removeprefix(_PREFIX)
+
+    def copies(self, revision: str) -> list[Path]:
+        """Folders of this name in every slot. They may go at any moment."""
+        digest = revision.removeprefix(_PREFIX)
+        return list(self._slot.parent.glob(f"*/{digest}")) if _DIGEST.fullmatch(digest) else []
+
+    def trust(self, revision: str) -> None:
+        self._unverified.discard(revision)
+
+    def hold(self, revision: str) -> None:
+        """Keeps a revision, present or to come, from eviction until as many `release`s."""
+        self._holds[revision] += 1
+
+    def release(self, revision: str) -> None:
+        self._holds[revision] -= 1
+        if not self._holds[revision]:
+            del self._holds[revision]
+            if revision in self.sizes:
+                self.sizes[revision] = self.sizes.pop(revision)
+            self._released.set()
+
+    def remove(self, revision: str) -> asyncio.Future[None]:
+        """It is gone at once; the future ends when its space is free."""
+        doomed = self._slot / f"tmp{uuid.uuid4().hex}"
+        self._unverified.discard(revision)
+        if self.sizes.pop(revision, None) is not None:
+            with suppress(FileNotFoundError):
+                self.folder(revision).rename(doomed)
+            self._released.set()
+        return _delete(doomed)
+
+    @asynccontextmanager
+    async def staging(self, size: int, source: str) -> AsyncIterator[Path]:
+        """An empty folder with room for `size` bytes. Unless it is committed, it is removed afterwards."""
+        await self._reserve(size, source)
+        folder = self._slot / f"tmp{uuid.uuid4().hex}"
+        try:
+            with writing():
+                folder.mkdir()
+            yield folder
+        finally:
+            self._reserved -= size
+            self._released.set()
+            if folder.exists():
+                await _delete(folder)
+
+    def commit(self, staged: Path, revision: str, size: int) -> None:
+        if not (self.has(revision) and self.folder(revision).is_dir()):
+            self.remove(revision)
+            with writing():
+                staged.rename(self.folder(revision))
+            self.sizes[revision] = size
+
+    async def _reserve(self, size: int, source: str) -> None:
+        if size > self.budget_bytes:
+            raise AdapterError(
+                f"{source} has {size:,} bytes, but the disk budget for adapters is {self.budget_bytes:,}. "
+                "Raise --adapter-disk (spec.adapters.disk)"
+            )
+        try:
+            # First come, first served: small adapters cannot keep a large one out.
+            async with asyncio.timeout(self._wait_seconds), self._queue:
+                while (
+                    full := size > self._free()
+                ) or self.used_bytes + self._reserved + size > self.budget_bytes:
+                    if victim := self._victim():
+                        await self.remove(victim)
+                    elif full:
+                        raise DiskFullError(f"the disk is full: {source} needs {size:,} bytes of it")
+                    else:
+                        self._released.clear()
+                        await self._released.wait()
+                self._reserved += size
+        except TimeoutError:
+            raise DiskFullError(
+                f"adapters in use fill the disk budget, and leave no room for {source}. "
+                "Raise --adapter-disk (spec.adapters.disk)"
+            ) from None
+
+    def _victim(self) -> str | None:
+        idle = (revision for revision in self.sizes if revision not in self._holds)
+        return min(idle, key=self.evict_last.__contains__, default=None)
+
+    def _free(self) -> int:
+        with writing():
+            self._slot.mkdir(parents=True, exist_ok=True)
+            return shutil.disk_usage(self._slot).free
+
+
+def _take_slot(root: Path) -> tuple[Path, IO[bytes]]:
+    for number in itertools.count():
+        slot = root / str(number)
+        slot.mkdir(parents=True, exist_ok=True)
+        lock = (slot / "lock").open("ab")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+        else:
+            return slot, lock
+    raise AssertionError
+
+
+def _delete(folder: Path) -> asyncio.Future[None]:
+    return asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, folder, True)

@@ -1,0 +1,36 @@
+"""Why a source gave no files. No message here ever holds a credential or a remote server's own words."""
+
+from lorakeet.common.errors import LorakeetError
+
+
+class SourceError(LorakeetError):
+    """The files could not be fetched."""
+
+
+class SourceNotFoundError(SourceError):
+    """Nothing is there, or not what was asked for."""
+
+
+class SourceDeniedError(SourceError):
+    """The credentials are missing, malformed or refused."""
+
+
+class SourceUnavailableError(SourceError):
+    """The source is down, slow, or was being written to. Trying again may help."""
+
+
+class RevisionLostError(SourceError):
+    """The source no longer holds the pinned bytes."""
+
+
+class DiskFullError(SourceError):
+    """There is no room for the files, or the cache cannot be written."""
+
+
+def status_error(status: int, what: str, keys: str) -> SourceError:
+    """The meaning of an HTTP status. `keys` names the credentials that would let us in."""
+    if status == 404:
+        return SourceNotFoundError(f"{what} does not exist. Check its spelling")
+    if status in (401, 403):
+        return SourceDeniedError(f"access to {what} is denied (HTTP {status}). Check {keys}")
+    return SourceUnavailableError(f"{what} answered with HTTP {status}")

@@ -1,0 +1,140 @@
+"""What a source holds, which of it is wanted, and the names by which its bytes are known."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import msgspec
+from blake3 import blake3
+
+from lorakeet.common.errors import AdapterError, ModelError
+from lorakeet.storage.errors import SourceNotFoundError
+
+MAX_TEXT_BYTES = 128 << 20
+"""For each file that is not weights. The largest tokenizers are a quarter of this."""
+
+# These three lists decide what a revision covers: a name added to them would break existing pins.
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "generation_config.json",
+)
+MODEL_TEXT_FILES = ("config.json", "model.safetensors.index.json", *TOKENIZER_FILES)
+
+_NAMES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    size: int
+    tag: str = ""
+    """Changes when the file is written: an ETag, or a time."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One folder, without what lies in its subfolders."""
+
+    files: dict[str, File]
+    folders: list[str]
+
+    @classmethod
+    def of(cls, files: Iterable[File], folders: Iterable[str] = ()) -> "Listing":
+        return cls({file.name: file for file in files}, list(folders))
+
+
+class Locator(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How to ask a source for the same bytes again. Pins store it, so fields may be added but not changed."""
+
+    commit: str = ""
+    versions: dict[str, str] = {}
+    """Of each object, in a bucket that keeps versions."""
+    stamp: str = ""
+    """Of the listing, where the source keeps no history. It tells cheaply that nothing was written."""
+
+    def encode(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def decode(cls, text: str) -> "Locator":
+        """A locator is a hint, since the digest has the last word: one that cannot be read is empty."""
+        try:
+            return msgspec.json.decode(text, type=cls)
+        except msgspec.DecodeError:
+            return cls()
+
+
+def stamp(files: Iterable[File]) -> str:
+    return blake3(msgspec.json.encode(sorted((f.name, f.size, f.tag) for f in files))).hexdigest(10)
+
+
+def revision(digests: Mapping[str, str]) -> str:
+    """What `b3sum * | b3sum` prints in a folder whose files have these digests."""
+    lines = "".join(f"{digest}  {name}\n" for name, digest in sorted(digests.items()))
+    return f"blake3:{blake3(lines.encode()).hexdigest()}"
+
+
+def adapter_files(listing: Listing, source: str) -> list[File]:
+    """The adapter and its tokenizer, without the optimizer state or anything else that a trainer left."""
+    files = listing.files
+    weights = next((name for name in ADAPTER_WEIGHTS if name in files), None)
+    if ADAPTER_CONFIG in files and weights:
+        texts = [files[name] for name in (ADAPTER_CONFIG, *TOKENIZER_FILES) if name in files]
+        if large := next((file for file in texts if file.size > MAX_TEXT_BYTES), None):
+            raise AdapterError(
+                f"{large.name} in {source} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB"
+            )
+        return [files[weights], *texts]
+    if ADAPTER_CONFIG in files or weights:
+        found, missing = (
+            (weights, ADAPTER_CONFIG) if weights else (ADAPTER_CONFIG, " or ".join(ADAPTER_WEIGHTS))
+        )
+        raise SourceNotFoundError(f"{source} has {found} but no {missing}. Was it copied whole?")
+    if "config.json" in files and any(name.endswith((".safetensors", ".bin")) for name in files):
+        raise AdapterError(
+            f"{source} holds a whole model, not an adapter. Save the adapter without merging it, "
+            "or serve this as a base model"
+        )
+    if checkpoints := [name for name in listing.folders if name.startswith("checkpoint-")]:
+        raise AdapterError(
+            f"{source} holds no adapter of its own, only checkpoints: {_some(checkpoints)}. "
+            "Add one of them to the source"
+        )
+    raise SourceNotFoundError(f"there is no adapter in {source}: {_lacks(ADAPTER_CONFIG, listing)}")
+
+
+def model_text_files(listing: Listing, source: str) -> list[File]:
+    if "config.json" in listing.files:
+        return [listing.files[name] for name in MODEL_TEXT_FILES if name in listing.files]
+    if ADAPTER_CONFIG in listing.files:
+        raise ModelError(
+            f"{source} is an adapter. Serve the model that it was trained on, and add it to that"
+        )
+    raise SourceNotFoundError(f"there is no model in {source}: {_lacks('config.json', listing)}")
+
+
+def model_weights(listing: Listing) -> list[File]:
+    """Some repositories hold a second copy in another layout, such as `consolidated.safetensors`."""
+    weights = [file for name, file in sorted(listing.files.items()) if name.endswith(".safetensors")]
+    return [file for file in weights if file.name.startswith("model")] or weights
+
+
+def _lacks(name: str, listing: Listing) -> str:
+    names = [*listing.files, *(f"{folder}/" for folder in listing.folders)]
+    return f"it has no {name}, only {_some(names)}" if names else "nothing is there. Check its spelling"
+
+
+def _some(names: Iterable[str]) -> str:
+    """The last few, with numbers in order of value, since the latest checkpoint is the likely one."""
+    ordered = sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+    more = len(ordered) - _NAMES_SHOWN
+    return ", ".join(ordered[-_NAMES_SHOWN:]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,181 @@
+"""The base model: its config first, so that it can be refused before its weights are downloaded."""
+
+import asyncio
+import logging
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import AsyncFileLock
+from tqdm import tqdm
+
+from lorakeet.common.catalog import Credentials, Pin
+from lorakeet.common.errors import ModelError
+from lorakeet.storage import listing
+from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceUnavailableError
+from lorakeet.storage.listing import File, Listing, Locator
+from lorakeet.storage.origins.folder import FolderOrigin
+from lorakeet.storage.origins.hub import HubOrigin
+from lorakeet.storage.origins.opening import open_origin
+from lorakeet.storage.origins.origin import Origin, blocking
+from lorakeet.storage.places import Places
+from lorakeet.storage.transfer import Transfer, together, writing
+
+logger = logging.getLogger(__name__)
+
+_FILES_AT_ONCE = 8
+_transfer = Transfer()
+
+
+class Model(ABC):
+    folder: Path
+    """Holds the config and the tokenizer, and after `fetch_weights` the weights."""
+
+    def __init__(self, origin: Origin, found: Listing, pinned: Pin | None) -> None:
+        self._origin, self._pinned = origin, pinned
+        self._texts = listing.model_text_files(found, origin.label)
+        self._weights = listing.model_weights(found)
+        self._files = self._texts + self._weights
+        self.weight_bytes = sum(file.size for file in self._weights)
+
+    async def fetch_weights(self) -> None:
+        if not self._weights:
+            raise ModelError(
+                f"{self._origin.label} has no .safetensors weights. Convert it with save_pretrained"
+            )
+        await self._fetch(self._weights)
+
+    async def pin(self) -> Pin:
+        """After `fetch_weights`. Raises if the files are not those of the pin that it was opened with."""
+        locator, pinned = self._origin.locator(self._files), self._pinned
+        if pinned and locator.stamp and locator.stamp == Locator.decode(pinned.locator).stamp:
+            return pinned
+        revision = await self._revision()
+        if pinned and pinned.revision != revision:
+            raise RevisionLostError(
+                f"{self._origin.label} no longer holds the model that was pinned ({pinned.revision}). "
+                "Put the files back, or resolve the source again to serve what it holds now"
+            )
+        return pinned or Pin(revision=revision, locator=locator.encode())
+
+    @abstractmethod
+    async def _fetch(self, files: Sequence[File]) -> None: ...
+
+    @abstractmethod
+    async def _revision(self) -> str: ...
+
+    def _check_room(self, files: Sequence[File]) -> None:
+        needed = sum(file.size for file in files if not (self.folder / file.name).exists())
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise DiskFullError(
+                f"{self._origin.label} needs {needed:,} bytes, but {self.folder} has {free:,} free. "
+                "Make room, or choose another --cache-dir (spec.model.cacheClaim)"
+            )
+
+
+class _FolderModel(Model):
+    """Read where it lies."""
+
+    def __init__(self, origin: FolderOrigin, found: Listing, pinned: Pin | None) -> None:
+        super().__init__(origin, found, pinned)
+        self.folder = origin.path
+
+    async def _fetch(self, files: Sequence[File]) -> None:
+        pass
+
+    async def _revision(self) -> str:
+        return listing.revision({f.name: await _transfer.copy(self._origin, f, None) for f in self._files})
+
+
+class _HubModel(Model):
+    """In the hub's own cache. A commit names its bytes, so they need no digest."""
+
+    def __init__(
+        self, origin: HubOrigin, found: Listing, pinned: Pin | None, folder: Path, cache: Path | None
+    ) -> None:
+        super().__init__(origin, found, pinned)
+        self.folder, self._hub, self._cache = folder, origin, cache
+
+    async def _fetch(self, files: Sequence[File]) -> None:
+        if missing := [file.name for file in files if not (self.folder / file.name).exists()]:
+            self._check_room(files)
+            logger.info("Downloading %s (%.2f GB)", self._origin.label, self.weight_bytes / 1e9)
+            await _transfer.retried(lambda: self._hub.snapshot(missing, self._cache))
+
+    async def _revision(self) -> str:
+        return listing.revision({file.name: f"{self._hub.commit}:{file.size}" for file in self._files})
+
+
+class _BucketModel(Model):
+    """Copied to `ROOT/STAMP/NAME`, with its digest in `NAME.blake3`. Servers may share ROOT."""
+
+    def __init__(self, origin: Origin, found: Listing, pinned: Pin | None, root: Path) -> None:
+        super().__init__(origin, found, pinned)
+        self.folder = root / listing.stamp(self._files)
+
+    async def _fetch(self, files: Sequence[File]) -> None:
+        turns = asyncio.Semaphore(_FILES_AT_ONCE)
+
+        async def fetch(file: File) -> None:
+            partial = self.folder / f"{file.name}.partial"
+            try:
+                async with turns:
+                    digest = await _transfer.retried(
+                        lambda: _transfer.copy(self._origin, file, partial, bar.update)
+                    )
+                await blocking(lambda: self._keep(partial, file, digest))
+            finally:
+                partial.unlink(missing_ok=True)
+
+        with writing():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            async with AsyncFileLock(self.folder / "lock"):
+                self._check_room(files)
+                missing = [file for file in files if not (self.folder / file.name).exists()]
+                total = sum(file.size for file in missing)
+                with tqdm(
+                    desc="Downloading", total=total, unit="B", unit_scale=True, disable=None, leave=False
+                ) as bar:
+                    await together(map(fetch, missing))
+
+    def _keep(self, partial: Path, file: File, digest: str) -> None:
+        """A model is too large to digest at each start, so a file is synced before it gets its name."""
+        self._digest_file(file).write_text(digest)
+        for path in (partial, self._digest_file(file)):
+            with path.open("rb") as stream:
+                os.fsync(stream)
+        partial.rename(self.folder / file.name)
+
+    async def _revision(self) -> str:
+        return listing.revision({file.name: self._digest_file(file).read_text() for file in self._files})
+
+    def _digest_file(self, file: File) -> Path:
+        return self.folder / f"{file.name}.blake3"
+
+
+async def open_model(
+    source: str, places: Places, credentials: Credentials | None = None, pin: Pin | None = None
+) -> Model:
+    origin = open_origin(source, places, credentials or {}, pin.locator if pin else "")
+    if isinstance(origin, HubOrigin):
+        return await _open_hub_model(origin, pin, places.hub)
+    found = await _transfer.retried(lambda: _transfer.list(origin))
+    if isinstance(origin, FolderOrigin):
+        return _FolderModel(origin, found, pin)
+    model = _BucketModel(origin, found, pin, places.models)
+    await model._fetch(model._texts)
+    return model
+
+
+async def _open_hub_model(origin: HubOrigin, pin: Pin | None, cache: Path | None) -> Model:
+    folder = await _transfer.retried(lambda: origin.snapshot(listing.MODEL_TEXT_FILES, cache))
+    try:
+        found = await _transfer.list(origin)
+    except SourceUnavailableError:
+        found = await FolderOrigin(folder, origin.label).list()
+        if not listing.model_weights(found):
+            raise
+        logger.warning("The hub cannot be reached, so %s is served from the cache", origin.label)
+    return _HubModel(origin, found, pin, folder, cache)

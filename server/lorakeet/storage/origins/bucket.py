@@ -1,0 +1,149 @@
+"""A prefix in an S3 or GCS bucket."""
+
+import functools
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from obstore import exceptions
+from obstore.store import GCSStore, S3Store
+
+from lorakeet.common.catalog import Credentials
+from lorakeet.common.sources import Bucket
+from lorakeet.storage.errors import (
+    SourceDeniedError,
+    SourceError,
+    SourceNotFoundError,
+    SourceUnavailableError,
+    status_error,
+)
+from lorakeet.storage.listing import File, Listing, Locator, stamp
+from lorakeet.storage.origins.origin import CHUNK_BYTES, Chunks, Origin, blocking
+
+if TYPE_CHECKING:
+    from obstore import GetOptions, ObjectMeta
+
+_KEYS = {"s3": "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION", "gs": "GOOGLE_SERVICE_ACCOUNT_KEY"}
+
+
+class BucketOrigin(Origin):
+    _store: S3Store | GCSStore
+    """Set by `list`."""
+
+    def __init__(self, source: Bucket, label: str, credentials: Credentials, locator: Locator) -> None:
+        self.label, self.server = label, f"{source.scheme}://{source.bucket}"
+        self._source, self._credentials = source, tuple(credentials.items())
+        self._pinned = locator.versions
+        self._read: dict[str, str | None] = {}
+
+    async def list(self) -> Listing:
+        with self._translated():
+            self._store = await blocking(
+                lambda: _open(self._source.scheme, self._source.bucket, self._credentials)
+            )
+        if self._pinned:
+            # Reading old versions is a right of its own. Without it, the current ones may still be right.
+            with suppress(SourceNotFoundError, SourceDeniedError), self._translated():
+                return Listing.of([await self._pinned_file(name) for name in self._pinned])
+            self._pinned = {}
+        with self._translated():
+            found = await self._store.list_with_delimiter_async(self._source.prefix or None)
+        return Listing.of(map(_file, found["objects"]), map(posixpath.basename, found["common_prefixes"]))
+
+    async def read(self, file: File) -> Chunks:
+        options: GetOptions = {"version": self._pinned[file.name]} if self._pinned else {"if_match": file.tag}
+        with self._translated():
+            result = await self._store.get_async(self._key(file.name), options=options)
+            self._read[file.name] = result.meta["version"]
+            async for chunk in result.stream(min_chunk_size=CHUNK_BYTES):
+                yield memoryview(chunk)
+
+    def locator(self, files: Sequence[File]) -> Locator:
+        # S3 calls the version "null" where it was written with versioning off; it can be overwritten.
+        versions = {f.name: v for f in files if (v := self._read.get(f.name)) and v != "null"}
+        return Locator(versions=versions if len(versions) == len(files) else {}, stamp=stamp(files))
+
+    async def _pinned_file(self, name: str) -> File:
+        options: GetOptions = {"version": self._pinned[name], "head": True}
+        return _file((await self._store.get_async(self._key(name), options=options)).meta)
+
+    def _key(self, name: str) -> str:
+        return posixpath.join(self._source.prefix, name)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            raise _meaning(error, self.label, _KEYS[self._source.scheme]) from None
+
+
+def _file(meta: "ObjectMeta") -> File:
+    return File(posixpath.basename(meta["path"]), meta["size"], meta["e_tag"] or "*")
+
+
+def _meaning(error: Exception, label: str, keys: str) -> SourceError:
+    """The error's own text stays here: S3 repeats the key and the signature in it."""
+    text = str(error)
+    if isinstance(error, exceptions.PreconditionError):
+        return SourceUnavailableError(f"{label} is still being written")
+    if "redirect" in text.lower() or "AuthorizationHeaderMalformed" in text:
+        return SourceDeniedError(f"{label} is in another region. Set AWS_REGION to the bucket's")
+    if re.search("/api/token|computeMetadata|security-credentials|TokenRequest", text):
+        return SourceDeniedError(f"there are no credentials for {label}. Give {keys}, or a cloud identity")
+    # A failed listing is a GenericError, whatever its status.
+    if status := re.search(r"status code: (\d{3})", text):
+        return status_error(int(status[1]), label, keys)
+    return SourceUnavailableError(f"{label} cannot be reached, or the connection was cut off")
+
+
+@functools.lru_cache(maxsize=256)
+def _open(scheme: str, bucket: str, items: tuple[tuple[str, str], ...]) -> S3Store | GCSStore:
+    """A store keeps its connections and its cloud token. What is not given comes from the environment."""
+    credentials = dict(items)
+    prefix, endpoint_key = ("AWS", "AWS_ENDPOINT_URL") if scheme == "s3" else ("GOOGLE", "GOOGLE_BASE_URL")
+    endpoint = credentials.get(endpoint_key)
+    if endpoint and not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", endpoint, re.ASCII):
+        raise SourceDeniedError(f"{endpoint_key} must be a URL such as https://storage.example.com")
+    signer = _s3_signer(credentials) if scheme == "s3" else _gcs_signer(credentials)
+    options: dict[str, Any] = {
+        "client_options": {"allow_http": True, "timeout": timedelta(days=1)},
+        "retry_config": {"max_retries": 1},
+        **signer,
+    }
+    # The pod's own identity is never shown to an endpoint that a Secret chose.
+    unsigned = credentials.get(f"{prefix}_SKIP_SIGNATURE", "").lower() in ("true", "1")
+    if signer or endpoint or unsigned:
+        options["skip_signature"] = unsigned or not signer
+    settings = (
+        {"endpoint": endpoint, "region": credentials.get("AWS_REGION")}
+        if scheme == "s3"
+        else {"base_url": endpoint}
+    )
+    options |= {name: value for name, value in settings.items() if value}
+    try:
+        return (S3Store if scheme == "s3" else GCSStore)(bucket, **options)
+    except (exceptions.BaseError, ValueError):
+        raise SourceDeniedError(f"the credentials cannot be read. Check {_KEYS[scheme]}") from None
+
+
+def _s3_signer(credentials: Credentials) -> dict[str, Any]:
+    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+    key, secret, token = map(credentials.get, names)
+    if not (key or secret):
+        return {}
+    if not (key and secret):
+        raise SourceDeniedError("give both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+    if bad := [n for n in (*names, "AWS_REGION") if not re.fullmatch(r"[ -~]*", credentials.get(n, ""))]:
+        raise SourceDeniedError(f"{bad[0]} must be one line of ASCII")
+    # Given as plain settings, these would be joined by the environment's session token.
+    signer = {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": None}
+    return {"credential_provider": lambda: signer}
+
+
+def _gcs_signer(credentials: Credentials) -> dict[str, Any]:
+    key = credentials.get("GOOGLE_SERVICE_ACCOUNT_KEY")
+    return {"service_account_key": key} if key else {}

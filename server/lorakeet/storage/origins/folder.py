@@ -1,0 +1,67 @@
+"""A folder of this machine, or of a mounted claim."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lorakeet.storage.errors import SourceDeniedError, SourceNotFoundError, SourceUnavailableError
+from lorakeet.storage.listing import File, Listing
+from lorakeet.storage.origins.origin import CHUNK_BYTES, Chunks, Origin, blocking
+
+
+class FolderOrigin(Origin):
+    def __init__(self, path: Path, label: str, claim: Path | None = None) -> None:
+        """No link is followed out of `claim`: whoever can write to it must not reach the pod's own files."""
+        self.path, self.label, self._claim = path, label, claim
+        self.server = str(claim or "")
+
+    async def list(self) -> Listing:
+        with self._translated():
+            return await blocking(self._list)
+
+    async def read(self, file: File) -> Chunks:
+        with (
+            self._translated(),
+            await blocking(lambda: self._inside(self.path / file.name).open("rb", buffering=0)) as stream,
+        ):
+            while chunk := await blocking(lambda: stream.read(4 * CHUNK_BYTES)):
+                yield chunk
+            if _file(file.name, os.fstat(stream.fileno())) != file:
+                raise SourceUnavailableError(f"{file.name} in {self.label} is still being written")
+
+    def _list(self) -> Listing:
+        if self._claim and not self._claim.is_dir():
+            raise SourceNotFoundError(
+                f"{self.label}: the claim '{self._claim.name}' is not mounted. "
+                "Add it to the deployment's spec.adapters.claims"
+            )
+        entries = [e for e in os.scandir(self._inside(self.path)) if e.name.isprintable()]
+        files = [_file(entry.name, entry.stat()) for entry in entries if entry.is_file()]
+        return Listing.of(files, [entry.name for entry in entries if entry.is_dir()])
+
+    def _inside(self, path: Path) -> Path:
+        real = Path(os.path.realpath(path))
+        if self._claim and not real.is_relative_to(self._claim.resolve()):
+            raise SourceDeniedError(
+                f"{self.label}: {path.name} is a link out of its claim. Copy it in instead"
+            )
+        return real
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except NotADirectoryError:
+            raise SourceNotFoundError(f"{self.label} is a file. Name the folder that holds it") from None
+        except PermissionError:
+            raise SourceDeniedError(f"user {os.getuid()} may not read {self.label}. Check its mode") from None
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENAMETOOLONG, errno.ELOOP):
+                raise SourceNotFoundError(f"{self.label} does not exist. Check its spelling") from None
+            raise SourceUnavailableError(f"{self.label} cannot be read: {error.strerror}") from None
+
+
+def _file(name: str, stat: os.stat_result) -> File:
+    return File(name, stat.st_size, str(stat.st_mtime_ns))

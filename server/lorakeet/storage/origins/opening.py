@@ -1,0 +1,30 @@
+"""From the text of a source to its origin."""
+
+from lorakeet.common import sources
+from lorakeet.common.catalog import Credentials
+from lorakeet.storage.credentials import tidy
+from lorakeet.storage.errors import SourceNotFoundError
+from lorakeet.storage.listing import Locator
+from lorakeet.storage.origins.bucket import BucketOrigin
+from lorakeet.storage.origins.folder import FolderOrigin
+from lorakeet.storage.origins.hub import HubOrigin
+from lorakeet.storage.origins.origin import Origin
+from lorakeet.storage.places import Places
+
+
+def open_origin(text: str, places: Places, credentials: Credentials, locator: str = "") -> Origin:
+    """With a pin's locator, the origin shows the pinned files if its source keeps history."""
+    match source := sources.parse_argument(text):
+        case sources.Hub():
+            return HubOrigin(source, text, tidy(credentials), Locator.decode(locator))
+        case sources.Bucket():
+            return BucketOrigin(source, text, tidy(credentials), Locator.decode(locator))
+        case sources.Folder(path):
+            return FolderOrigin(path, text)
+        case sources.Claim(claim, path):
+            if places.claims_dir is None:
+                raise SourceNotFoundError(
+                    f"{text} names a claim, but there is no --claims-dir. Name a folder"
+                )
+            root = places.claims_dir.absolute() / claim
+            return FolderOrigin(root / path, text, root)

@@ -1,0 +1,150 @@
+"""Brings adapters from their sources into the disk cache."""
+
+import asyncio
+import logging
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from lorakeet.common.catalog import Credentials, Pin
+from lorakeet.common.errors import AdapterError
+from lorakeet.storage import listing
+from lorakeet.storage.disk import DiskCache
+from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceError, SourceNotFoundError
+from lorakeet.storage.origins.folder import FolderOrigin
+from lorakeet.storage.origins.opening import open_origin
+from lorakeet.storage.origins.origin import Origin
+from lorakeet.storage.places import Places
+from lorakeet.storage.transfer import Transfer, together
+
+logger = logging.getLogger(__name__)
+
+FETCHES_PER_SERVER = 8
+_SIBLING_SECONDS = 3.0
+
+
+class AdapterStore:
+    def __init__(self, places: Places, disk_bytes: int | None = None, workers: int = 1) -> None:
+        self.disk = DiskCache(places.adapters, disk_bytes)
+        self._executor = ThreadPoolExecutor(workers, "digest")
+        self.transfer = Transfer(self._executor)
+        self._places = places
+        self._turns = WeakValueDictionary[str, asyncio.Semaphore]()
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False, cancel_futures=True)
+        self.disk.close()
+
+    async def fetch(self, source: str, credentials: Credentials) -> Pin:
+        """Pins what the source holds now.
+
+        The cache is never asked: only reading the bytes shows that these credentials may have them.
+        """
+        return await self.transfer.retried(
+            lambda: self._download(open_origin(source, self._places, credentials))
+        )
+
+    async def restore(
+        self, source: str, credentials: Credentials, pin: Pin, siblings: Sequence[Origin]
+    ) -> None:
+        """Gets exactly the pinned bytes, from wherever they still are. The caller holds the revision."""
+        if await self._verify_leftover(pin.revision):
+            return
+        try:
+            await self.transfer.retried(
+                lambda: self._download(
+                    open_origin(source, self._places, credentials, pin.locator), pin.revision
+                )
+            )
+        except DiskFullError:
+            raise
+        except SourceError as error:
+            copies = [FolderOrigin(folder, str(folder)) for folder in self.disk.copies(pin.revision)]
+            if await self._download_from_any([*copies, *siblings], pin.revision):
+                logger.warning(
+                    "%s no longer gives %s, so it was copied from another server", source, pin.revision
+                )
+            elif isinstance(error, SourceNotFoundError | RevisionLostError):
+                raise RevisionLostError(
+                    f"{source} no longer holds {pin.revision}, and no other server has it. "
+                    "Put the files back, or resolve the source again to serve what it holds now"
+                ) from None
+            else:
+                raise
+
+    async def has_moved(self, source: str, credentials: Credentials, pin: Pin) -> bool:
+        """Whether a source without history has been written to since it was pinned. Only lists it."""
+        pinned = listing.Locator.decode(pin.locator).stamp
+        if not pinned:
+            return False
+        try:
+            origin = open_origin(source, self._places, credentials, pin.locator)
+            async with self._turn(origin):
+                return (
+                    listing.stamp(listing.adapter_files(await self.transfer.list(origin), source)) != pinned
+                )
+        except (SourceError, AdapterError):
+            return True
+
+    async def _download(self, origin: Origin, revision: str | None = None) -> Pin:
+        async with self._turn(origin):
+            found = await self.transfer.list(origin)
+            try:
+                files = listing.adapter_files(found, origin.label)
+            except AdapterError as error:
+                raise RevisionLostError(str(error)) if revision else error from None
+            size = sum(file.size for file in files)
+            async with self.disk.staging(size, origin.label) as folder:
+                actual = await self._copy(origin, files, folder)
+                if revision not in (None, actual):
+                    raise RevisionLostError(f"{origin.label} holds other bytes than {revision}")
+                self.disk.commit(folder, actual, size)
+        return Pin(revision=actual, locator=origin.locator(files).encode())
+
+    async def _copy(self, origin: Origin, files: Sequence[listing.File], folder: Path | None) -> str:
+        digests = await together(self.transfer.copy(origin, f, folder and folder / f.name) for f in files)
+        return listing.revision({file.name: digest for file, digest in zip(files, digests, strict=True)})
+
+    async def _verify_leftover(self, revision: str) -> bool:
+        if revision not in self.disk.sizes:
+            return False
+        origin = FolderOrigin(self.disk.folder(revision), "the cache")
+        with suppress(SourceError):
+            if (
+                await self._copy(origin, list((await self.transfer.list(origin)).files.values()), None)
+                == revision
+            ):
+                self.disk.trust(revision)
+                return True
+        logger.warning("The cached copy of %s is damaged, and will be fetched again", revision)
+        await self.disk.remove(revision)
+        return False
+
+    async def _download_from_any(self, origins: Sequence[Origin], revision: str) -> bool:
+        async def answers(origin: Origin) -> bool:
+            with suppress(SourceError, TimeoutError):
+                return bool(await asyncio.wait_for(origin.list(), _SIBLING_SECONDS))
+            return False
+
+        for origin, has_it in zip(origins, await together(map(answers, origins)), strict=True):
+            if has_it:
+                with suppress(SourceError):
+                    return bool(await self._download(origin, revision))
+        return False
+
+    def _turn(self, origin: Origin) -> asyncio.Semaphore:
+        """A slow server takes up its own turns alone."""
+        return self._turns.setdefault(origin.server, asyncio.Semaphore(FETCHES_PER_SERVER))
+
+
+@asynccontextmanager
+async def fetch_once(source: str, places: Places) -> AsyncIterator[Path]:
+    """An adapter's files in a folder that is removed afterwards."""
+    with (
+        tempfile.TemporaryDirectory(prefix="lorakeet-") as folder,
+        closing(AdapterStore(Places(Path(folder), places.claims_dir))) as store,
+    ):
+        yield store.disk.folder((await store.fetch(source, {})).revision)
