@@ -3,11 +3,11 @@ import os
 import pytest
 import torch
 
-from tests.support import tiny
-
-# Triton reads this when a kernel is defined, so it must be set before any is imported.
+# Triton reads this as it is imported, which transformers does too.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+from tests.support import tiny
 
 
 def pytest_runtest_setup(item):

@@ -83,3 +83,9 @@ def reference_logprobs(model_folder, adapter_folder, tokens, dtype=torch.float32
     with torch.no_grad():
         logits = model.to(device).eval()(torch.tensor([tokens], device=device)).logits[0]
     return logits.float().log_softmax(-1).cpu()
+
+
+def reference_for(answer, model_folder, with_adapter=True, **options):
+    """The oracle's distributions over the very tokens of an engine's answer."""
+    adapter = answer.request.adapter.folder if with_adapter and answer.request.adapter else None
+    return reference_logprobs(model_folder, adapter, answer.request.prompt + answer.tokens, **options)

@@ -45,6 +45,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     weight_bytes: int
     kv_cache_bytes: int
     adapter_device_bytes: int
+    """For all ranks together, as adapters' sizes are."""
     adapter_host_bytes: int
     block_size: int
     num_blocks: int

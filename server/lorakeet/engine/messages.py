@@ -37,7 +37,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] = {}  # noqa: RUF012
+    logit_bias: dict[int, float] = {}
     stop_token_ids: tuple[int, ...] = ()
     """The engine knows no end-of-text token but these."""
     logprobs: int | None = None

@@ -1,0 +1,41 @@
+"""A profiler trace of some steps."""
+
+import json
+import re
+from pathlib import Path
+
+import torch
+
+from lorakeet.engine.messages import Event, Failed, Profile, Profiled
+
+# A graph's replay runs no Python, so kernels are labelled by their names. The first match counts.
+_LABELS = {
+    "base product + LoRA": re.compile("base_product_with_lora"),
+    "LoRA": re.compile("^lora_"),
+    "attention": re.compile("^attention_"),
+    "base product": re.compile("base_product|nvjet|gemm|gemv|cutlass|splitKreduce"),
+}
+
+
+class Trace:
+    def __init__(self, command: Profile) -> None:
+        self._command = command
+        self.steps_left = command.steps
+        self._profiler = torch.profiler.profile()
+        self._profiler.start()
+
+    def finish(self) -> Event:
+        self._profiler.stop()
+        path = Path(self._command.path)
+        try:
+            self._profiler.export_chrome_trace(str(path))
+            trace = json.loads(path.read_bytes())
+            for event in trace["traceEvents"]:
+                if event.get("cat") == "kernel":
+                    name = event["name"]
+                    label = next((label for label, names in _LABELS.items() if names.search(name)), "other")
+                    event["name"] = f"{label}: {name}"
+            path.write_text(json.dumps(trace))
+        except (OSError, RuntimeError) as error:
+            return Failed(self._command.id, "engine", f"the trace cannot be written: {error}")
+        return Profiled(self._command.id)

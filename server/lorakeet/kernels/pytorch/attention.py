@@ -1,0 +1,73 @@
+"""Rotary embedding and paged attention."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from lorakeet.kernels.backend import Heads
+from lorakeet.kernels.batch import PAGE, Batch, Ints
+
+
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """x is [rows, heads, size]; angles is [rows, size], cosines then sines."""
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+
+
+class PagedAttention:
+    """Works out once, for all layers, which cache rows each group of sequences gathers."""
+
+    def __init__(self, batch: Batch, heads: Heads, device: torch.device) -> None:
+        self._batch, self._heads, self._device = batch, heads, device
+        self._written = self._cache_rows(batch.places()[1][:, None]).flatten()
+        # Decodes are padded to the longest of their group, so a group's lengths are within a factor of two.
+        sizes = np.log2(np.maximum(batch.lengths[: batch.decodes], 64)).astype(int)
+        groups = [np.flatnonzero(sizes == size).astype(np.int32) for size in np.unique(sizes)]
+        groups += [np.array([index], np.int32) for index in range(batch.decodes, len(batch.counts))]
+        self._groups = [self._group(members) for members in groups]
+
+    def _cache_rows(self, slots: Ints) -> Tensor:
+        """[n, tokens] slots as [n, kv heads, tokens] rows of a cache that is flattened to [rows, size]."""
+        slot = torch.from_numpy(slots).to(self._device).long()[:, None]
+        head = torch.arange(self._heads.kv, device=self._device)[:, None]
+        return (slot // PAGE * self._heads.kv + head) * PAGE + slot % PAGE
+
+    def _group(self, members: Ints) -> tuple[Tensor, Tensor, Tensor]:
+        batch = self._batch
+        offsets = np.arange(batch.counts[members[0]])
+        keys = np.arange(batch.lengths[members].max())
+        # Padding repeats a sequence's own last token: stale memory might hold a NaN, which no mask hides.
+        held = np.minimum(keys, batch.lengths[members, None] - 1)
+        slots = batch.pages[batch.first_pages[members, None] + held // PAGE] * PAGE + held % PAGE
+        visible = keys <= (batch.cached[members, None] + offsets)[:, None, :, None]
+        rows = batch.first_rows[members, None] + offsets
+        return (
+            torch.from_numpy(rows).to(self._device),
+            self._cache_rows(slots).flatten(),
+            torch.from_numpy(visible).to(self._device),
+        )
+
+    def store(self, keys: Tensor, values: Tensor, cache: Tensor) -> None:
+        for half, new in zip(cache, (keys, values), strict=True):
+            half.view(-1, self._heads.size).index_copy_(0, self._written, new.flatten(0, 1))
+
+    def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
+        heads = self._heads
+        out = torch.empty_like(queries)
+        for rows, gathered, visible in self._groups:
+            keys, values = (
+                half.view(-1, heads.size).index_select(0, gathered).view(len(rows), heads.kv, -1, heads.size)
+                for half in cache
+            )
+            grouped = queries[rows].transpose(1, 2)
+            shape = grouped.shape
+            if rows.shape[1] == 1:
+                # The queries that share a KV head pose as one head's rows, so that its keys are read once.
+                grouped = grouped.reshape(len(rows), heads.kv, -1, heads.size)
+            mixed = scaled_dot_product_attention(
+                grouped, keys, values, visible, scale=heads.scale, enable_gqa=True
+            )
+            out[rows] = mixed.reshape(shape).transpose(1, 2)
+        return out
