@@ -79,7 +79,7 @@ def admin_router(
                 ready=ready(),
                 catalog_number=registry.catalog_number,
                 requests=load["running"] + load["waiting"] + registry.waiting,
-                adapters=[name for revision in revisions for name in registry.names_of(revision)],
+                models=[*registry.base_names, *(name for r in revisions for name in registry.names_of(r))],
             )
         )
 

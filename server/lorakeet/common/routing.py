@@ -18,8 +18,8 @@ class Occupancy(BaseModel):
     catalog_number: int | None = None
     requests: int = 0
     """Running and waiting."""
-    adapters: list[str] = []
-    """Served names that are in memory, or are to be kept there."""
+    models: list[str] = []
+    """The base model's names, and those of adapters that are in memory or are to be kept there."""
 
 
 class Pods(BaseModel):

@@ -35,7 +35,7 @@ class Registry:
         pod_name: str = "",
         admin_token: AdminToken | None = None,
     ) -> None:
-        self._base_names, self._pod_name = base_names, pod_name
+        self.base_names, self._pod_name = base_names, pod_name
         self.disk = store.disk
         self._loader = Loader(engine, store, admin_token)
         self._uses, self.tiers, self.metrics = self._loader.uses, self._loader.tiers, self._loader.metrics
@@ -164,7 +164,7 @@ class Registry:
             self._uses.remove(revision)
 
     def _check_free(self, name: str, replace: bool) -> None:
-        if name in self._base_names:
+        if name in self.base_names:
             raise NameTakenError(f"'{name}' is the base model's name. Choose another")
         if name in self._catalog_names:
             raise NameTakenError(f"'{name}' belongs to a LoRAAdapter resource. Change that instead")

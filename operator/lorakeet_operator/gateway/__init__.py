@@ -1,0 +1,1 @@
+"""The router behind a deployment's URL. Any pod gives the right answer; the gateway picks a fast one."""

@@ -1,0 +1,108 @@
+"""The gateway's process: a port for clients, a private one, and an end that drops no request."""
+
+import asyncio
+import logging
+import signal
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import ValidationError
+
+from lorakeet.common.admin_token import AdminToken
+from lorakeet.common.errors import LorakeetError
+from lorakeet.common.routing import Pods
+from lorakeet_operator.gateway.fleet import Fleet
+from lorakeet_operator.gateway.messages import RefusedError
+from lorakeet_operator.gateway.metrics import Metrics
+from lorakeet_operator.gateway.relay import Relay
+
+logger = logging.getLogger(__name__)
+
+LINGER_SECONDS = 2.0
+"""After SIGTERM, Services go on sending connections until every node has heard of it."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    servers: str
+    admin_token_file: Path
+    host: str
+    port: int
+    private_port: int
+    hold_seconds: float
+    max_held: int
+    drain_seconds: float
+
+
+async def serve(settings: Settings) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    token, metrics = AdminToken(settings.admin_token_file), Metrics()
+    fleet = Fleet(settings.servers, token)
+    relay = Relay(fleet, metrics, settings.hold_seconds, settings.max_held)
+    public = web.ServerRunner(
+        web.Server(relay.handle, handler_cancellation=True, auto_decompress=False, access_log=None),
+        shutdown_timeout=settings.drain_seconds / 2,  # aiohttp waits this long twice
+    )
+    private = web.AppRunner(_private_app(fleet, relay, metrics, token), access_log=None, shutdown_timeout=1)
+    async with AsyncExitStack() as stack:
+        # In reverse: the private port outlives the drain, since held requests must still be reported.
+        for close in (fleet.close, relay.close, private.cleanup, public.cleanup):
+            stack.push_async_callback(close)
+        await fleet.start()
+        await _listen(public, settings.host, settings.port)
+        await _listen(private, settings.host, settings.private_port)
+        logger.info("The gateway is listening on %s:%d", settings.host, settings.port)
+        await stop.wait()
+        logger.info("Draining")
+        relay.draining = True
+        await asyncio.sleep(LINGER_SECONDS)
+
+
+async def _listen(runner: web.ServerRunner | web.AppRunner, host: str, port: int) -> None:
+    await runner.setup()
+    try:
+        await web.TCPSite(runner, host, port, backlog=2048).start()
+    except (OSError, OverflowError) as error:
+        raise LorakeetError(f"cannot listen on {host}:{port}: {error}") from None
+
+
+def _private_app(fleet: Fleet, relay: Relay, metrics: Metrics, token: AdminToken) -> web.Application:
+    routes = web.RouteTableDef()
+
+    @routes.get("/healthz")
+    async def alive(request: web.Request) -> web.Response:
+        return web.Response()
+
+    @routes.get("/ready")
+    async def ready(request: web.Request) -> web.Response:
+        return web.Response(status=503 if relay.draining else 200)
+
+    @routes.get("/metrics")
+    async def scrape(request: web.Request) -> web.Response:
+        demand, ready = relay.demand(), sum(pod.ready for pod in fleet.pods.values())
+        metrics.held.set(demand.held)
+        metrics.in_flight.set(demand.in_flight)
+        metrics.pods.labels("ready").set(ready)
+        metrics.pods.labels("unready").set(len(fleet.pods) - ready)
+        return web.Response(
+            body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST}
+        )
+
+    @routes.put("/admin/pods")
+    async def pods(request: web.Request) -> web.Response:
+        if not token.accepts(request.headers.get("Authorization", "")):
+            return RefusedError(401, "invalid_token", "this route needs the admin token").response()
+        try:
+            await fleet.relist(Pods.model_validate_json(await request.read()).urls)
+        except ValidationError:
+            return RefusedError(400, "invalid_body", 'send {"urls": [...]}').response()
+        return web.json_response(text=relay.demand().model_dump_json())
+
+    app = web.Application()
+    app.add_routes(routes)
+    return app
