@@ -1,23 +1,33 @@
-"""One log format for the front end and every rank. It is chosen by variables, which children inherit."""
+"""One log format for the front end and every rank."""
 
 import logging
 import os
 
-FORMAT_VARIABLE = "LORAKEET_LOG_FORMAT"
-LEVEL_VARIABLE = "LORAKEET_LOG_LEVEL"
+_SETTINGS = "_LORAKEET_LOGS"
 
 
-def configure() -> None:
+def configure(format: str | None = None, level: str | None = None) -> None:
+    """With no arguments, logs as the process that started this one does."""
+    inherited = os.environ.get(_SETTINGS, "text info").split()
+    format, level = format or inherited[0], level or inherited[1]
+    os.environ[_SETTINGS] = f"{format} {level}"
+
     handler = logging.StreamHandler()
-    if os.environ.get(FORMAT_VARIABLE) == "json":
+    if format == "json":
         from pythonjsonlogger.json import JsonFormatter
 
         names = {"levelname": "level", "name": "logger"}
-        handler.setFormatter(
-            JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time")
-        )
+        handler.setFormatter(JsonFormatter([*names, "message"], rename_fields=names, timestamp="time"))
+        os.environ["TQDM_DISABLE"] = "1"
     else:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("lorakeet").setLevel(os.environ.get(LEVEL_VARIABLE, "info").upper())
+    logging.getLogger("lorakeet").setLevel(level.upper())
     logging.captureWarnings(True)
+
+
+def adopt(library: str) -> None:
+    """Brings into our format a library that gave its logger a handler of its own when it was imported."""
+    logger = logging.getLogger(library)
+    logger.handlers.clear()
+    logger.propagate = True

@@ -18,7 +18,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -60,8 +60,8 @@ class EngineClient(asyncio.Protocol):
     info: EngineInfo
     """Set by `connect`."""
 
-    def __init__(self, env: Mapping[str, str] | None = None, module: str = "lorakeet.engine.process") -> None:
-        """`env` is added to this process's environment. `module` calls `process.run`."""
+    def __init__(self, module: str = "lorakeet.engine.process") -> None:
+        """`module` calls `process.run`."""
         self._socket, theirs = socket.socketpair()
         with theirs:
             # In a group of its own, Ctrl-C reaches the front end alone, and one signal ends every rank.
@@ -69,7 +69,6 @@ class EngineClient(asyncio.Protocol):
                 [sys.executable, "-P", "-m", module, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **(env or {})},
                 start_new_session=True,
             )
         self.stopped = asyncio.Event()
@@ -97,6 +96,10 @@ class EngineClient(asyncio.Protocol):
             raise EngineError(greeting)
         self.info = greeting
         return greeting
+
+    def disconnect(self) -> None:
+        """Fails all that is in flight."""
+        self._transport.abort()
 
     def close(self) -> None:
         """Ends the engine and its ranks. It blocks, and may be called after the event loop has ended."""

@@ -40,8 +40,12 @@ class Steppable(Protocol):
     def close(self) -> None: ...
 
 
+class _FrontEndGoneError(Exception):
+    pass
+
+
 class _Channel:
-    """Frames over a socket that never blocks. Raises ConnectionError once the front end has gone."""
+    """Frames over a socket that never blocks."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
@@ -59,14 +63,17 @@ class _Channel:
         if writable:
             self._flush()
         if readable:
-            data = self._socket.recv(1 << 20)
+            try:
+                data = self._socket.recv(1 << 20)
+            except ConnectionError:
+                data = b""
             if not data:
-                raise ConnectionResetError
+                raise _FrontEndGoneError
             self._received += data
         return wire.take_frames(self._received)
 
     def _flush(self) -> None:
-        with contextlib.suppress(BlockingIOError):
+        with contextlib.suppress(BlockingIOError, ConnectionError):  # `receive` reports the latter
             del self._unsent[: self._socket.send(self._unsent)]
 
 
@@ -110,9 +117,9 @@ def run(import_engine: Callable[[], Callable[[EngineConfig], Steppable]]) -> Non
         with contextlib.closing(engine):
             channel.send(engine.info)
             _step_forever(engine, channel)
-    except Exception as error:
-        if isinstance(error, ConnectionError) and select.select([sys.stdin], [], [], 0)[0]:
-            return
+    except _FrontEndGoneError:
+        pass
+    except Exception:
         logger.exception("The engine has failed")
         sys.exit(1)
 

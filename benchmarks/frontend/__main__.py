@@ -1,0 +1,122 @@
+"""The HTTP front end at a GPU's pace, with no GPU: `python -m benchmarks.frontend`.
+
+The real server, with a real tokenizer, runs over an engine that emits 256 tokens every 14 ms. `lorakeet
+bench` drives it from another process.
+"""
+
+import argparse
+import contextlib
+import http.client
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.frontend.paced_engine import STEP_SECONDS
+
+STREAMS = 256
+ADAPTERS = 2000
+
+
+@contextlib.contextmanager
+def serving(model: str, folder: Path) -> Iterator[tuple[int, int]]:
+    """Yields the port and the process id."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = [f"--model={model}", f"--port={port}", "--load-format=dummy", "--allow-runtime-adapters"]
+    flags += [f"--cache-dir={folder / 'cache'}", "--log-level=warning"]
+    server = subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.frontend.paced_server", *flags],
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
+    )
+    try:
+        while server.poll() is None:
+            with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
+                break
+            time.sleep(0.2)
+        yield port, server.pid
+    finally:
+        server.terminate()
+        server.wait()
+
+
+def call(connection: http.client.HTTPConnection, path: str, body: object = None) -> bytes:
+    data = None if body is None else json.dumps(body)
+    connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"})
+    response = connection.getresponse()
+    answer = response.read()
+    if response.status != 200:
+        raise SystemExit(f"{path}: {response.status} {answer!r}")
+    return answer
+
+
+def load_adapters(connection: http.client.HTTPConnection, folder: Path) -> None:
+    """The paced engine reads no weights, so any bytes will do that differ from one adapter to the next."""
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text("{}")
+    for number in range(ADAPTERS):
+        (folder / "adapter_model.safetensors").write_text(str(number))
+        call(connection, "/v1/load_lora_adapter", {"lora_name": f"tenant-{number}", "lora_path": str(folder)})
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def bench(port: int, *flags: object) -> list[str]:
+    lorakeet = str(Path(sys.executable).with_name("lorakeet"))
+    return [lorakeet, "bench", f"127.0.0.1:{port}", f"--concurrency={STREAMS}", *map(str, flags)]
+
+
+def streaming(port: int, server: int, endpoint: str, output: Path) -> None:
+    adapters = [f"tenant-{number}" for number in range(32)]
+    flags = ["--prompts=text", "--requests", 8 * STREAMS, "--output", output, "--adapters", *adapters]
+    before, client_before = cpu_seconds(server), sum(os.times()[2:4])
+    subprocess.run(bench(port, "--endpoint", endpoint, *flags), check=True, stdout=subprocess.DEVNULL)
+    used, client_used = cpu_seconds(server) - before, sum(os.times()[2:4]) - client_before
+    figures = json.loads(output.read_text())["all"]
+    rate, tokens = figures["output_tokens_per_second"], figures["output_tokens"]
+    print(
+        f"{endpoint}: {rate:,.0f} tokens/s, {rate * STEP_SECONDS / STREAMS:.1%} of the engine's; "
+        f"median ITL {figures['itl_ms']['median']:.1f} ms; CPU for each token: "
+        f"server {used / tokens * 1e6:.0f} us, client {client_used / tokens * 1e6:.0f} us"
+    )
+
+
+def scrapes(connection: http.client.HTTPConnection) -> None:
+    """Each after a request, so that histograms have changed."""
+    times = []
+    for _ in range(200):
+        call(connection, "/v1/completions", {"model": "tenant-0", "prompt": "Hello", "max_tokens": 3})
+        start = time.perf_counter()
+        text = call(connection, "/metrics")
+        times.append(1000 * (time.perf_counter() - start))
+    print(
+        f"/metrics with {ADAPTERS:,} adapters, all used: median {statistics.median(times):.1f} ms, "
+        f"p99 {statistics.quantiles(times, n=100)[-1]:.1f} ms, {len(text) / 1000:.0f} kB"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
+    model = parser.parse_args().model
+    with tempfile.TemporaryDirectory() as name, serving(model, Path(name)) as (port, server):
+        connection = http.client.HTTPConnection("127.0.0.1", port)
+        load_adapters(connection, Path(name) / "adapter")
+        each_once = bench(port, "--requests", ADAPTERS, "--prompt-tokens=8", "--output-tokens=2")
+        subprocess.run(each_once, check=True, stdout=subprocess.DEVNULL)
+        scrapes(connection)
+        for endpoint in ("completions", "chat"):
+            streaming(port, server, endpoint, Path(name) / "figures.json")
+
+
+if __name__ == "__main__":
+    main()

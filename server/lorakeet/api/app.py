@@ -1,0 +1,31 @@
+"""The FastAPI application."""
+
+from importlib.metadata import version
+
+from fastapi import Depends, FastAPI
+
+from lorakeet.api import errors
+from lorakeet.api.admin import admin_router, require_token
+from lorakeet.api.routes import inference, models, probes, profile, tokens
+from lorakeet.api.service import Service
+from lorakeet.api.threads import Threads
+from lorakeet.common.admin_token import AdminToken
+from lorakeet.common.catalog import Pin
+
+
+def create_app(service: Service) -> FastAPI:
+    # The pages that show the schema load scripts from another host. /openapi.json stays.
+    app = FastAPI(title="Lorakeet", version=version("lorakeet"), docs_url=None, redoc_url=None)
+    app.state.service = service
+    errors.install_handlers(app)
+    for routes in (probes, inference, models, tokens):
+        app.include_router(routes.router)
+    return app
+
+
+def add_admin(app: FastAPI, threads: Threads, token: AdminToken, model: Pin) -> None:
+    service: Service = app.state.service
+    app.include_router(
+        admin_router(service.registry, service.client, threads, token, model, lambda: not service.unready())
+    )
+    app.include_router(profile.router, dependencies=[Depends(require_token(token))], include_in_schema=False)

@@ -1,0 +1,65 @@
+"""Every failure as a status and OpenAI's error object."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from lorakeet.api.registry.errors import UnknownAdapterError
+from lorakeet.common.errors import LorakeetError
+from lorakeet.engine.client import EngineError
+from lorakeet.storage.errors import SourceError
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_RETRY = {"Retry-After": "1"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+
+
+class ApiError(HTTPException):
+    def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None):
+        super().__init__(status, message, _HEADERS.get(status))
+        self.param = param
+        self.code = code
+
+    def body(self) -> dict[str, object]:
+        usual = "server_error" if self.status_code >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status_code, usual)
+        return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
+
+
+def as_api_error(error: BaseException) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        case HTTPException():
+            return ApiError(error.detail, status=error.status_code)
+        case RequestValidationError():
+            return _invalid(error.errors(), error.body)
+        case UnknownAdapterError():
+            return ApiError(str(error), "model", 404, "model_not_found")
+        case EngineError() | SourceError():
+            return ApiError(str(error), status=503)
+        case LorakeetError():
+            return ApiError(str(error))
+    return ApiError("the server has failed; its log says why", status=500)
+
+
+def _invalid(problems: Sequence[Mapping[str, Any]], body: object) -> ApiError:
+    if isinstance(body, bytes):
+        return ApiError("send the body as JSON, with the header `Content-Type: application/json`")
+    problem = problems[0]
+    param = ".".join(map(str, problem["loc"][1:])) or None
+    return ApiError(f"{param or 'the body'}: {problem['msg'].removeprefix('Value error, ')}", param)
+
+
+def install_handlers(app: FastAPI) -> None:
+    async def respond(request: Request, error: Exception) -> JSONResponse:
+        failure = as_api_error(error)
+        headers = getattr(error, "headers", None) or failure.headers
+        return JSONResponse(failure.body(), failure.status_code, headers)
+
+    for kind in (HTTPException, RequestValidationError, LorakeetError, Exception):
+        app.add_exception_handler(kind, respond)

@@ -1,0 +1,72 @@
+"""The HTTP server: its socket, and how it ends."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import socket
+import time
+from collections.abc import Iterator
+
+import uvicorn
+from fastapi import FastAPI
+
+from lorakeet.api.service import Service
+from lorakeet.engine.client import EngineError
+
+logger = logging.getLogger(__name__)
+
+# Longer than load balancers and gateways keep an idle connection, so that it is never we who close first.
+_KEEP_ALIVE_SECONDS = 120
+_LAST_WORDS_SECONDS = 2
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the caller's: they must also end a start-up."""
+        yield
+
+
+async def serve(app: FastAPI, listener: socket.socket, stop: asyncio.Event, drain_seconds: float) -> None:
+    """Until `stop` is set and requests have ended. Raises EngineError if the engine ends first."""
+    service: Service = app.state.service
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+    )
+    server = _Server(config)
+    # Otherwise each full collection walks all of transformers and torch, and every stream waits for it.
+    gc.freeze()
+    listener.listen(config.backlog)
+    host, port = listener.getsockname()[:2]
+    logger.info(
+        "Serving %s at http://%s:%d", service.base_names[0], f"[{host}]" if ":" in host else host, port
+    )
+    serving = asyncio.create_task(server.serve([listener]))
+    ends = [asyncio.create_task(event.wait()) for event in (stop, service.client.stopped)]
+    await asyncio.wait([serving, *ends], return_when=asyncio.FIRST_COMPLETED)
+
+    # The port stays open meanwhile: new requests get a 503, and scrapes and sibling pods their answers.
+    service.draining = True
+    if not service.client.stopped.is_set():
+        logger.info("Stopping: requests in flight have %g s to end", drain_seconds)
+    deadline = time.monotonic() + drain_seconds
+    while not (serving.done() or service.client.stopped.is_set()) and time.monotonic() < deadline:
+        # uvicorn then waits for callers that are still reading.
+        server.should_exit = not service.sequences
+        await asyncio.sleep(0.05)
+    server.should_exit = True
+    died = service.client.stopped.is_set()
+    service.client.disconnect()
+    if (await asyncio.wait([serving], timeout=_LAST_WORDS_SECONDS))[0]:
+        serving.result()
+    if died:
+        raise EngineError("the engine has stopped, and so has the server. The lines above say why")

@@ -1,0 +1,1 @@
+"""A completion or chat request, from its body to its answer."""

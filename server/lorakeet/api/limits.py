@@ -1,0 +1,17 @@
+"""What one request may ask for. docs/api.md lists these, and the limits that flags set."""
+
+PROMPTS = 2048
+CHOICES = 128
+SEQUENCES = 2048
+"""Prompts times choices."""
+MESSAGES = 4096
+STOP_STRINGS = 32
+STOP_CHARACTERS = 256
+STOP_TOKENS = 256
+LOGIT_BIASES = 1024
+TOOLS = 128
+SCHEMA_BYTES = 256 * 1024
+SCHEMA_DEPTH = 64
+NAME_CHARACTERS = 1024
+"""Of a model, an adapter, a source or a cache salt."""
+PROFILE_STEPS = 1000

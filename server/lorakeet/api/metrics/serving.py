@@ -1,0 +1,118 @@
+"""All of /metrics, and the meter that follows one request."""
+
+import time
+from typing import Literal
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.registry import Collector
+
+from lorakeet.api.metrics.adapters import Usage, Usages
+from lorakeet.api.metrics.exposition import Histograms
+from lorakeet.api.metrics.vllm import LoadGauges
+from lorakeet.api.registry.registry import Registry
+from lorakeet.engine.client import EngineClient
+from lorakeet.engine.messages import Gauges, Stepped
+
+Result = Literal["success", "cancelled", "rejected", "error"]
+
+_LORA = ("false", "true")
+_STEP = (0.002, 0.004, 0.006, 0.008, 0.01, 0.0125, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5, 10)
+_WAIT = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_REQUEST = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 5, 10, 15, 30, 60, 120, 300, 900)
+
+
+class Metrics:
+    def __init__(
+        self,
+        client: EngineClient,
+        registry: Registry,
+        threads: Collector,
+        max_sequences: int,
+        max_adapters: int,
+    ) -> None:
+        self.usages = Usages(lambda name: name in registry, max_adapters)
+        self.first_token = Histograms(
+            "lorakeet_time_to_first_token_seconds",
+            "From arrival to a sequence's first token.",
+            _WAIT,
+            lora=_LORA,
+        )
+        self.inter_token = Histograms(
+            "lorakeet_inter_token_seconds", "Between two tokens of a sequence.", _STEP, lora=_LORA
+        )
+        self.request = Histograms(
+            "lorakeet_request_seconds",
+            "From arrival to the end, of requests that succeeded.",
+            _REQUEST,
+            lora=_LORA,
+        )
+        self.queue = Histograms(
+            "lorakeet_queue_seconds", "A sequence's wait in the engine for its first step.", _WAIT, lora=_LORA
+        )
+        self._step = Histograms(
+            "lorakeet_step_seconds", "One step of the engine.", _STEP, phase=("prefill", "decode"), lora=_LORA
+        )
+        self._load = LoadGauges(client.info, registry, max_sequences)
+        self._collectors = CollectorRegistry()
+        self._collectors.register(registry.metrics)
+        self._collectors.register(threads)
+        client.subscribe(Gauges, self._load.update)
+        client.subscribe(
+            Stepped, lambda step: self._step.of(step.phase, _LORA[step.lora]).observe(step.seconds)
+        )
+
+    def meter(self, adapter: str | None) -> "Meter":
+        return Meter(self, adapter)
+
+    def text(self) -> bytes:
+        parts = (
+            self._load,
+            self.first_token,
+            self.inter_token,
+            self.request,
+            self.queue,
+            self._step,
+            self.usages,
+        )
+        return "".join([part.text() for part in parts]).encode() + generate_latest(self._collectors)
+
+
+class Meter:
+    """Records one request, which arrives as this is made."""
+
+    def __init__(self, metrics: Metrics, adapter: str | None) -> None:
+        self._metrics = metrics
+        self._adapter = adapter
+        self._lora = _LORA[adapter is not None]
+        self._inter_token = metrics.inter_token.of(self._lora)
+        self._arrived_at = time.monotonic()
+        self._ended = False
+        self._usage: Usage
+
+    def follow(self, track: str) -> None:
+        """Comes before any token."""
+        self._usage = self._metrics.usages.of(self._adapter, track)
+
+    def started(self, prompt_tokens: int, queue_seconds: float) -> None:
+        self._usage.prompt_tokens += prompt_tokens
+        self._metrics.queue.of(self._lora).observe(queue_seconds)
+
+    def token(self, at: float, previous_at: float | None) -> None:
+        self._usage.generation_tokens += 1
+        if previous_at is None:
+            self._metrics.first_token.of(self._lora).observe(at - self._arrived_at)
+        else:
+            self._inter_token.observe(at - previous_at)
+
+    def end(self, result: Result) -> None:
+        """Only the first call counts."""
+        if self._ended:
+            return
+        self._ended = True
+        if not hasattr(self, "_usage"):
+            self.follow("stable")
+        self._usage.results[result] = self._usage.results.get(result, 0) + 1
+        if result == "success":
+            seconds = time.monotonic() - self._arrived_at
+            self._usage.seconds += seconds
+            self._metrics.request.of(self._lora).observe(seconds)

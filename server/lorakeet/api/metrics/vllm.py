@@ -1,0 +1,71 @@
+"""The gauges that Gateway API's endpoint picker and existing autoscalers read, under vLLM's names."""
+
+import time
+
+from lorakeet.api.metrics.exposition import labels, single
+from lorakeet.api.registry.registry import Registry
+from lorakeet.engine.config import EngineInfo
+from lorakeet.engine.messages import Gauges
+
+
+class LoadGauges:
+    def __init__(self, info: EngineInfo, registry: Registry, max_sequences: int) -> None:
+        self._info = info
+        self._registry = registry
+        self._max_sequences = max_sequences
+        self._gauges = Gauges(0, 0, 0.0, [], [], 0, info.threads)
+        self._adapters_changed_at = time.time()
+
+    def update(self, gauges: Gauges) -> None:
+        old, self._gauges = self._gauges, gauges
+        if (old.running_adapters, old.waiting_adapters) != (gauges.running_adapters, gauges.waiting_adapters):
+            self._adapters_changed_at = time.time()
+
+    def text(self) -> str:
+        gauges, info, registry = self._gauges, self._info, self._registry
+        mean = registry.mean_adapter_bytes
+        adapters = labels(
+            max_lora=max(1, int(info.adapter_device_bytes // mean)) if mean else self._max_sequences,
+            running_lora_adapters=self._names(gauges.running_adapters),
+            waiting_lora_adapters=self._names(gauges.waiting_adapters),
+        )
+        cache = labels(block_size=info.block_size, num_gpu_blocks=info.num_blocks)
+        waiting = gauges.waiting + registry.waiting
+        series = [
+            ("vllm:num_requests_running", "gauge", "Sequences in the batch.", gauges.running, ""),
+            (
+                "vllm:num_requests_waiting",
+                "gauge",
+                "Sequences that wait for room or an adapter.",
+                waiting,
+                "",
+            ),
+            (
+                "vllm:kv_cache_usage_perc",
+                "gauge",
+                "Share of the KV cache in use, 0 to 1.",
+                gauges.kv_usage,
+                "",
+            ),
+            ("vllm:cache_config_info", "gauge", "The shape of the KV cache.", 1, cache),
+            (
+                "vllm:lora_requests_info",
+                "gauge",
+                "When the adapters in use last changed.",
+                self._adapters_changed_at,
+                adapters,
+            ),
+            (
+                "lorakeet_preemptions_total",
+                "counter",
+                "Sequences put back for want of KV cache.",
+                gauges.preemptions,
+                "",
+            ),
+        ]
+        return "".join(single(*each) for each in series)
+
+    def _names(self, revisions: list[str]) -> str:
+        return ",".join(
+            sorted({name for revision in revisions for name in self._registry.names_of(revision)})
+        )

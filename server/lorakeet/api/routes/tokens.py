@@ -1,0 +1,73 @@
+from contextlib import ExitStack
+from typing import Self
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import Field, model_validator
+
+from lorakeet.api import limits
+from lorakeet.api.bodies import Body, Conversation, Items, Message, Name, TokenId
+from lorakeet.api.guard import GuardedRoute
+from lorakeet.api.inference.plan import check_tokens
+from lorakeet.api.service import Target, service_of
+from lorakeet.api.text import chat
+
+router = APIRouter(route_class=GuardedRoute)
+
+
+class Tokenize(Conversation):
+    model: Name | None = None
+    prompt: str | None = None
+    messages: Items[Message] = Field(default=[], max_length=limits.MESSAGES)
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_text(self) -> Self:
+        if (self.prompt is None) == (not self.messages):
+            raise ValueError("give either prompt or messages")
+        if "add_special_tokens" not in self.model_fields_set:
+            self.add_special_tokens = not self.messages
+        return self
+
+
+class Detokenize(Body):
+    model: Name | None = None
+    tokens: Items[TokenId]
+
+
+def _tokenize(body: Tokenize, target: Target) -> Response:
+    tokenizer = target.conventions.tokenizer
+    text = chat.render(body, target.conventions) if body.prompt is None else body.prompt
+    tokens = tokenizer.encode(text, body.add_special_tokens)
+    strings = tokenizer.hf.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    return JSONResponse(
+        {
+            "count": len(tokens),
+            "max_model_len": target.bounds.context,
+            "tokens": tokens,
+            "token_strs": strings,
+        }
+    )
+
+
+def _detokenize(body: Detokenize, target: Target) -> Response:
+    check_tokens(body.tokens, target.bounds, "tokens")
+    return JSONResponse({"prompt": target.conventions.tokenizer.decode(body.tokens)})
+
+
+@router.post("/tokenize")
+async def tokenize(body: Tokenize, request: Request) -> Response:
+    service = service_of(request)
+    with ExitStack() as held:
+        service.reserve(1, held)
+        target = await service.resolve(body.model, held)
+        return await service.library.run(lambda: _tokenize(body, target))
+
+
+@router.post("/detokenize")
+async def detokenize(body: Detokenize, request: Request) -> Response:
+    service = service_of(request)
+    with ExitStack() as held:
+        service.reserve(1, held)
+        target = await service.resolve(body.model, held)
+        return await service.library.run(lambda: _detokenize(body, target))

@@ -1,0 +1,99 @@
+"""What the routes share."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from fastapi import Request
+
+from lorakeet.api.errors import ApiError
+from lorakeet.api.inference.plan import Bounds
+from lorakeet.api.keys import ApiKeys
+from lorakeet.api.metrics.serving import Metrics
+from lorakeet.api.registry.registry import Registry
+from lorakeet.api.text.conventions import Conventions
+from lorakeet.api.text.library import Library
+from lorakeet.engine.client import EngineClient
+from lorakeet.engine.messages import AdapterRef
+
+
+@dataclass(frozen=True)
+class Target:
+    """The weights that a request's `model` named when it arrived."""
+
+    conventions: Conventions
+    bounds: Bounds
+    adapter: AdapterRef | None = None
+    track: str = "stable"
+
+
+@dataclass
+class Service:
+    client: EngineClient
+    registry: Registry
+    library: Library
+    metrics: Metrics
+    keys: ApiKeys
+    source: str
+    """Of the base model."""
+    base_names: Sequence[str]
+    capacity: int
+    """The most sequences, running and waiting."""
+    max_body_bytes: int
+    engine_timeout: float
+    runtime_adapters: bool
+    needs_catalog: bool
+    draining: bool = False
+    started_at: int = field(default_factory=lambda: int(time.time()))
+    sequences: int = 0
+    """Admitted, and not ended yet."""
+
+    def unhealthy(self) -> str | None:
+        """The reason, if a restart would help."""
+        if self.client.stopped.is_set():
+            return "the engine has stopped"
+        silence = time.monotonic() - self.client.heard_at
+        return f"the engine has been stuck for {silence:.0f} s" if silence > self.engine_timeout else None
+
+    def unready(self) -> str | None:
+        """The reason, if requests should go to another replica."""
+        if self.draining:
+            return "the server is shutting down"
+        if self.needs_catalog and not self.registry.has_catalog:
+            return "the server has no catalog of adapters yet"
+        return self.unhealthy()
+
+    def reserve(self, sequences: int, held: ExitStack) -> None:
+        """Takes places in the queue until `held` closes."""
+        if reason := self.unready():
+            raise ApiError(reason, status=503)
+        if sequences > self.capacity:
+            raise ApiError(f"the request has {sequences} sequences; the server takes {self.capacity}", "n")
+        if self.sequences + sequences > self.capacity:
+            raise ApiError("the queue is full; try again shortly", status=429, code="queue_full")
+        self.sequences += sequences
+        held.callback(self._release, sequences)
+
+    def _release(self, sequences: int) -> None:
+        self.sequences -= sequences
+
+    def is_base(self, name: str | None) -> bool:
+        return name is None or name in self.base_names
+
+    async def resolve(self, name: str | None, held: ExitStack) -> Target:
+        """Loads an adapter if need be, and holds its revision until `held` closes."""
+        info, base = self.client.info, self.library.base
+        if name is None or self.is_base(name):
+            return Target(base, Bounds(info.max_model_len, info.vocab_size))
+        lease = held.enter_context(await self.registry.acquire(name))
+        own = await self.library.of(lease.adapter)
+        grown = own.tokenizer.size if own.tokenizer.size > base.tokenizer.size else 0
+        return Target(
+            own, Bounds(info.max_model_len, max(info.vocab_size, grown)), lease.adapter, lease.track
+        )
+
+
+def service_of(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service

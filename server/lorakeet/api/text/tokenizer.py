@@ -1,0 +1,77 @@
+"""A model's tokenizer, as the front end needs it: thread-safe, and with the bytes of each token."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from lorakeet.common import logs
+
+logs.adopt("transformers")
+
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Pieces(dict[int, bytes]):
+    """The bytes of each token, worked out when first asked for.
+
+    Joining bytes costs a tenth of what decoding a window of tokens does, and cannot depend on where a
+    stream was cut. The tokenizers of the families that we serve are byte-level or SentencePiece's.
+    """
+
+    def __init__(self, backend: Any, hidden: Collection[int]) -> None:
+        added = backend.get_added_tokens_decoder()
+        super().__init__({id: b"" if id in hidden else token.content.encode() for id, token in added.items()})
+        self._backend = backend
+        self._byte_level = "ByteLevel" in repr(backend.decoder)
+
+    def __missing__(self, id: int) -> bytes:
+        # A model's table is often padded past its tokenizer's last token.
+        token: str = self._backend.id_to_token(id) or ""
+        if self._byte_level and all(character in _BYTE_OF for character in token):
+            piece = bytes(_BYTE_OF[character] for character in token)
+        elif byte := _BYTE_TOKEN.fullmatch(token):
+            piece = bytes.fromhex(byte[1])
+        else:
+            piece = token.replace("▁", " ").encode()
+        self[id] = piece
+        return piece
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        self._backend = self.hf.backend_tokenizer
+        # Trainers save the truncation and padding that they trained with.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.size: int = self._backend.get_vocab_size()
+        added = self._backend.get_added_tokens_decoder()
+        self._special = {id: token.content for id, token in added.items() if token.special}
+        self.pieces = Pieces(self._backend, ())
+        self._without_special: dict[str, Pieces] = {}
+
+    def without_special(self, keep: str = "") -> Pieces:
+        """The pieces, with every special token but `keep` as no bytes at all."""
+        if keep not in self._without_special:
+            hidden = {id for id, text in self._special.items() if text != keep}
+            self._without_special[keep] = Pieces(self._backend, hidden)
+        return self._without_special[keep]
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch forms let go of the interpreter lock.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+    def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Where in the text each of its tokens starts."""
+        encoding = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        return [start for start, _ in encoding.offsets]
+
+    def decode(self, tokens: list[int]) -> str:
+        text: str = self._backend.decode_batch([tokens], skip_special_tokens=False)[0]
+        return text

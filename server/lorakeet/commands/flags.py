@@ -1,0 +1,121 @@
+"""What every command's flags share: a LORAKEET_* variable each, and the kinds of value."""
+
+import argparse
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lorakeet.common.errors import LorakeetError
+
+N = TypeVar("N", int, float)
+
+_TRUTH = {
+    "1": True,
+    "true": True,
+    "yes": True,
+    "on": True,
+    "0": False,
+    "false": False,
+    "no": False,
+    "off": False,
+}
+
+
+class _Formatter(argparse.HelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        shown = action.nargs != 0 and action.default not in (None, [], "")
+        return f"{action.help} (default: %(default)s)" if shown else action.help or ""
+
+
+class Parser(argparse.ArgumentParser):
+    """A flag that is not given takes its variable's value, and failing that its default."""
+
+    def __init__(self, **options: Any) -> None:
+        epilog = "Every flag has a variable: --some-flag is LORAKEET_SOME_FLAG."
+        super().__init__(allow_abbrev=False, epilog=epilog, formatter_class=_Formatter, **options)
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        # vLLM takes --max_model_len for --max-model-len.
+        words = [
+            re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word)
+            for word in (sys.argv[1:] if args is None else args)
+        ]
+        given = {word.partition("=")[0] for word in words}
+        for action in self._actions:
+            if not action.option_strings or action.dest == "help" or given & set(action.option_strings):
+                continue
+            flag = next(flag for flag in action.option_strings if flag.startswith("--"))
+            variable = "LORAKEET_" + flag[2:].replace("-", "_").upper()
+            text = os.environ.get(variable, "")
+            # Kubernetes sets LORAKEET_PORT=tcp://... in every pod beside a Service named lorakeet.
+            if text and not text.startswith("tcp://"):
+                try:
+                    action.default, action.required = _read(action, text), False
+                except (ValueError, argparse.ArgumentTypeError) as error:
+                    self.error(f"{variable}: {error}")
+        return super().parse_known_args(words, namespace)
+
+
+def _read(action: argparse.Action, text: str) -> object:
+    if action.nargs == 0:
+        if text.strip().lower() not in _TRUTH:
+            raise ValueError(f"write true or false, not {text!r}")
+        return _TRUTH[text.strip().lower()]
+    several = action.nargs in ("+", "*")
+    convert = action.type if callable(action.type) else str
+    values = [
+        convert(word) for word in (shlex.split(text) if several and len(text.split()) > 1 else [text.strip()])
+    ]
+    if action.choices and any(value not in action.choices for value in values):
+        raise ValueError(f"choose from {', '.join(action.choices)}, not {text!r}")
+    return values if several else values[0]
+
+
+def between(kind: Callable[[str], N], low: float, high: float = math.inf) -> Callable[[str], N]:
+    def number(text: str) -> N:
+        value = kind(text)
+        if not (low <= value <= high and math.isfinite(value)):
+            bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
+        return value
+
+    return number
+
+
+positive = between(int, 1)
+
+
+def size(text: str) -> int:
+    """Bytes, as Kubernetes writes them (8Gi, 500M) or as people do (8GiB, 500 MB)."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"write a size such as 8Gi, 500M or plain bytes, not {text!r}")
+    power = " kmgt".index(match[2] or " ")
+    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def token_count(text: str) -> int:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192."""
+    scale = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}.get(text[-1:])
+    return positive(str(int(between(float, 0)(text[:-1]) * scale)) if scale else text)
+
+
+def read_text(file: Path, flag: str) -> str:
+    try:
+        text = file.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise LorakeetError(f"{flag}: cannot read {file} as UTF-8 text: {error}") from None
+    if not text.strip():
+        raise LorakeetError(f"{flag}: {file} is empty")
+    return text
+
+
+def server_url(text: str) -> str:
+    """With or without its scheme, and the /v1 that OpenAI's clients want."""
+    return (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")

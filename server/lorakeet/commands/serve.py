@@ -1,0 +1,202 @@
+"""`lorakeet serve`: its flags. `startup.py` acts on them."""
+
+import argparse
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from lorakeet.commands import Commands
+from lorakeet.commands.flags import between, positive, size, token_count
+from lorakeet.common.errors import LorakeetError
+
+logger = logging.getLogger(__name__)
+
+_DTYPE_NAMES = {"half": "float16", "float": "float32"}
+
+_BY_BYTES = "adapters of any rank share a budget in bytes"
+# vLLM's flags that Lorakeet has no use for: whether each takes a value, and why it is not needed.
+_NOT_NEEDED = {
+    "--enable-lora": (False, "adapters are always on"),
+    "--max-loras": (True, f"{_BY_BYTES}, --adapter-device-memory"),
+    "--max-lora-rank": (True, f"{_BY_BYTES}, --adapter-device-memory"),
+    "--max-cpu-loras": (True, f"{_BY_BYTES}, --adapter-host-memory"),
+    "--fully-sharded-loras": (False, "each rank reads only its shard of an adapter"),
+    "--enable-chunked-prefill": (False, "long prompts are always prefilled in chunks"),
+    "--enable-auto-tool-choice": (False, "automatic tool calls are on wherever their format is known"),
+    "--disable-log-requests": (False, "requests are never logged"),
+    "--disable-log-stats": (False, "statistics are at /metrics, not in the log"),
+    "--swap-space": (True, "a preempted request is recomputed"),
+    "--trust-remote-code": (False, "a model's own code never runs"),
+}
+
+
+def _adapter(text: str) -> tuple[str, str]:
+    """NAME=SOURCE, or vLLM's JSON form."""
+    try:
+        if text.lstrip().startswith("{"):
+            fields = json.loads(text)
+            name, source = str(fields["name"]), str(fields["path"])
+        else:
+            name, source = text.split("=", 1)
+    except (ValueError, KeyError):
+        name = source = ""
+    if not name or not source:
+        raise argparse.ArgumentTypeError(f'write NAME=SOURCE or {{"name": ..., "path": ...}}, not {text!r}')
+    return name, source
+
+
+def _api_key(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the key is empty. Is a shell variable unset?")
+    return text.strip()
+
+
+def _dtype(text: str) -> str:
+    return _DTYPE_NAMES.get(text, text)
+
+
+def add_parser(commands: Commands) -> None:
+    summary = "serve a model and its adapters over OpenAI's API"
+    parser = commands.add_parser("serve", help=summary, description=summary, usage="%(prog)s MODEL [flags]")
+    parser.set_defaults(run=run)
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+
+    add = parser.add_argument_group("model").add_argument
+    add("source", nargs="?", metavar="MODEL", help="a folder, a hub name, or an hf://, s3:// or gs:// source")
+    add("--model", help="the same as MODEL")
+    add("--served-model-name", **several, metavar="NAME", help="its names in requests (default: MODEL)")
+    add(
+        "--dtype",
+        type=_dtype,
+        choices=["auto", "bfloat16", "float16", "float32"],
+        default="auto",
+        help="of weights and activations",
+    )
+    add("--max-model-len", type=token_count, metavar="N", help="the most tokens in a prompt and its answer")
+    add("--chat-template", metavar="FILE", help="a Jinja template, or its text, in place of the model's")
+    add(
+        "--tool-call-parser",
+        choices=["hermes", "llama3_json", "mistral"],
+        help="how the model writes tool calls (default: read from the template)",
+    )
+    add(
+        "--generation-config",
+        choices=["auto", "vllm"],
+        default="auto",
+        help="take sampling defaults from the model, or OpenAI's with vllm",
+    )
+    add(
+        "--load-format",
+        choices=["auto", "safetensors", "dummy"],
+        default="auto",
+        help="dummy makes random weights",
+    )
+
+    add = parser.add_argument_group("adapters").add_argument
+    add(
+        "--lora-modules",
+        **several,
+        type=_adapter,
+        default=[],
+        metavar="NAME=SOURCE",
+        help="adapters to serve",
+    )
+    add("--allow-runtime-adapters", action="store_true", help="let callers load and unload adapters")
+    add("--adapter-device-memory", type=size, metavar="SIZE", help="for adapters on each GPU, such as 8Gi")
+    add("--adapter-host-memory", type=size, metavar="SIZE", help="for adapters in host memory")
+    add("--adapter-disk", type=size, metavar="SIZE", help="for adapters in the cache folder")
+    add("--cache-dir", type=Path, metavar="DIR", help="for downloads (default: ~/.cache/lorakeet)")
+    add("--model-cache-dir", "--download-dir", type=Path, metavar="DIR", help="for the base model's alone")
+
+    add = parser.add_argument_group("engine").add_argument
+    add("--device", choices=["auto", "cuda", "cpu"], default="auto", help="auto takes a GPU if there is one")
+    add("--tensor-parallel-size", "-tp", type=positive, default=1, metavar="N", help="ranks, one GPU each")
+    add(
+        "--gpu-memory-utilization",
+        type=between(float, 0.01, 1),
+        default=0.9,
+        metavar="SHARE",
+        help="of each GPU's memory",
+    )
+    add("--kv-cache-memory-bytes", type=size, metavar="SIZE", help="for each rank's KV cache")
+    add("--max-num-seqs", type=positive, default=256, metavar="N", help="the most sequences in a batch")
+    add("--max-num-batched-tokens", type=token_count, metavar="N", help="the most tokens in a step")
+    add("--enforce-eager", action="store_true", help="use no CUDA graphs")
+    add(
+        "--enable-prefix-caching",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="reuse the KV cache of earlier prompts (default: on)",
+    )
+    add("--threads", type=positive, metavar="N", help="of each rank (default: from the CPU limit)")
+
+    add = parser.add_argument_group("server").add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on")
+    add("--port", type=between(int, 0, 65535), default=8000, help="0 takes a free one")
+    add("--api-key", **several, type=_api_key, metavar="KEY", help="callers must give one of these")
+    add("--api-keys-dir", type=Path, metavar="DIR", help="or the content of a file in this folder")
+    add("--max-body-size", type=size, default="8Mi", metavar="SIZE", help="of a request")
+    add(
+        "--max-queued",
+        type=between(int, 0),
+        default=4096,
+        metavar="N",
+        help="sequences that may wait beyond a full batch",
+    )
+    add(
+        "--max-adapter-labels",
+        type=between(int, 0),
+        default=256,
+        metavar="N",
+        help="adapters that metrics tell apart",
+    )
+    add(
+        "--drain-seconds",
+        type=between(float, 0),
+        default=60,
+        metavar="N",
+        help="how long requests may go on after SIGTERM",
+    )
+    add(
+        "--engine-timeout",
+        type=between(float, 1),
+        default=60,
+        metavar="N",
+        help="seconds in one step after which /health fails",
+    )
+    add("--log-format", choices=["text", "json"], default="text", help="json writes one object a line")
+    add(
+        "--log-level",
+        choices=["debug", "info", "warning", "error"],
+        default="info",
+        help="the least that is logged",
+    )
+
+    add = parser.add_argument_group("set by the operator").add_argument
+    add("--admin-token-file", type=Path, metavar="FILE", help="turns on /admin, behind this token")
+    add("--catalog", type=Path, metavar="FILE", help="the deployment's adapters; watched")
+    add("--claims-dir", type=Path, metavar="DIR", help="pvc://CLAIM/x is DIR/CLAIM/x")
+    add("--model-credentials-dir", type=Path, metavar="DIR", help="a mounted Secret that opens MODEL")
+    add("--model-pin", metavar="JSON", help="the revision that MODEL must have")
+    add("--pod-name", default="", metavar="NAME", help="this pod's name in the catalog")
+
+    add = parser.add_argument_group("vLLM's, accepted and not needed").add_argument
+    for flag, (takes_value, reason) in _NOT_NEEDED.items():
+        if takes_value:
+            add(flag, dest=flag, metavar="N", help=reason)
+        else:
+            add(flag, dest=flag, action="store_true", help=reason)
+
+
+def run(args: argparse.Namespace) -> None:
+    args.model = args.source or args.model
+    if not args.model:
+        raise LorakeetError("name a model, as in: lorakeet serve HuggingFaceTB/SmolLM2-135M-Instruct")
+    for flag, (_, reason) in _NOT_NEEDED.items():
+        if getattr(args, flag):
+            logger.info("%s is not needed: %s", flag, reason)
+
+    from lorakeet.commands import startup
+
+    startup.serve(args)

@@ -1,0 +1,238 @@
+"""Starts the parts of a server, in the order that lets the slow ones overlap.
+
+The engine's process imports torch while the model is fetched, and loads weights while this process imports
+transformers and reads the tokenizer. So the imports in the functions below are late on purpose.
+"""
+
+import argparse
+import asyncio
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable, Coroutine
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import uvloop
+from pydantic import ValidationError
+
+from lorakeet.api.threads import Threads
+from lorakeet.commands.flags import read_text
+from lorakeet.common.admin_token import AdminToken
+from lorakeet.common.catalog import Pin
+from lorakeet.common.cgroup import Cgroup
+from lorakeet.common.errors import LorakeetError
+from lorakeet.engine.client import EngineClient
+from lorakeet.engine.config import EngineConfig, EngineInfo
+from lorakeet.storage.places import Places
+
+if TYPE_CHECKING:
+    from lorakeet.api.registry.registry import Registry
+    from lorakeet.api.text.library import Library
+    from lorakeet.storage.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+def serve(args: argparse.Namespace, start_engine: Callable[[], EngineClient] = EngineClient) -> None:
+    threads = Threads(args.tensor_parallel_size, args.threads)
+    # Prompts are tokenized on threads of our own. In a shared pool, a long one would hold up the rest.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    with _bind(args.host, args.port) as listener, closing(start_engine()) as client:
+        uvloop.run(_until_signalled(args, threads, listener, client))
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Bound at once, so that a taken port shows before the model loads. It listens only when all is ready."""
+    try:
+        family, kind, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        listener = socket.socket(family, kind)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        raise LorakeetError(
+            f"cannot listen on {host}, port {port}: {error.strerror}. See --host and --port"
+        ) from None
+    return listener
+
+
+async def _until_signalled(
+    args: argparse.Namespace, threads: Threads, listener: socket.socket, client: EngineClient
+) -> None:
+    stop = asyncio.Event()
+    running = asyncio.create_task(_run(args, threads, listener, client, stop))
+
+    def on_signal() -> None:
+        """The first one drains a server that listens. A second one does not wait."""
+        if not stop.is_set() and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            stop.set()
+        else:
+            running.cancel()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    await asyncio.wait([running])
+    if not running.cancelled():
+        running.result()
+
+
+async def _run(
+    args: argparse.Namespace,
+    threads: Threads,
+    listener: socket.socket,
+    client: EngineClient,
+    stop: asyncio.Event,
+) -> None:
+    token = AdminToken(args.admin_token_file) if args.admin_token_file else None
+    template = _chat_template(args.chat_template)
+    places = Places(args.cache_dir, args.claims_dir, args.model_cache_dir)
+    model = await _fetch_model(args, places)
+    client.configure(_engine_config(args, model.folder, threads))
+    library, pin = await _prepare(args, model, template, threads, client)
+
+    from lorakeet.api import app, http
+    from lorakeet.api.keys import ApiKeys
+    from lorakeet.api.metrics.serving import Metrics
+    from lorakeet.api.registry.catalog_file import follow_catalog
+    from lorakeet.api.registry.registry import Registry
+    from lorakeet.api.service import Service
+    from lorakeet.storage.store import AdapterStore
+
+    names = args.served_model_name or [args.model]
+    # A deployment that came from vLLM with its key in this variable must not end up open.
+    keys = args.api_key or os.environ.get("VLLM_API_KEY", "").split()
+    async with AsyncExitStack() as stack:
+        store = stack.enter_context(
+            closing(AdapterStore(places, args.adapter_disk, threads.budget.front_end))
+        )
+        registry = Registry(client, store, names, args.pod_name, token)
+        stack.push_async_callback(registry.close)
+        application = app.create_app(
+            Service(
+                client=client,
+                registry=registry,
+                library=library,
+                metrics=Metrics(client, registry, threads, args.max_num_seqs, args.max_adapter_labels),
+                keys=ApiKeys(keys, args.api_keys_dir),
+                source=args.model,
+                base_names=names,
+                capacity=args.max_num_seqs + args.max_queued,
+                max_body_bytes=args.max_body_size,
+                engine_timeout=args.engine_timeout,
+                runtime_adapters=args.allow_runtime_adapters,
+                needs_catalog=bool(args.catalog),
+            )
+        )
+        if token and pin:
+            app.add_admin(application, threads, token, pin)
+        _keep_running(threads.follow(client), stack)
+        if args.catalog:
+            _keep_running(follow_catalog(registry, args.catalog), stack)
+        await asyncio.gather(*(_load_adapter(registry, name, source) for name, source in args.lora_modules))
+        await http.serve(application, listener, stop, args.drain_seconds)
+
+
+async def _fetch_model(args: argparse.Namespace, places: Places) -> "Model":
+    from lorakeet.storage.credentials import read_credentials
+    from lorakeet.storage.model import open_model
+
+    try:
+        pin = Pin.model_validate_json(args.model_pin) if args.model_pin else None
+    except ValidationError as error:
+        raise LorakeetError(f"--model-pin: {error.errors()[0]['msg']}") from None
+    model = await open_model(args.model, places, read_credentials(args.model_credentials_dir), pin)
+    if args.load_format != "dummy":
+        await model.fetch_weights()
+    return model
+
+
+async def _prepare(
+    args: argparse.Namespace, model: "Model", template: str | None, threads: Threads, client: EngineClient
+) -> tuple["Library", Pin | None]:
+    """Does the front end's share while the engine loads."""
+
+    def read_library() -> "Library":
+        import lorakeet.api.app  # noqa: F401
+        from lorakeet.api.text.library import Library
+
+        follow = args.generation_config == "auto"
+        return Library(model.folder, threads.budget.front_end, template, args.tool_call_parser, follow)
+
+    async def pin() -> Pin | None:
+        return await model.pin() if args.admin_token_file or args.model_pin else None
+
+    ours = asyncio.gather(asyncio.to_thread(read_library), pin())
+    try:
+        # What the engine has against a model says more than what transformers has.
+        _announce(await client.connect(), args.tensor_parallel_size)
+    except BaseException:
+        ours.add_done_callback(lambda done: done.exception())
+        raise
+    return await ours
+
+
+def _engine_config(args: argparse.Namespace, folder: Path, threads: Threads) -> EngineConfig:
+    return EngineConfig(
+        model=str(folder),
+        device=args.device,
+        dtype=args.dtype,
+        max_model_len=args.max_model_len,
+        tensor_parallel_size=args.tensor_parallel_size,
+        gpu_memory_utilization=args.gpu_memory_utilization,
+        max_num_seqs=args.max_num_seqs,
+        max_num_batched_tokens=args.max_num_batched_tokens,
+        enforce_eager=args.enforce_eager,
+        prefix_cache=args.enable_prefix_caching,
+        kv_cache_bytes=args.kv_cache_memory_bytes,
+        adapter_device_bytes=args.adapter_device_memory,
+        adapter_host_bytes=args.adapter_host_memory,
+        memory_limit_bytes=Cgroup().memory_limit_bytes(),
+        threads=threads.budget.threads,
+        random_weights=args.load_format == "dummy",
+    )
+
+
+def _announce(info: EngineInfo, ranks: int) -> None:
+    def gib(count: int) -> str:
+        return f"{count / 2**30:.2f} GiB"
+
+    logger.info(
+        "Back end: %s; device: %s; %s; ranks: %d; threads per rank: %d",
+        info.backend,
+        info.device,
+        info.dtype,
+        ranks,
+        info.threads,
+    )
+    logger.info(
+        "Memory: %s, of which weights %s, KV cache %s (%d tokens), adapters %s; host memory for adapters: %s",
+        *map(gib, (info.memory_bytes, info.weight_bytes, info.kv_cache_bytes)),
+        info.block_size * info.num_blocks,
+        *map(gib, (info.adapter_device_bytes, info.adapter_host_bytes)),
+    )
+    logger.info("Context: %d tokens", info.max_model_len)
+
+
+async def _load_adapter(registry: "Registry", name: str, source: str) -> None:
+    """One bad adapter must not keep the good ones from being served."""
+    try:
+        await registry.load(name, source)
+    except LorakeetError as error:
+        logger.error("'%s' is not served: %s", name, error)
+
+
+def _keep_running(work: Coroutine[Any, Any, None], stack: AsyncExitStack) -> None:
+    def report(task: asyncio.Task[None]) -> None:
+        if not task.cancelled():
+            logger.error("%s has ended", work, exc_info=task.exception())
+
+    task = asyncio.create_task(work)
+    task.add_done_callback(report)
+    stack.callback(task.cancel)
+
+
+def _chat_template(given: str | None) -> str | None:
+    """As in vLLM, the flag takes a file or the template itself."""
+    return given if not given or "{{" in given or "{%" in given else read_text(Path(given), "--chat-template")
