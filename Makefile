@@ -2,7 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
 
-.PHONY: help install demo test lint cluster-up cluster-down lock
+DOCKER ?= docker
+REGISTRY ?=
+TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/lorakeet/Chart.yaml)
+IMAGES ?= operator server-cpu server-cuda
+image = $(REGISTRY:%=%/)lorakeet-$(1):$(TAG)
+
+.PHONY: help install demo test lint cluster-up cluster-down images push kind generate lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -20,17 +26,40 @@ demo: $(VENV) ## Serve a model and two adapters on a local cluster, then clean u
 test: lint ## Lint, types, and every test that this machine can run
 	$(BIN)/pytest
 
-lint: $(VENV) ## Format, lint, import rules and types
+lint: $(VENV) ## Format, lint, import rules, types and the Dockerfile
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+	$(BIN)/hadolint Dockerfile
 
 cluster-up: $(VENV) ## Start the local cluster with the chart installed, and leave it running
 	@$(BIN)/python -m tools.local_cluster up
 
 cluster-down: $(VENV) ## Stop it
 	@$(BIN)/python -m tools.local_cluster down
+
+images: $(IMAGES:%=image-%) ## Build the images (IMAGES="operator server-cuda" for fewer)
+
+image-%:
+	$(DOCKER) build --target $* --tag $(call image,$*) .
+
+push: $(IMAGES:%=push-%) ## Build the images and push them to REGISTRY
+
+push-%:
+	$(if $(REGISTRY),,$(error say where to push: make push REGISTRY=registry.example.com/team))
+	$(MAKE) image-$*
+	$(DOCKER) push $(call image,$*)
+
+kind: image-operator image-server-cpu ## Install the chart and the CPU images on a kind cluster (needs kind and helm)
+	kind get clusters | grep -qx lorakeet || kind create cluster --name lorakeet
+	kind load docker-image --name lorakeet $(call image,operator) $(call image,server-cpu)
+	helm upgrade --install lorakeet charts/lorakeet --kube-context kind-lorakeet --wait \
+		--namespace lorakeet-system --create-namespace --set-string image.registry=$(REGISTRY),image.tag=$(TAG)
+
+generate: $(VENV) ## Write the CRDs, their reference and the dashboards from their sources
+	$(BIN)/python -m lorakeet_operator.resources.generate
+	$(BIN)/python -m tools.dashboards
 
 # Triton is left to torch, which names one exact version of it.
 lock: ## Bring constraints.txt in step with pyproject.toml (needs uv; UPGRADE=NAME moves one pin)

@@ -1,9 +1,11 @@
-"""Programs from conda-forge, installed under `.tools/` on first use and without root."""
+"""Programs that development needs, installed under `.tools/` on first use and without root."""
 
 import fcntl
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -29,17 +31,45 @@ def program(name: str) -> Path:
     """The path of one of `PACKAGES`' programs. Safe to call from several processes at once."""
     package = PACKAGES[name]
     prefix = TOOLS / package.replace(">=", "-").replace("=", "-")
+    _once(prefix, lambda: _install_from_conda_forge(package, prefix))
+    return prefix / "bin" / name
+
+
+def promtool() -> Path:
+    """conda-forge's Prometheus comes without it, so it is taken from PATH or from Debian's package."""
+    if found := shutil.which("promtool"):
+        return Path(found)
+    prefix = TOOLS / "promtool"
+    _once(prefix, lambda: _unpack_from_debian("prometheus", prefix))
+    return prefix / "usr/bin/promtool"
+
+
+def _once(prefix: Path, install: Callable[[], None]) -> None:
     finished = prefix / ".installed"
     TOOLS.mkdir(exist_ok=True)
     with (TOOLS / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not finished.exists():
-            _install(package, prefix)
+            shutil.rmtree(prefix, ignore_errors=True)
+            install()
             finished.touch()
-    return prefix / "bin" / name
 
 
-def _install(package: str, prefix: Path) -> None:
+def _unpack_from_debian(package: str, prefix: Path) -> None:
+    if not shutil.which("apt-get"):
+        raise ToolError(
+            f"install {package} with your system's package manager: there is no apt-get to fetch it"
+        )
+    print(f"Unpacking {package} from Debian's packages", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        # Package lists of its own, since only root may refresh the system's.
+        apt: list[str | Path] = ["apt-get", "-o", f"Dir::State::Lists={folder}", "-o", f"Dir::Cache={folder}"]
+        output([*apt, "update"])
+        output([*apt, "download", package], cwd=folder)
+        output(["dpkg-deb", "--extract", next(Path(folder).glob("*.deb")), prefix])
+
+
+def _install_from_conda_forge(package: str, prefix: Path) -> None:
     installer = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
     if installer is None:
         raise ToolError(
@@ -47,14 +77,18 @@ def _install(package: str, prefix: Path) -> None:
             "https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
         )
     print(f"Installing {package} from conda-forge", file=sys.stderr)
-    shutil.rmtree(prefix, ignore_errors=True)
     channel = ["--override-channels", "--channel", "conda-forge"]
     output([installer, "create", "--yes", "--quiet", "--prefix", prefix, *channel, package])
 
 
-def output(command: list[str | Path], stdin: str = "", env: dict[str, str] | None = None) -> str:
+def output(
+    command: list[str | Path],
+    stdin: str = "",
+    env: dict[str, str] | None = None,
+    cwd: str | Path | None = None,
+) -> str:
     """Runs a command to its end. A failure raises with what the command said."""
-    done = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True)
+    done = subprocess.run(command, input=stdin, env=env, cwd=cwd, capture_output=True, text=True)
     if done.returncode:
         raise ToolError(f"`{' '.join(map(str, command))}` failed:\n{done.stdout}{done.stderr}")
     return done.stdout

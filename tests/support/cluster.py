@@ -1,14 +1,11 @@
-"""The local cluster, with what tests do to one. Start it from a fixture of module or wider scope:
-
-with LocalCluster(tmp_path_factory.mktemp("cluster")) as cluster:
-    cluster.install_chart()
-    yield cluster
-"""
+"""The local cluster, with what tests do to one."""
 
 import json
 import os
 import signal
 import uuid
+
+import pytest
 
 from tools.local_cluster.cluster import Cluster
 from tools.programs import ToolError
@@ -72,3 +69,10 @@ class LocalCluster(Cluster):
     def restart_api_server(self):
         self.stop_api_server()
         self.start_api_server()
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """An empty cluster for one module, for a conftest.py to import."""
+    with LocalCluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster

@@ -1,6 +1,6 @@
-{{/* What the release's objects are named after. It leaves room for a suffix within 63 characters. */}}
+{{/* What the release's objects are named after. With a suffix it is still a valid name for a Service. */}}
 {{- define "lorakeet.name" -}}
-{{- contains "lorakeet" .Release.Name | ternary .Release.Name (print .Release.Name "-lorakeet") | trunc 50 | trimSuffix "-" -}}
+{{- hasPrefix "lorakeet" .Release.Name | ternary .Release.Name (print "lorakeet-" .Release.Name) | replace "." "-" | trunc 50 | trimSuffix "-" -}}
 {{- end }}
 
 {{- define "lorakeet.operator" -}}

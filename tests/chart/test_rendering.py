@@ -1,0 +1,120 @@
+"""What the chart renders, with no cluster."""
+
+import json
+
+import pytest
+import yaml
+
+from tools.dashboards.__main__ import FOLDER, files
+from tools.local_cluster.cluster import CHART
+from tools.programs import ToolError, output, program
+
+MONITORING = [f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("PodMonitor", "PrometheusRule")]
+DIGEST = f"example.com:5000/cuda@sha256:{'0' * 64}"
+
+
+def render(values=None, *flags, release="lorakeet"):
+    text = output(
+        [program("helm"), "template", release, CHART, "--values=-", *flags], json.dumps(values or {})
+    )
+    return [item for item in yaml.safe_load_all(text) if item]
+
+
+def of_kind(kind, objects):
+    return [item for item in objects if item["kind"] == kind]
+
+
+def operator_pod(values):
+    return of_kind("Deployment", render(values))[0]["spec"]["template"]
+
+
+def variables(pod):
+    return {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+
+
+def test_helm_lint_passes():
+    assert "0 chart(s) failed" in output([program("helm"), "lint", "--strict", CHART])
+
+
+def test_images_come_from_the_registry_and_tag_unless_given_whole():
+    image = {
+        "registry": "example.com:5000/team/",
+        "tag": "7",
+        "serverCuda": DIGEST,
+        "pullSecrets": ["a", "b"],
+    }
+    pod = operator_pod({"image": image})
+    assert pod["spec"]["containers"][0]["image"] == "example.com:5000/team/lorakeet-operator:7"
+    assert pod["spec"]["imagePullSecrets"] == [{"name": "a"}, {"name": "b"}]
+    assert variables(pod)["LORAKEET_SERVER_IMAGE_CPU"] == "example.com:5000/team/lorakeet-server-cpu:7"
+    assert variables(pod)["LORAKEET_SERVER_IMAGE_CUDA"] == DIGEST
+    assert variables(pod)["LORAKEET_IMAGE_PULL_SECRETS"] == "a,b"
+
+
+def test_placement_reaches_the_pod_and_labels_cannot_change_its_selector():
+    placement = {
+        "nodeSelector": {"pool": "system"},
+        "tolerations": [{"operator": "Exists"}],
+        "affinity": {"nodeAffinity": {}},
+        "priorityClassName": "high",
+    }
+    labels = {"team": "ml", "app.kubernetes.io/component": "other"}
+    pod = operator_pod({"operator": placement | {"podLabels": labels, "env": [{"name": "A", "value": "1"}]}})
+    assert placement.items() <= pod["spec"].items()
+    assert pod["metadata"]["labels"]["team"] == "ml"
+    assert pod["metadata"]["labels"]["app.kubernetes.io/component"] == "operator"
+    assert variables(pod)["A"] == "1"
+
+
+def test_listed_namespaces_get_roles_and_nothing_cluster_wide():
+    objects = render({"watchNamespaces": ["a", "123"], "crds": {"install": False}}, *MONITORING)
+    assert [role["metadata"]["namespace"] for role in of_kind("RoleBinding", objects)] == ["a", "123"]
+    assert all("namespace" in item["metadata"] for item in objects)
+    selectors = [monitor["spec"].get("namespaceSelector") for monitor in of_kind("PodMonitor", objects)]
+    assert selectors == [{"matchNames": ["a", "123"]}, None, {"matchNames": ["a", "123"]}]
+
+
+def test_monitors_and_alerts_need_their_crds_and_can_be_turned_off():
+    kinds = {"PodMonitor", "PrometheusRule", "ConfigMap"}
+    off = {"monitoring": {part: {"enabled": False} for part in ("podMonitors", "alerts", "dashboards")}}
+    assert kinds & {item["kind"] for item in render({}, *MONITORING)} == kinds
+    assert kinds & {item["kind"] for item in render()} == {"ConfigMap"}
+    assert kinds & {item["kind"] for item in render(off, *MONITORING)} == set()
+
+
+def test_the_rule_and_the_config_maps_hold_the_shipped_files():
+    objects = render({}, *MONITORING)
+    assert of_kind("PrometheusRule", objects)[0]["spec"] == yaml.safe_load(
+        (CHART / "alerts.yaml").read_text()
+    )
+    held = {
+        name: json.loads(text)
+        for item in of_kind("ConfigMap", objects)
+        for name, text in item["data"].items()
+    }
+    assert held == {f"lorakeet-{path.name}": json.loads(path.read_text()) for path in FOLDER.iterdir()}
+
+
+def test_the_dashboards_are_what_make_generate_writes():
+    assert {path: path.read_text() for path in FOLDER.iterdir()} == files()
+
+
+@pytest.mark.parametrize("release", ["r" * 53, "1", "a.b"])
+def test_any_release_name_gives_a_valid_service_name(release):
+    name = of_kind("Service", render(release=release))[0]["metadata"]["name"]
+    assert len(name) <= 63 and name[0].isalpha() and "." not in name
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"watchNamespace": ["a"]}, "watchNamespace"),
+        ({"watchNamespaces": "a,b"}, "watchNamespaces"),
+        ({"image": {"pullPolicy": "always"}}, "pullPolicy"),
+        ({"image": {"registry": "https://example.com"}}, "registry"),
+        ({"image": {"tag": 1.10}}, "tag"),
+    ],
+)
+def test_a_mistyped_value_is_refused_by_name(values, named):
+    with pytest.raises(ToolError, match=named):
+        render(values)

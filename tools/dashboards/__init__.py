@@ -1,0 +1,1 @@
+"""The source of the chart's Grafana dashboards. `make generate` writes their JSON."""

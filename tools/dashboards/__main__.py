@@ -1,0 +1,16 @@
+from pathlib import Path
+
+from tools.dashboards.grafana import dashboard
+from tools.dashboards.panels import DASHBOARDS
+from tools.programs import ROOT
+
+FOLDER = ROOT / "charts/lorakeet/dashboards"
+
+
+def files() -> dict[Path, str]:
+    return {FOLDER / f"{name}.json": dashboard(name, *content) for name, content in DASHBOARDS.items()}
+
+
+if __name__ == "__main__":
+    for path, text in files().items():
+        path.write_text(text)
