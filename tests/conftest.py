@@ -24,7 +24,7 @@ def tiny_model(tmp_path_factory):
 def tiny_adapters(tmp_path_factory, tiny_model):
     forms = {
         "small": {"rank": 4},
-        "large": {"rank": 24},
+        "large": {"rank": 27},
         "partial": {"rank": 8, "target_modules": ["q_proj", "v_proj"]},
     }
     return {

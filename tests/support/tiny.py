@@ -1,5 +1,7 @@
 """Tiny random models and adapters, and what transformers with PEFT answers for them."""
 
+import copy
+import functools
 from pathlib import Path
 
 import torch
@@ -7,6 +9,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
@@ -49,7 +52,8 @@ def save_model(folder, model_type="llama", seed=0, **config):
     """Norms and biases are random too, so that leaving one out shows."""
     config = AutoConfig.for_model(model_type, **SHAPE | config)
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    with torch.device(DEVICE):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
@@ -61,12 +65,21 @@ def save_model(folder, model_type="llama", seed=0, **config):
     return Path(folder)
 
 
+@functools.lru_cache(maxsize=2)
+def _base(folder, dtype):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    return model.to(DEVICE)
+
+
+def load_base(folder, dtype=torch.float32):
+    return copy.deepcopy(_base(str(folder), dtype))
+
+
 def save_adapter(folder, model_folder, rank=8, seed=0, **config):
     """PEFT starts B at zero, where an adapter does nothing: move everything that it would train."""
     config = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"} | config
     torch.manual_seed(seed)
-    base = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
-    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **config))
+    model = get_peft_model(load_base(model_folder), LoraConfig(task_type="CAUSAL_LM", **config))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and "lora_A" not in name:
@@ -75,13 +88,13 @@ def save_adapter(folder, model_folder, rank=8, seed=0, **config):
     return Path(folder)
 
 
-def reference_logprobs(model_folder, adapter_folder, tokens, dtype=torch.float32, device="cpu"):
+def reference_logprobs(model_folder, adapter_folder, tokens, dtype=torch.float32):
     """Row i is the distribution of the token after `tokens[i]`."""
-    model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=dtype, attn_implementation="eager")
+    model = load_base(model_folder, dtype)
     if adapter_folder:
-        model = PeftModel.from_pretrained(model, adapter_folder, torch_device="cpu")
+        model = PeftModel.from_pretrained(model, adapter_folder)
     with torch.no_grad():
-        logits = model.to(device).eval()(torch.tensor([tokens], device=device)).logits[0]
+        logits = model.eval()(torch.tensor([tokens], device=DEVICE)).logits[0]
     return logits.float().log_softmax(-1).cpu()
 
 

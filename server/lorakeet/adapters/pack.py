@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorakeet.adapters.match import Adapter
 from lorakeet.common.errors import AdapterError
-from lorakeet.kernels.packed import ENTRY, UNIT, units
+from lorakeet.kernels.packed import ENTRY, GRAIN, UNIT, units
 from lorakeet.models.layout import Layout
 
 _STAGE_UNITS = (2 << 20) // UNIT
@@ -35,7 +35,10 @@ class Packing:
         for index, part in enumerate(layout.parts):
             if factors := adapter.modules.get(part.module):
                 a = self._place(f"{part.module}.lora_A", factors.a[:, part.columns])
-                b = self._place(f"{part.module}.lora_B", factors.b[part.rows])
+                bulk = len(factors.a) // GRAIN * GRAIN
+                b = self._place(f"{part.module}.lora_B", factors.b[part.rows, :bulk])
+                if bulk < len(factors.a):
+                    self._place(f"{part.module}.lora_B", factors.b[part.rows, bulk:].T)
                 self._table[index] = a, b, len(factors.a), factors.scale
         if not np.isfinite(self._table["scale"]).all():
             raise AdapterError("lora_alpha is not a finite number")
@@ -43,7 +46,8 @@ class Packing:
     def _place(self, name: str, values: Tensor) -> int:
         start = self.units
         self.units += units(values.numel() * self._dtype.itemsize)
-        self._pieces.append(_Piece(name, values, start, self.units))
+        if values.numel():
+            self._pieces.append(_Piece(name, values, start, self.units))
         return start
 
     def write(self, put: Callable[[int, Tensor], None]) -> None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lorakeet.kernels.backend import Linear
 from lorakeet.kernels.batch import NO_ADAPTER, Batch
-from lorakeet.kernels.packed import ENTRY, UNIT
+from lorakeet.kernels.packed import ENTRY, GRAIN, UNIT, units
 
 
 class GroupedLora:
@@ -28,7 +28,14 @@ class GroupedLora:
                 if rank:
                     low = rows.mm(view((inputs, rank), (1, inputs), (address + a) * unit))
                     target = out.as_strided((count, width), (stride, 1), column)
-                    target.addmm_(low, view((rank, width), (1, rank), (address + b) * unit), alpha=scale)
+                    bulk = rank // GRAIN * GRAIN
+                    if bulk:
+                        right = view((bulk, width), (1, bulk), (address + b) * unit)
+                        target.addmm_(low if bulk == rank else low[:, :bulk], right, alpha=scale)
+                    if bulk < rank:
+                        rest = address + b + units(width * bulk * x.element_size())
+                        right = view((rank - bulk, width), (width, 1), rest * unit)
+                        target.addmm_(low[:, bulk:], right, alpha=scale)
                 column += width
 
     def _entries(self, address: int, linear: Linear) -> list[tuple[int, int, int, float]]:

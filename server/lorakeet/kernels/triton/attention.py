@@ -18,7 +18,7 @@ LOG2_E = math.log2(math.e)
 
 @triton.jit
 def fold_keys(
-    state: tuple[tl.tensor, tl.tensor, tl.tensor],
+    state: tl.tuple,
     q: tl.tensor,
     last_visible: tl.tensor,
     keys: tl.tensor,
@@ -32,7 +32,7 @@ def fold_keys(
     PAGE: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tl.tuple:
     """Folds the keys from `begin` to `end` into a running softmax: its sum of values, peak and mass."""
     mixed, peak, mass = state
     column = tl.arange(0, q.shape[1])[None, :]
@@ -61,7 +61,7 @@ def fold_keys(
 
 
 @triton.jit
-def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     return (
         tl.zeros((ROWS, WIDTH), tl.float32),
         tl.full((ROWS,), -1e30, tl.float32),

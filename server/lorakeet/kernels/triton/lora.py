@@ -24,6 +24,7 @@ from lorakeet.kernels.triton.chain import admit_next, await_inputs
 
 RANKS = tl.constexpr(16)
 MAX_SPLITS = tl.constexpr(8)
+GRAIN = tl.constexpr(packed.GRAIN)
 UNIT = tl.constexpr(packed.UNIT)
 FIELDS = tl.constexpr(len(packed.ENTRY.names or ()))
 
@@ -60,21 +61,23 @@ class LoraWork:
 
 
 @triton.jit
-def read_task(task: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def read_task(task: tl.tensor) -> tl.tuple:
     return tl.load(task), tl.load(task + 1), tl.load(task + 2), tl.load(task + 3)
 
 
 @triton.jit
-def read_module(
-    pool: tl.tensor, adapter: tl.tensor, module: tl.tensor, MATRIX: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def unit(pool: tl.tensor) -> tl.tensor:
+    return UNIT * 8 // pool.dtype.element_ty.primitive_bitwidth
+
+
+@triton.jit
+def read_module(pool: tl.tensor, adapter: tl.tensor, module: tl.tensor, MATRIX: tl.constexpr) -> tl.tuple:
     """From an adapter's own table: the address of a module's A (0) or B (1), its rank and its scale."""
-    unit: tl.constexpr = UNIT * 8 // pool.dtype.element_ty.primitive_bitwidth
     entry = pool.to(tl.pointer_type(tl.int32)) + adapter.to(tl.int64) * (UNIT // 4) + module * FIELDS
     offset = tl.load(entry + MATRIX, adapter >= 0, other=0)
     rank = tl.load(entry + 2, adapter >= 0, other=0)
     scale = tl.load(entry + 3, adapter >= 0, other=0).to(tl.float32, bitcast=True)
-    return pool + (adapter.to(tl.int64) + offset) * unit, rank, scale
+    return pool + (adapter.to(tl.int64) + offset) * unit(pool), rank, scale
 
 
 @triton.jit
@@ -117,7 +120,7 @@ def shrink_item(
 
 
 @triton.jit
-def count_blocks(widths: tuple[tl.tensor, tl.tensor, tl.tensor], COLUMNS: tl.constexpr) -> tl.tensor:
+def count_blocks(widths: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.cdiv(widths[0], COLUMNS) + tl.cdiv(widths[1], COLUMNS) + tl.cdiv(widths[2], COLUMNS)
 
 
@@ -131,7 +134,7 @@ def expand_item(
     pool: tl.tensor,
     module: tl.tensor,
     modules: tl.tensor,
-    widths: tuple[tl.tensor, tl.tensor, tl.tensor],
+    widths: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ADD: tl.constexpr,
@@ -156,21 +159,25 @@ def expand_item(
         inside &= rank > 0
         before = tl.load(targets, inside)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    bulk = rank // GRAIN * GRAIN
     for piece in tl.range(tl.cdiv(rank, RANKS), num_stages=1):
         index = piece * RANKS + ranks[:, None]
-        if rank % 8 == 0:
-            # The same load, but written so that the compiler can see its alignment and make it wide.
-            aligned = rank // 8 * 8
-            right = tl.load(b + column * aligned + index, (index < aligned) & (column < width), other=0.0)
-        else:
-            right = tl.load(b + column * rank + index, (index < rank) & (column < width), other=0.0)
+        right = tl.load(b + column * bulk + index, (index < bulk) & (column < width), other=0.0)
+        if (bulk < rank) & (piece == bulk // RANKS):
+            rest = b + tl.cdiv(width * bulk, unit(pool)) * unit(pool) + (index - bulk) * width + column
+            right += tl.load(rest, (index >= bulk) & (index < rank) & (column < width), other=0.0)
         shrunk = (
             low + (((first_job + piece) * modules + which) * splits * ROWS + row) * RANKS + ranks[None, :]
         )
-        left = tl.zeros((ROWS, RANKS), tl.float32)
-        for split in tl.static_range(MAX_SPLITS):
-            present = (row < count) & (split < splits)
-            left += tl.load(shrunk + split * ROWS * RANKS, present, other=0.0, cache_modifier=".cg")
+        left = tl.load(shrunk, row < count, other=0.0, cache_modifier=".cg")
+        # Unrolled, the loads wait together; but tall tiles have no registers for that, and few splits.
+        if ROWS > RANKS:
+            for split in range(1, splits):
+                left += tl.load(shrunk + split * ROWS * RANKS, row < count, other=0.0, cache_modifier=".cg")
+        else:
+            for split in tl.static_range(1, MAX_SPLITS):
+                present = (row < count) & (split < splits)
+                left += tl.load(shrunk + split * ROWS * RANKS, present, other=0.0, cache_modifier=".cg")
         total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
     total *= scale
     if ADD:

@@ -14,10 +14,11 @@ class Shape(Struct, frozen=True, omit_defaults=True):
     programs: int = 1
     splits: int = 1
     ahead: int = 0
+    registers: int | None = None
 
     @property
-    def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+    def options(self) -> dict[str, int | None]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
 
     def shrunk(self, factor: int, *fields: str) -> Self:
         if factor == 1:
@@ -30,7 +31,7 @@ DEFAULTS = {
     "decode": Shape(columns=64, stages=3, programs=4),
     "shrink/16": Shape(depth=256, stages=4, programs=2),
     "shrink/64": Shape(depth=128, stages=4, programs=4),
-    "expand/16": Shape(columns=256, programs=8),
-    "expand/64": Shape(columns=128, programs=16),
-    "rider": Shape(depth=256, columns=512, programs=1),
+    "expand/16": Shape(columns=128, programs=8),
+    "expand/64": Shape(columns=64, programs=16),
+    "rider": Shape(depth=256, columns=256, programs=1),
 }
