@@ -182,8 +182,8 @@ spec:
                 x-kubernetes-validations:
                 - message: write a quantity above zero, such as 2, "1.5" or 500m
                   rule: string(self).matches(r'^([0-9]{1,7}m|[0-9]{1,4}(\.[0-9]{1,3})?)$') && string(self).matches('[1-9]')
-                description: 'Each pod''s CPU limit and request. Default: two cores for each rank, and one more
-                  with GPUs.'
+                description: 'Each pod''s CPU limit and request; quote a fraction, as in `"1.5"`. Default: two cores
+                  for each rank, and one more with GPUs.'
               cpuRequest:
                 maxLength: 32
                 x-kubernetes-int-or-string: true
@@ -351,7 +351,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - message: write endpointPicker with mode InferencePool, and with no other mode
-                  rule: (self.mode == 'InferencePool') == has(self.endpointPicker)
+                  rule: (has(self.mode) && self.mode == 'InferencePool') == has(self.endpointPicker)
                 description: How requests reach the pods.
                 default: {}
               networkPolicy:

@@ -62,7 +62,7 @@ def _definition(
 ) -> Json:
     kind = model.__name__
     whole = model.model_json_schema()
-    schema = _structural(whole, whole["$defs"]) | {"required": ["spec"]} | checks
+    schema: Json = _structural(whole, whole["$defs"]) | {"required": ["spec"]} | checks
     schema["properties"] |= {
         "apiVersion": {"type": "string"},
         "kind": {"type": "string"},

@@ -100,7 +100,7 @@ class Routing(Model):
     model_config = ConfigDict(
         json_schema_extra=rules(
             (
-                "(self.mode == 'InferencePool') == has(self.endpointPicker)",
+                "(has(self.mode) && self.mode == 'InferencePool') == has(self.endpointPicker)",
                 "write endpointPicker with mode InferencePool, and with no other mode",
             )
         )
@@ -141,7 +141,8 @@ class DeploymentSpec(Model):
                 "write a cpuRequest that is at most cpu",
             ),
             (
-                "!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || self.routing.mode == 'Gateway'",
+                "!has(self.autoscaling) || self.autoscaling.minReplicas > 0 || "
+                "self.routing.mode == 'Gateway'",
                 "only the gateway can wake a pod: write routing.mode Gateway, or a minReplicas of 1",
             ),
         )
@@ -158,7 +159,8 @@ class DeploymentSpec(Model):
     tensor_parallel: int | None = Field(default=None, ge=1, le=64)
     """The ranks that share the model in each pod. Default: `gpus`, or 1."""
     cpu: Cores | None = None
-    """Each pod's CPU limit and request. Default: two cores for each rank, and one more with GPUs."""
+    """Each pod's CPU limit and request; quote a fraction, as in `"1.5"`.
+    Default: two cores for each rank, and one more with GPUs."""
     cpu_request: Cores | None = None
     """A CPU request below the limit."""
     threads: int | None = Field(default=None, ge=1, le=1024)

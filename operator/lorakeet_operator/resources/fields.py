@@ -88,6 +88,7 @@ class Metadata(Model):
     name: str
     namespace: str
     uid: str = ""
+    resource_version: int = 0
     generation: int = 1
     creation_timestamp: str = ""
     annotations: dict[str, str] = Field(default={})

@@ -1,0 +1,91 @@
+"""What an adapter's source may be read with: a claim that the pods mount, and a Secret meant for it."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+from lorakeet.common import sources
+from lorakeet.common.catalog import Credentials
+from lorakeet_operator.plan.conditions import Cause
+from lorakeet_operator.render.secrets import contents
+from lorakeet_operator.resources import names
+from lorakeet_operator.resources.fields import Json
+
+MAX_CREDENTIAL_BYTES = 16 * 1024
+
+_SHAREABLE = {"ReadWriteMany", "ReadOnlyMany"}
+
+
+@lru_cache(maxsize=1 << 15)
+def claim_of(source: str) -> str | None:
+    """Raises InvalidSourceError."""
+    parsed = sources.parse(source)
+    return parsed.claim if isinstance(parsed, sources.Claim) else None
+
+
+def read_credentials(name: str, secret: Json | None) -> Credentials | Cause:
+    label = f"{names.SECRET_LABEL}=credentials"
+    if secret is None or secret["metadata"]["labels"][names.SECRET_LABEL] != "credentials":
+        return Cause(
+            "SecretNotFound",
+            f"This namespace has no Secret {name} with the label {label}. "
+            f"Create it, or run `kubectl label secret {name} {label}`.",
+        )
+    data = {key: value for key, value in contents(secret).items() if key in sources.CREDENTIAL_KEYS}
+    if not data:
+        keys = ", ".join(sources.CREDENTIAL_KEYS)
+        return Cause("InvalidSecret", f"Secret {name} has none of the keys that open a source: {keys}.")
+    if sum(map(len, data.values())) > MAX_CREDENTIAL_BYTES:
+        return Cause(
+            "InvalidSecret", f"Secret {name} holds over {MAX_CREDENTIAL_BYTES} bytes of credentials."
+        )
+    return {key: value.decode("utf-8-sig", errors="replace").strip() for key, value in sorted(data.items())}
+
+
+def redact(message: str, credentials: Credentials) -> str:
+    """A store may quote a credential in its error, which is about to become a status."""
+    for key, value in credentials.items():
+        if value and ("KEY" in key or "TOKEN" in key):
+            message = message.replace(value, f"<{key}>")
+    return message
+
+
+def unshareable(name: str, claim: Json | None, replicas: int) -> Cause | None:
+    modes = claim["spec"].get("accessModes", []) if claim else _SHAREABLE
+    if replicas <= 1 or _SHAREABLE.intersection(modes):
+        return None
+    return Cause(
+        "ClaimNotShareable",
+        f"Claim {name} is {', '.join(modes)}, so {replicas} replicas cannot share it across nodes. "
+        "Use a ReadWriteMany or ReadOnlyMany claim or a bucket, or run one replica.",
+    )
+
+
+@dataclass(frozen=True)
+class Access:
+    """What one deployment's adapters can reach."""
+
+    deployment: str
+    claims: Collection[str]
+    secrets: Mapping[str, Credentials | Cause]
+
+    def credentials(self, secret: str | None) -> Credentials:
+        found = self.secrets.get(secret or "")
+        return found if isinstance(found, dict) else {}
+
+    def source_problem(self, source: str) -> Cause | None:
+        try:
+            claim = claim_of(source)
+        except sources.InvalidSourceError as error:
+            return Cause("InvalidSource", str(error))
+        if claim is None or claim in self.claims:
+            return None
+        return Cause(
+            "ClaimNotMounted",
+            f"The pods do not mount claim {claim}. Add it to spec.adapters.claims of InferenceDeployment "
+            f"{self.deployment}, which rolls them once.",
+        )
+
+    def secret_problem(self, secret: str | None) -> Cause | None:
+        found = self.secrets.get(secret or "")
+        return found if isinstance(found, Cause) else None

@@ -1,0 +1,125 @@
+"""What a LoRAAdapter's status should say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from lorakeet.common.catalog import Entry
+from lorakeet_operator.plan import catalog
+from lorakeet_operator.plan.access import Access, claim_of, redact
+from lorakeet_operator.plan.conditions import Cause, condition
+from lorakeet_operator.plan.delivery import Arrival
+from lorakeet_operator.plan.pods import Server
+from lorakeet_operator.plan.revisions import Revisions
+from lorakeet_operator.resources import names
+from lorakeet_operator.resources.adapter import AdapterStatus, Checked
+
+MAX_LISTED_PODS = 8
+
+_SERVED = Cause("Served", "Requests for it are served.", fault=False)
+_PUBLISHING = Cause(
+    "Publishing", "It has passed its check. Waiting for every ready pod to learn of it.", False
+)
+_REFRESH = f"To take what the source holds now, give the annotation {names.REFRESH_ANNOTATION} a new value."
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What holds for all of a deployment's adapters."""
+
+    access: Access
+    outage: Cause | None
+    """Why no request to the deployment's URL is served."""
+    unpublished: Cause | None = None
+    """Why the catalog could not be stored."""
+    ready: list[Server] = field(default_factory=list)
+    holders: Mapping[str, list[str]] = field(default_factory=dict)
+    entries: Mapping[str, Entry] = field(default_factory=dict)
+    arrivals: Mapping[str, Arrival] = field(default_factory=dict)
+    claim_faults: Mapping[str, Cause] = field(default_factory=dict)
+
+
+def adapter_status(revisions: Revisions, around: Surroundings, now: float) -> tuple[AdapterStatus, Cause]:
+    """The status, and the cause that its Ready condition gives."""
+    adapter, served = revisions.adapter, revisions.served
+    entry = around.entries.get(adapter.served_name) if served else None
+    unserved = _unserved(revisions, entry, around)
+    unready = _unready(revisions, unserved, around)
+    holders = around.holders.get(served[0].revision, []) if entry else []
+    warm = [pod for pod in entry.warm_on if pod in holders] if entry else []
+    cause = unready or _served(adapter.spec.warm_replicas, entry, len(around.ready))
+    generation, before = adapter.metadata.generation, adapter.status.conditions
+    stable = revisions.stable.checked
+    status = AdapterStatus(
+        observed_generation=generation,
+        served_name=adapter.served_name,
+        revision=stable.revision if stable else None,
+        rank=stable.rank if stable else None,
+        stable=stable,
+        canary=revisions.canary.checked,
+        warm_replicas=len(warm),
+        pods=list(dict.fromkeys(warm + holders))[:MAX_LISTED_PODS],
+        conditions=[
+            condition("Ready", unready is None, cause, generation, before, now),
+            condition("Serving", unserved is None, unserved or _SERVED, generation, before, now),
+        ],
+    )
+    return status, cause
+
+
+def explain(reason: str, message: str) -> Cause:
+    """A pod's refusal, with the way out that a resource has."""
+    return Cause(reason, f"{message} {_REFRESH}" if reason == "RevisionLost" else message)
+
+
+def _unserved(revisions: Revisions, entry: Entry | None, around: Surroundings) -> Cause | None:
+    """Why a request for the name may fail now."""
+    problem = revisions.stable.problem
+    if not revisions.served and problem and problem.fault:
+        return problem
+    if around.outage or not revisions.served:
+        return around.outage or problem
+    if entry is None:
+        return around.unpublished or catalog.FULL
+    if not around.arrivals[entry.name].named:
+        return _PUBLISHING
+    return next((fault for one in revisions.served if (fault := _pod_fault(one, around))), None)
+
+
+def _unready(revisions: Revisions, unserved: Cause | None, around: Surroundings) -> Cause | None:
+    """Why what is served is not, or may not stay, what the spec asks for."""
+    problem = revisions.problem
+    claims = (claim_of(checked.source) or "" for checked in revisions.served)
+    claim_fault = next((around.claim_faults[one] for one in claims if one in around.claim_faults), None)
+    if problem and unserved is None:
+        note = f" Meanwhile revision {revisions.served[0].revision} keeps serving."
+        return replace(problem, message=problem.message[:800] + note)
+    if problem and problem.fault:
+        return problem
+    if cause := claim_fault or unserved:
+        return cause
+    name = revisions.adapter.served_name
+    stored = [version.pin.revision for version in catalog.versions(around.entries[name])]
+    if stored != [checked.revision for checked in revisions.served]:
+        return around.unpublished
+    return None if around.arrivals[name].current else _PUBLISHING
+
+
+def _pod_fault(checked: Checked, around: Surroundings) -> Cause | None:
+    claim = claim_of(checked.source)
+    for server in around.ready:
+        if claim and claim not in server.claims:
+            return Cause("Publishing", f"Waiting for every pod to mount claim {claim}.", fault=False)
+        if server.report and (refusal := server.report.failed.get(checked.revision)):
+            why = redact(refusal.message, around.access.credentials(checked.secret_name))
+            return explain(refusal.reason, f"Pod {server.name} cannot load it: {why}")
+    return None
+
+
+def _served(wanted: int, entry: Entry | None, pods: int) -> Cause:
+    if entry is None or len(entry.warm_on) >= min(wanted, pods):
+        return _SERVED
+    return replace(
+        _SERVED,
+        message=f"{_SERVED.message} Fewer pods than warmReplicas have room to keep it in memory: "
+        "raise the deployment's spec.adapters.hostMemory.",
+    )

@@ -1,0 +1,103 @@
+"""The catalog that a deployment's pods should have."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Sequence
+
+from lorakeet.common.catalog import Catalog, Entry, Version
+from lorakeet_operator.plan.access import Access
+from lorakeet_operator.plan.conditions import Cause
+from lorakeet_operator.plan.placement import Wish, place
+from lorakeet_operator.plan.pods import Server, in_memory
+from lorakeet_operator.plan.revisions import Revisions
+from lorakeet_operator.resources.adapter import Checked
+
+MAX_BYTES = 1000 * 1024
+"""Compressed. A Secret holds 1 MiB, and the base model's pins are in it too."""
+MAX_ADAPTERS = 10_000
+ABSENCE_SECONDS = 60
+"""How long a pod that is not ready keeps its share of the warm adapters."""
+
+FULL = Cause(
+    "CatalogFull",
+    f"A deployment's catalog holds at most {MAX_ADAPTERS} adapters and {MAX_BYTES // 1024} KiB, compressed, "
+    "and older adapters fill it. Delete some, or use a second InferenceDeployment.",
+)
+
+
+def versions(entry: Entry) -> list[Version]:
+    return [entry.stable, entry.canary] if entry.canary else [entry.stable]
+
+
+def holders(servers: list[Server]) -> dict[str, list[str]]:
+    """The ready pods that have each revision in memory."""
+    found = defaultdict(list)
+    for server in servers:
+        if server.ready and server.report:
+            for revision in in_memory(server.report):
+                found[revision].append(server.name)
+    return dict(found)
+
+
+def next_catalog(
+    last: Catalog, adapters: Sequence[Revisions], servers: list[Server], access: Access, now: float
+) -> Catalog:
+    """`last` itself, if nothing has changed. `adapters` come oldest first, and the youngest may not fit."""
+    served = [one for one in adapters if one.served][:MAX_ADAPTERS]
+    warm = _warm(last, served, servers, now)
+    entries = [_entry(one, warm[one.adapter.served_name], access) for one in served]
+    peers = sorted(url for server in servers if (url := server.url()))
+    reported = max((server.report.catalog_number or 0 for server in servers if server.report), default=0)
+
+    def first(count: int) -> Catalog:
+        kept = sorted(entries[:count], key=lambda entry: entry.name)
+        used = {version.secret for entry in kept for version in versions(entry) if version.secret}
+        secrets = {name: access.credentials(name) for name in sorted(used)}
+        return Catalog(number=last.number, adapters=kept, secrets=secrets, peers=peers)
+
+    count = len(entries)
+    if (whole := first(count)) != last and len(whole.encode()) > MAX_BYTES:
+        count = bisect.bisect(range(count), MAX_BYTES, key=lambda n: len(first(n).encode())) - 1
+        whole = first(count)
+    if whole == last and 0 < last.number >= reported:
+        return last
+    # The clock keeps numbers rising even if the Secret was lost while no pod could be asked.
+    return whole.model_copy(update={"number": max(last.number + 1, reported + 1, int(now * 1000))})
+
+
+def _warm(last: Catalog, served: list[Revisions], servers: list[Server], now: float) -> dict[str, list[str]]:
+    placed_on = {entry.name: entry.warm_on for entry in last.adapters}
+    held = holders(servers)
+    wishes = [
+        Wish(
+            name=one.adapter.served_name,
+            size=sum(checked.size_bytes for checked in one.served),
+            copies=one.adapter.spec.warm_replicas,
+            placed_on=placed_on.get(one.adapter.served_name, ()),
+            held_on=held.get(one.served[0].revision, ()),
+        )
+        for one in served
+    ]
+    budgets = {
+        server.name: server.report.host_budget_bytes
+        for server in servers
+        if server.ready and server.answering and server.report
+    }
+    staying = {one.name for one in servers if not one.ending and one.unready_for(now) < ABSENCE_SECONDS}
+    return place(wishes, budgets, staying - budgets.keys())
+
+
+def _entry(revisions: Revisions, warm_on: list[str], access: Access) -> Entry:
+    def version(checked: Checked) -> Version:
+        secret = checked.secret_name if access.credentials(checked.secret_name) else None
+        return Version(source=checked.source, pin=checked.pin, secret=secret)
+
+    stable, *canary = map(version, revisions.served)
+    spec = revisions.adapter.spec
+    return Entry(
+        name=revisions.adapter.served_name,
+        stable=stable,
+        canary=canary[0] if canary else None,
+        canary_percent=spec.canary.percent if canary and spec.canary else 0,
+        warm_on=warm_on,
+    )

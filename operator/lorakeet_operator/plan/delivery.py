@@ -1,0 +1,53 @@
+"""Whether every pod that takes requests knows what a name means now."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lorakeet.common.catalog import Catalog, Entry
+from lorakeet_operator.plan.catalog import versions
+from lorakeet_operator.plan.conditions import holds
+from lorakeet_operator.plan.pods import Server
+from lorakeet_operator.resources.adapter import LoRAAdapter
+
+
+@dataclass
+class Arrival:
+    meaning: tuple[object, ...]
+    since: int
+    """The number of the first catalog that gave the name this meaning."""
+    named: bool = False
+    """Every ready pod has known the name, in this meaning or an earlier one."""
+    current: bool = False
+
+
+class Delivery:
+    """An arrival stands once it has been seen: later pods start from the stored catalog, which has it."""
+
+    def __init__(self, stored: Catalog, adapters: Iterable[LoRAAdapter]) -> None:
+        """Takes from statuses what the previous operator had seen arrive."""
+        serving = {
+            one.status.served_name: one.status for one in adapters if holds(one.status.conditions, "Serving")
+        }
+        self.arrivals: dict[str, Arrival] = {}
+        for entry in stored.adapters:
+            status = serving.get(entry.name)
+            reported = [one.revision for one in (status.stable, status.canary) if one] if status else []
+            current = reported == [version.pin.revision for version in versions(entry)]
+            self.arrivals[entry.name] = Arrival(_meaning(entry), stored.number, status is not None, current)
+
+    def observe(self, catalog: Catalog, servers: list[Server]) -> None:
+        numbers = [(one.report and one.report.catalog_number) or 0 for one in servers if one.ready]
+        slowest = min(numbers, default=catalog.number)
+        arrivals = {}
+        for entry in catalog.adapters:
+            arrival = self.arrivals.get(entry.name)
+            if arrival is None or arrival.meaning != _meaning(entry):
+                arrival = Arrival(_meaning(entry), catalog.number, named=bool(arrival and arrival.named))
+            if slowest >= arrival.since:
+                arrival.named = arrival.current = True
+            arrivals[entry.name] = arrival
+        self.arrivals = arrivals
+
+
+def _meaning(entry: Entry) -> tuple[object, ...]:
+    return (entry.canary_percent, *(version.pin.revision for version in versions(entry)))

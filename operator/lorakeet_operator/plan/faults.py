@@ -1,0 +1,99 @@
+"""Why pods are not running, in words that say what to change."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from kubernetes.utils import parse_quantity
+
+from lorakeet_operator.plan.conditions import Cause
+from lorakeet_operator.plan.pods import Pod
+from lorakeet_operator.resources.fields import Json
+
+ROOM_WAIT_SECONDS = 10
+"""How long a new pod stays unschedulable before `updateStrategy: Auto` ends an old one for it."""
+
+_IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_START_FAULTS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+
+
+def first_fault(workloads: list[Json], pods: list[Pod], warnings: Mapping[str, str]) -> Cause | None:
+    """`workloads` are Deployments; `warnings` has the last warning event of a pod stuck starting."""
+    for workload in workloads:
+        for condition in workload.get("status", {}).get("conditions", []):
+            if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
+                return Cause("PodRefused", f"Kubernetes refuses to create a pod: {condition.get('message')}")
+    newest_first = sorted(pods, key=lambda pod: (pod.created, pod.name), reverse=True)
+    troubled = (pod for pod in newest_first if not pod.ready and not pod.ending)
+    return next((fault for pod in troubled for fault in _faults(pod, warnings.get(pod.name))), None)
+
+
+def is_starting(pod: Pod) -> bool:
+    """On a node, with no container started. Only events say what such a pod is waiting for."""
+    return not pod.ending and pod.status.get("phase") == "Pending" and bool(pod.body["spec"].get("nodeName"))
+
+
+def needs_room(pods: Sequence[Pod], now: float) -> bool:
+    """Whether a new pod cannot be scheduled for want of no more than what an outdated pod holds."""
+    return any(
+        _template(old) != _template(new)
+        and old.created <= new.created
+        and old.body["spec"].get("nodeName")
+        and all(_request(old, resource) >= _request(new, resource) for resource in lacking)
+        for new in pods
+        if (lacking := re.findall(r"Insufficient ([\w./-]*\w)", _unschedulable(new)))
+        and now - new.created >= ROOM_WAIT_SECONDS
+        for old in pods
+        if not old.finished
+    )
+
+
+def _faults(pod: Pod, warning: str | None) -> Iterator[Cause]:
+    if why := _unschedulable(pod):
+        yield Cause(
+            "Unschedulable",
+            f"Pod {pod.name} cannot be scheduled: {why} Add a node, or change gpus, cpu, memory, the claims "
+            "or podTemplate. If it needs an old pod's room, set updateStrategy to Replace.",
+        )
+    for container in pod.containers:
+        state = container.get("state", {})
+        waiting = state.get("waiting", {})
+        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        which = f"Container {container['name']} of pod {pod.name}"
+        if waiting.get("reason") in _IMAGE_FAULTS:
+            yield Cause(
+                "ImagePullFailed",
+                f"{which} cannot pull the image {container.get('image')}: {waiting.get('message')}. "
+                "Check the image's name and the pull secrets.",
+            )
+        elif waiting.get("reason") in _START_FAULTS:
+            yield Cause("PodCannotStart", f"{which} cannot start: {waiting.get('message')}")
+        elif ended and ended["exitCode"] and not container.get("ready"):
+            yield _exit(which, pod, ended)
+    if warning:
+        yield Cause("PodCannotStart", f"Pod {pod.name} cannot start: {warning}")
+
+
+def _exit(which: str, pod: Pod, ended: Json) -> Cause:
+    if ended.get("reason") == "OOMKilled":
+        return Cause("OutOfMemory", f"{which} ran out of memory. Raise spec.memory.")
+    last_line = ended.get("message", "").strip().rpartition("\n")[2][-700:]
+    return Cause(
+        "ContainerFailed",
+        f"{which} exited with code {ended['exitCode']}: {last_line or 'it left no message'} "
+        f"(`kubectl logs --previous {pod.name}` has its log)",
+    )
+
+
+def _unschedulable(pod: Pod) -> str:
+    scheduled = pod.condition("PodScheduled")
+    stuck = not pod.ending and scheduled.get("reason") == "Unschedulable"
+    return str(scheduled.get("message", "")).partition(" preemption:")[0] if stuck else ""
+
+
+def _template(pod: Pod) -> object:
+    return pod.body["metadata"]["labels"].get("pod-template-hash")
+
+
+def _request(pod: Pod, resource: str) -> float:
+    requests = (one.get("resources", {}).get("requests", {}) for one in pod.body["spec"]["containers"])
+    return float(sum(parse_quantity(one.get(resource, 0)) for one in requests))

@@ -1,0 +1,91 @@
+"""A pod, as far as the operator's decisions depend on it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from yarl import URL
+
+from lorakeet.common.catalog import Report
+from lorakeet_operator.plan.conditions import seconds
+from lorakeet_operator.resources import names
+from lorakeet_operator.resources.fields import Json
+
+
+@dataclass(frozen=True)
+class Pod:
+    body: Json
+
+    @cached_property
+    def name(self) -> str:
+        return str(self.body["metadata"]["name"])
+
+    @property
+    def created(self) -> float:
+        return seconds(self.body["metadata"]["creationTimestamp"])
+
+    @property
+    def status(self) -> Json:
+        return dict(self.body.get("status", {}))
+
+    @property
+    def finished(self) -> bool:
+        """An evicted pod's object stays, and its address may be another's by now."""
+        return self.status.get("phase") in ("Failed", "Succeeded")
+
+    @cached_property
+    def ending(self) -> bool:
+        return "deletionTimestamp" in self.body["metadata"] or self.finished
+
+    @cached_property
+    def ready(self) -> bool:
+        return not self.ending and self.condition("Ready").get("status") == "True"
+
+    @property
+    def containers(self) -> list[Json]:
+        """The status of each container."""
+        return [*self.status.get("initContainerStatuses", []), *self.status.get("containerStatuses", [])]
+
+    @property
+    def incarnation(self) -> str:
+        """Changes when what the pod last reported no longer counts."""
+        restarts = sum(container.get("restartCount", 0) for container in self.containers)
+        return f"{self.body['metadata']['uid']}/{restarts}/{self.status.get('podIP')}"
+
+    def condition(self, name: str) -> Json:
+        return next((one for one in self.status.get("conditions", []) if one["type"] == name), {})
+
+    def unready_for(self, now: float) -> float:
+        since = self.condition("Ready").get("lastTransitionTime")
+        return 0 if self.ready else now - (seconds(since) if since else self.created)
+
+    def url(self, port: int = names.PORT) -> str | None:
+        address = None if self.finished else self.status.get("podIP")
+        return str(URL.build(scheme="http", host=address, port=port)) if address else None
+
+
+@dataclass(frozen=True)
+class Server(Pod):
+    report: Report | None = None
+    """Its last, which may be old if `error` is set."""
+    reported_at: float = 0
+    error: str | None = None
+    """Why the last call to it failed."""
+
+    @property
+    def answering(self) -> bool:
+        return self.report is not None and self.error is None
+
+    @cached_property
+    def base_key(self) -> str:
+        return str(self.body["metadata"].get("annotations", {}).get(names.BASE_ANNOTATION, ""))
+
+    @cached_property
+    def claims(self) -> set[str]:
+        volumes = self.body["spec"].get("volumes", [])
+        return {
+            one["persistentVolumeClaim"]["claimName"] for one in volumes if "persistentVolumeClaim" in one
+        }
+
+
+def in_memory(report: Report) -> set[str]:
+    return {revision for revision, tier in report.held.items() if tier != "disk"}

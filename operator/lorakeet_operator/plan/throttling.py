@@ -1,0 +1,62 @@
+"""Whether the kernel keeps stopping a deployment's pods at their CPU limit."""
+
+from collections import deque
+from typing import NamedTuple
+
+from lorakeet_operator.plan.conditions import Cause
+from lorakeet_operator.plan.pods import Server
+from lorakeet_operator.render.cpu import Cpu
+
+WINDOW_SECONDS = 30
+SETS_AT = 0.25
+CLEARS_AT = 0.10
+FEWEST_PERIODS = 100
+"""An idle pod runs in few periods, and a share of those says nothing."""
+
+
+class _Sample(NamedTuple):
+    time: float
+    periods: int
+    throttled: int
+
+
+class Throttling:
+    """Keeps each ready pod's counters for one window. Start-up, when any limit is reached, does not count."""
+
+    def __init__(self) -> None:
+        self._samples: dict[str, deque[_Sample]] = {}
+
+    def sustained(self, servers: list[Server], before: bool) -> bool:
+        kept = {}
+        for server in servers:
+            if server.ready and server.report:
+                samples = kept[server.incarnation] = self._samples.get(server.incarnation, deque())
+                if not samples or samples[-1].time < server.reported_at:
+                    cpu = server.report.cpu
+                    samples.append(_Sample(server.reported_at, cpu.periods, cpu.throttled_periods))
+                while len(samples) > 1 and samples[-1].time - samples[1].time >= WINDOW_SECONDS:
+                    samples.popleft()
+        self._samples = kept
+        shares = [
+            (last.throttled - first.throttled) / max(last.periods - first.periods, FEWEST_PERIODS)
+            for first, last in ((samples[0], samples[-1]) for samples in kept.values())
+            if last.time - first.time >= WINDOW_SECONDS
+        ]
+        if not shares:
+            return before and any(server.ready for server in servers)
+        return max(shares) >= (CLEARS_AT if before else SETS_AT)
+
+
+def throttling_cause(throttled: bool, cpu: Cpu | None) -> Cause:
+    if not throttled or cpu is None:
+        return Cause("WithinLimit", "No pod is being held back by its CPU limit.", fault=False)
+    symptom = (
+        f"The kernel keeps stopping pods at their CPU limit of {cpu.limit}, which slows loads and tokens."
+    )
+    if cpu.budget.warnings:
+        return Cause(
+            "TooManyThreads",
+            f"{symptom} Remove spec.threads and any thread variable in spec.podTemplate, or raise spec.cpu. "
+            f"{cpu.budget.warnings[0]}",
+        )
+    return Cause("LimitTooLow", f"{symptom} Raise spec.cpu, or add replicas.")

@@ -1,0 +1,131 @@
+"""Asks pods to check adapters, and remembers what they said."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from lorakeet.common.catalog import Admission, Candidate
+from lorakeet_operator.plan.access import claim_of, redact
+from lorakeet_operator.plan.adapter_status import explain
+from lorakeet_operator.plan.conditions import Cause
+from lorakeet_operator.plan.pods import Server
+from lorakeet_operator.plan.revisions import Check
+from lorakeet_operator.reconcile.fleet import Fleet
+from lorakeet_operator.reconcile.links import PodError
+from lorakeet_operator.resources.adapter import Checked
+
+_AT_ONCE = 8
+"""For each pod. A check older than `_SLOW_SECONDS` gives up its place, so slow sources hold nobody back."""
+_SLOW_SECONDS = 2
+_AT_MOST = 32
+_TIMEOUT_SECONDS = 1800
+_FIRST_RETRY_SECONDS = 2
+_LAST_RETRY_SECONDS = 300
+
+
+@dataclass
+class Inquiry:
+    """The state of one check of one adapter."""
+
+    passed: Checked | None = None
+    refusal: Cause | None = None
+    failures: int = 0
+    retry_at: float = 0
+    task: asyncio.Task[None] | None = field(default=None, repr=False)
+    pod: str = ""
+    started: float = 0
+
+    @property
+    def running(self) -> bool:
+        return self.task is not None and not self.task.done()
+
+    def cancel(self) -> None:
+        if self.task:
+            self.task.cancel()
+            self.task = None
+
+
+class Checks:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._inquiries: dict[str, dict[Check, Inquiry]] = {}
+        self._turns = Counter[str]()
+
+    @property
+    def unanswered(self) -> bool:
+        """Some check has never been made. Retries do not count: they would keep a pod awake for ever."""
+        return any(not one.failures for of_one in self._inquiries.values() for one in of_one.values())
+
+    def passed(self, uid: str) -> list[Checked]:
+        return [one.passed for one in self._inquiries.get(uid, {}).values() if one.passed]
+
+    def refusals(self, uid: str) -> dict[Check, Cause]:
+        return {check: one.refusal for check, one in self._inquiries.get(uid, {}).items() if one.refusal}
+
+    def want(self, wanted: Mapping[str, Sequence[Check]], pods: list[Server], now: float) -> float:
+        """Starts what `pods` have room for, drops what is no longer wanted, and says when to call again."""
+        before, self._inquiries = self._inquiries, {}
+        for uid, checks in wanted.items():
+            known = before.get(uid, {})
+            self._inquiries[uid] = {check: known.pop(check, Inquiry()) for check in dict.fromkeys(checks)}
+        for dropped in before.values():
+            for inquiry in dropped.values():
+                inquiry.cancel()
+
+        every = [pair for of_one in self._inquiries.values() for pair in of_one.items()]
+        self._turns = Counter({pod.incarnation: self._turns[pod.incarnation] for pod in pods})
+        busy, fresh = Counter[str](), Counter[str]()
+        for _, inquiry in every:
+            if inquiry.running and inquiry.pod not in self._turns:
+                inquiry.cancel()
+            elif inquiry.running:
+                busy[inquiry.pod] += 1
+                fresh[inquiry.pod] += now - inquiry.started < _SLOW_SECONDS
+
+        again = math.inf
+        free = [pod for pod in pods if fresh[pod.incarnation] < _AT_ONCE and busy[pod.incarnation] < _AT_MOST]
+        for check, inquiry in sorted(every, key=lambda pair: pair[1].failures):
+            if inquiry.running or not pods:
+                continue
+            claim = claim_of(check.source)
+            able = [pod for pod in free if claim is None or claim in pod.claims]
+            if now < inquiry.retry_at or not able:
+                again = min(again, inquiry.retry_at if now < inquiry.retry_at else now + _SLOW_SECONDS)
+                continue
+            # Taking turns spreads the adapters: the pod that checks one is the first to keep it warm.
+            pod = min(able, key=lambda pod: (busy[pod.incarnation], self._turns[pod.incarnation]))
+            for counter in (busy, fresh, self._turns):
+                counter[pod.incarnation] += 1
+            if fresh[pod.incarnation] >= _AT_ONCE or busy[pod.incarnation] >= _AT_MOST:
+                free.remove(pod)
+            inquiry.pod, inquiry.started = pod.incarnation, now
+            inquiry.task = asyncio.create_task(self._ask(pod, check, inquiry))
+        return again
+
+    async def _ask(self, pod: Server, check: Check, inquiry: Inquiry) -> None:
+        line = self._fleet.line
+        candidate = Candidate(source=check.source, credentials=dict(check.credentials), pin=check.pin)
+        body = candidate.model_dump_json().encode()
+        # If the pod has just hung, its link finds that out, and the check goes to another.
+        self._fleet.poke(pod)
+        try:
+            answer = await line.call("POST", f"{pod.url()}/admin/admit", body, Admission, _TIMEOUT_SECONDS)
+            if answer.admitted:
+                inquiry.passed, inquiry.refusal = check.passed(answer.admitted), None
+            elif answer.refusal:
+                inquiry.refusal = explain(
+                    answer.refusal.reason, redact(answer.refusal.message, candidate.credentials)
+                )
+        except PodError as error:
+            inquiry.refusal = Cause(
+                "CheckFailed", f"Pod {pod.name} could not check it: {error}. It will be retried."
+            )
+        if inquiry.passed is None:
+            pause = _FIRST_RETRY_SECONDS * 2 ** min(inquiry.failures, 10)
+            inquiry.retry_at = time.time() + min(pause, _LAST_RETRY_SECONDS)
+            inquiry.failures += 1
+        self._fleet.poke(pod)
+        line.changed()

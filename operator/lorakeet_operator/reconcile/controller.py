@@ -1,0 +1,91 @@
+"""Keeps the cache true, and one loop running for each deployment."""
+
+import asyncio
+import contextlib
+import logging
+from http import HTTPStatus
+
+import aiohttp
+
+from lorakeet_operator import kinds
+from lorakeet_operator.reconcile import metrics
+from lorakeet_operator.reconcile.cache import Cache, Key, key_of, version_of
+from lorakeet_operator.reconcile.context import Context
+from lorakeet_operator.reconcile.kube import ApiError, Kube
+from lorakeet_operator.reconcile.loop import Loop
+from lorakeet_operator.reconcile.statuses import Statuses
+from lorakeet_operator.resources.fields import Json
+from lorakeet_operator.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+RESYNC_SECONDS = 60
+_LEAST_RESYNC_SECONDS = 2
+
+
+class Controller:
+    def __init__(self, settings: Settings, kube: Kube, pods: aiohttp.ClientSession) -> None:
+        cache = Cache(self._changed)
+        self._context = Context(settings, kube, cache, Statuses(kube, cache), pods)
+        self._loops: dict[Key, Loop] = {}
+        self._listed: set[str | None] = set()
+        self._early: set[Key] = set()
+        """Deployments seen before the first whole list. A catalog made then would lack adapters."""
+        self._relisted = asyncio.Event()
+        self._tasks = asyncio.TaskGroup()
+
+    def observe(self, kind: kinds.Kind, change: str | None, body: Json) -> None:
+        """Takes one watch event. `change` is None where the watch has begun again from a list."""
+        if change == "DELETED":
+            self._context.cache.remove(kind, key_of(body), version_of(body))
+        else:
+            self._context.cache.put(kind, body)
+        if change is None:
+            # kopf does not say what was deleted while its watch was broken.
+            self._relisted.set()
+
+    async def run(self) -> None:
+        async with self._tasks:
+            self._tasks.create_task(self._context.statuses.run())
+            while True:
+                self._relisted.clear()
+                for namespace in self._context.settings.namespaces or (None,):
+                    await self._resync(namespace)
+                await asyncio.sleep(_LEAST_RESYNC_SECONDS)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(RESYNC_SECONDS - _LEAST_RESYNC_SECONDS):
+                        await self._relisted.wait()
+
+    async def _resync(self, namespace: str | None) -> None:
+        for kind in kinds.WATCHED:
+            try:
+                bodies, version = await self._context.kube.list(kind, namespace)
+            except ApiError as error:
+                if kind is kinds.INFERENCE_POOL and error.status == HTTPStatus.NOT_FOUND:
+                    continue
+                metrics.ERRORS.labels("resync").inc()
+                logger.error("cannot list %s in %s: %s", kind.plural, namespace or "the cluster", error)
+                self._relisted.set()
+                return
+            self._context.cache.replace(kind, namespace, bodies, version)
+        self._listed.add(namespace)
+        keys, self._early = {*self._loops, *self._early}, set()
+        for key in keys:
+            self._changed(key)
+
+    def _changed(self, key: Key) -> None:
+        if self._listed.isdisjoint((None, key.namespace)):
+            self._early.add(key)
+        elif not key.name:
+            for other, loop in self._loops.items():
+                if other.namespace == key.namespace:
+                    loop.wake()
+        elif key in self._loops:
+            self._loops[key].wake()
+        else:
+            self._loops[key] = Loop(self._context, key)
+            self._tasks.create_task(self._run_loop(key))
+
+    async def _run_loop(self, key: Key) -> None:
+        await self._loops[key].run()
+        del self._loops[key]

@@ -1,0 +1,105 @@
+"""Calls to the API server, in plain JSON: the client's typed models cost more than the calls do."""
+
+import json
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Self
+
+import aiohttp
+from kubernetes.aio import client, config
+
+from lorakeet_operator.kinds import Kind
+from lorakeet_operator.resources.fields import Json
+
+_TIMEOUT_SECONDS = 30
+_PAGE = 500
+
+
+class ApiError(Exception):
+    """The API server refused a call, or gave no answer, in which case `status` is 0."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Kube:
+    def __init__(self, api: client.ApiClient) -> None:
+        self._api = api
+
+    @classmethod
+    async def connect(cls) -> Self:
+        """With the pod's service account, or outside a pod with the kubeconfig, as kopf does."""
+        configuration = client.Configuration()
+        try:
+            config.load_incluster_config(client_configuration=configuration)
+        except config.ConfigException:
+            await config.load_kube_config(client_configuration=configuration)
+        return cls(client.ApiClient(configuration))
+
+    async def close(self) -> None:
+        await self._api.close()
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: Json | list[Json] | None = None,
+        query: Mapping[str, str] | None = None,
+    ) -> Json:
+        """A list as the body is a JSON patch."""
+        content_type = "application/json-patch+json" if isinstance(body, list) else "application/json"
+        request = await self._api.param_serialize(
+            method,
+            path,
+            query_params=list((query or {}).items()),
+            header_params={"Accept": "application/json", "Content-Type": content_type},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        try:
+            response = await self._api.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
+            data = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise ApiError(0, f"the API server gave no answer: {error!r}") from error
+        is_json = response.getheader("Content-Type", "").startswith("application/json")
+        answer: Json = json.loads(data) if is_json else {}
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise ApiError(response.status, answer.get("message", response.reason))
+        return answer
+
+    async def get(self, kind: Kind, namespace: str, name: str) -> Json | None:
+        try:
+            return await self.call("GET", kind.path(namespace, name))
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return None
+
+    async def list(self, kind: Kind, namespace: str | None, fields: str = "") -> tuple[list[Json], int]:
+        """The objects that match the kind's selector, and the version of the cluster that they are from."""
+        query = {"labelSelector": kind.selector, "fieldSelector": fields, "limit": str(_PAGE), "continue": ""}
+        items = []
+        while True:
+            page = await self.call("GET", kind.path(namespace), query=query)
+            items += [trimmed(item) for item in page["items"]]
+            query["continue"] = page["metadata"].get("continue", "")
+            if not query["continue"]:
+                return items, int(page["metadata"]["resourceVersion"])
+
+    async def delete(self, kind: Kind, body: Json) -> None:
+        """Leaves alone another object that has taken the name since."""
+        metadata = body["metadata"]
+        options = {"preconditions": {"uid": metadata["uid"]}}
+        try:
+            await self.call("DELETE", kind.path(metadata["namespace"], metadata["name"]), options)
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                raise
+
+
+def trimmed(body: Json) -> Json:
+    """Without the record of who wrote which field, which is most of an object's size."""
+    return body | {
+        "metadata": {key: value for key, value in body["metadata"].items() if key != "managedFields"}
+    }

@@ -1,0 +1,1 @@
+"""Pure functions: a resource in, Kubernetes objects out."""

@@ -1,0 +1,55 @@
+"""A server container's CPU request, limit and thread counts, settled after the user's template is merged."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+
+from kubernetes.utils import parse_quantity
+
+from lorakeet.common import cpu
+from lorakeet_operator.render.merge import InvalidSpecError
+from lorakeet_operator.resources.deployment import DeploymentSpec
+from lorakeet_operator.resources.fields import Json
+
+
+@dataclass(frozen=True)
+class Cpu:
+    request: str
+    limit: str
+    budget: cpu.Budget
+
+
+def settle(spec: DeploymentSpec, container: Json) -> Cpu:
+    resources = container.get("resources", {})
+    request = resources.get("requests", {}).get("cpu") or spec.cpu_request
+    limit = resources.get("limits", {}).get("cpu") or spec.cpu
+    if limit is None:
+        limit = max(cpu.default_cores(spec.gpus, spec.ranks), request or 0, key=_cores)
+    environment = {item["name"]: str(item.get("value", "")) for item in container.get("env", [])}
+    budget = cpu.budget(float(_cores(limit)), spec.ranks, spec.threads, environment)
+    return Cpu(str(request or limit), str(limit), budget)
+
+
+def with_cpu(container: Json, settled: Cpu) -> Json:
+    resources = container.get("resources", {})
+    theirs = container.get("env", [])
+    # A variable that the user takes from elsewhere has no value that the budget could see.
+    indirect = {item["name"] for item in theirs if "valueFrom" in item}
+    derived = {name: value for name, value in settled.budget.environment.items() if name not in indirect}
+    return container | {
+        "resources": resources
+        | {
+            "requests": resources.get("requests", {}) | {"cpu": settled.request},
+            "limits": resources.get("limits", {}) | {"cpu": settled.limit},
+        },
+        "env": [item for item in theirs if item["name"] not in derived]
+        + [{"name": name, "value": value} for name, value in derived.items()],
+    }
+
+
+def _cores(quantity: object) -> Decimal:
+    try:
+        return Decimal(parse_quantity(quantity))
+    except (ValueError, TypeError) as error:
+        raise InvalidSpecError(
+            f"spec.podTemplate: {quantity!r} is no CPU quantity. Write 2 or 500m"
+        ) from error

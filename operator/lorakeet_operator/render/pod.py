@@ -1,0 +1,106 @@
+"""What server pods and gateway pods have in common."""
+
+from dataclasses import dataclass
+
+from lorakeet_operator.render import metadata
+from lorakeet_operator.render.merge import InvalidSpecError, merge
+from lorakeet_operator.resources import names
+from lorakeet_operator.resources.deployment import InferenceDeployment
+from lorakeet_operator.resources.fields import Json
+from lorakeet_operator.settings import Settings
+
+LINGER_SECONDS = 5
+"""An ending pod serves on for this long, until every route has dropped it and siblings have its adapters."""
+
+TOKEN_KEY = "token"
+TOKEN_FILE = f"/etc/lorakeet/admin/{TOKEN_KEY}"
+
+
+@dataclass(frozen=True)
+class Mount:
+    name: str
+    path: str
+    volume: Json
+    read_only: bool = True
+
+
+def secret_mount(name: str, secret: str, key: str | None = None) -> Mount:
+    items = {"items": [{"key": key, "path": key}]} if key else {}
+    return Mount(name, f"/etc/lorakeet/{name}", {"secret": {"secretName": secret} | items})
+
+
+def probe(path: str, port: str, period: int, failures: int, timeout: int) -> Json:
+    return {
+        "httpGet": {"path": path, "port": port},
+        "periodSeconds": period,
+        "failureThreshold": failures,
+        "timeoutSeconds": timeout,
+    }
+
+
+def literal(text: str) -> str:
+    """Keeps the kubelet from reading `$(NAME)` in an argument as a variable."""
+    return text.replace("$", "$$")
+
+
+def template(
+    deployment: InferenceDeployment,
+    settings: Settings,
+    component: names.Component,
+    container: Json,
+    mounts: list[Mount],
+    metrics_port: int,
+) -> Json:
+    """A pod that passes the restricted Pod Security level and drains before it ends."""
+    mounts = [
+        secret_mount("admin", names.token_secret(deployment.metadata.name), TOKEN_KEY),
+        Mount("tmp", "/tmp", {"emptyDir": {}}, read_only=False),
+        *mounts,
+    ]
+    shared = {
+        "name": component,
+        "imagePullPolicy": settings.image_pull_policy,
+        "env": [
+            {"name": "LORAKEET_HOST", "value": "0.0.0.0"},
+            {"name": "LORAKEET_LOG_FORMAT", "value": settings.log_format},
+            *container.get("env", []),
+        ],
+        "volumeMounts": [{"name": m.name, "mountPath": m.path, "readOnly": m.read_only} for m in mounts],
+        "lifecycle": {"preStop": {"sleep": {"seconds": LINGER_SECONDS}}},
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+    own = metadata.selector(deployment, component)
+    return {
+        "metadata": {
+            "labels": metadata.labels(deployment) | own,
+            "annotations": {
+                "prometheus.io/scrape": "true",
+                "prometheus.io/port": str(metrics_port),
+                "prometheus.io/path": "/metrics",
+                "kubectl.kubernetes.io/default-container": component,
+            },
+        },
+        "spec": {
+            "containers": [container | shared],
+            "volumes": [{"name": mount.name} | mount.volume for mount in mounts],
+            "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
+            "automountServiceAccountToken": False,
+            # A Service named `lorakeet` would otherwise set LORAKEET_PORT.
+            "enableServiceLinks": False,
+            "terminationGracePeriodSeconds": LINGER_SECONDS + deployment.spec.drain_seconds + 10,
+            "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        },
+    }
+
+
+def customized(ours: Json, theirs: Json, path: str, fixed: Json) -> Json:
+    """`ours` under the user's template, under the metadata that the operator depends on."""
+    pod: Json = merge(merge(ours, theirs, path), {"metadata": fixed}, path)
+    if not pod.get("spec", {}).get("containers"):
+        raise InvalidSpecError(f"{path} cannot remove the pod's containers")
+    return pod

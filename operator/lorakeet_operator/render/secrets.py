@@ -1,0 +1,59 @@
+"""The two Secrets that the operator keeps for each deployment, and how to read them back."""
+
+import base64
+import contextlib
+import zlib
+from dataclasses import dataclass, field
+
+from lorakeet.common.catalog import Catalog, Pin
+from lorakeet_operator import kinds
+from lorakeet_operator.render import metadata
+from lorakeet_operator.render.pod import TOKEN_KEY
+from lorakeet_operator.resources import names
+from lorakeet_operator.resources.deployment import InferenceDeployment
+from lorakeet_operator.resources.fields import Json
+
+CATALOG_KEY = "catalog"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What pods need in order to start with the operator down."""
+
+    catalog: Catalog = field(default_factory=lambda: Catalog(number=0))
+    pins: dict[str, Pin] = field(default_factory=dict)
+    """By base key. During a roll there is one for the old model and one for the new."""
+
+
+def catalog_secret(deployment: InferenceDeployment, stored: Stored) -> Json:
+    pins = {key: pin.model_dump_json().encode() for key, pin in stored.pins.items()}
+    data = pins | {CATALOG_KEY: stored.catalog.encode()}
+    return _secret(deployment, names.catalog_secret(deployment.metadata.name), data)
+
+
+def read_stored(secret: Json | None) -> Stored:
+    """A Secret that is missing or was mangled by hand reads as empty, and is then written anew."""
+    data = contents(secret)
+    with contextlib.suppress(KeyError, ValueError, OSError, EOFError, zlib.error):
+        catalog = Catalog.decode(data.pop(CATALOG_KEY))
+        return Stored(catalog, {key: Pin.model_validate_json(pin) for key, pin in data.items()})
+    return Stored()
+
+
+def token_secret(deployment: InferenceDeployment, token: str) -> Json:
+    return _secret(deployment, names.token_secret(deployment.metadata.name), {TOKEN_KEY: token.encode()})
+
+
+def read_token(secret: Json | None) -> str:
+    return contents(secret).get(TOKEN_KEY, b"").decode(errors="replace").strip()
+
+
+def contents(secret: Json | None) -> dict[str, bytes]:
+    return {key: base64.b64decode(value or "") for key, value in (secret or {}).get("data", {}).items()}
+
+
+def _secret(deployment: InferenceDeployment, name: str, data: dict[str, bytes]) -> Json:
+    encoded = {key: base64.b64encode(value).decode() for key, value in data.items()}
+    return metadata.owned(deployment, kinds.SECRET, name, {names.SECRET_LABEL: "internal"}) | {
+        "data": encoded
+    }
