@@ -45,7 +45,7 @@ async def serve(settings: Settings) -> None:
     fleet = Fleet(settings.servers, token)
     relay = Relay(fleet, metrics, settings.hold_seconds, settings.max_held)
     public = web.ServerRunner(
-        web.Server(relay.handle, handler_cancellation=True, auto_decompress=False, access_log=None),
+        relay.server(),
         shutdown_timeout=settings.drain_seconds / 2,  # aiohttp waits this long twice
     )
     private = web.AppRunner(_private_app(fleet, relay, metrics, token), access_log=None, shutdown_timeout=1)
@@ -56,11 +56,12 @@ async def serve(settings: Settings) -> None:
         await fleet.start()
         await _listen(public, settings.host, settings.port)
         await _listen(private, settings.host, settings.private_port)
-        logger.info("The gateway is listening on %s:%d", settings.host, settings.port)
+        ports = public.addresses[0][1], private.addresses[0][1]
+        logger.info("Listening on %s, port %d; the private port is %d", settings.host, *ports)
         await stop.wait()
-        logger.info("Draining")
         relay.draining = True
         await asyncio.sleep(LINGER_SECONDS)
+        logger.info("No longer listening; %d requests are finishing", relay.demand().in_flight)
 
 
 async def _listen(runner: web.ServerRunner | web.AppRunner, host: str, port: int) -> None:

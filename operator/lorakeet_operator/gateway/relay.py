@@ -42,6 +42,10 @@ class Relay:
         self._held = self._active = self._buffered = 0
         self._active_at = time.monotonic()
 
+    def server(self) -> web.Server:
+        """Cancels a request whose client leaves. That closes the pod's connection, which ends the work."""
+        return web.Server(self._handle, handler_cancellation=True, auto_decompress=False, access_log=None)
+
     async def close(self) -> None:
         await self._session.close()
 
@@ -53,8 +57,7 @@ class Relay:
             pods=[pod.url for pod in self._fleet.usable()],
         )
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        """It is cancelled when the client leaves. That closes the pod's connection, which ends the work."""
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         status, arrived = 499, time.monotonic()
         counted = needs_a_model(request.path)
         self._active += counted

@@ -1,9 +1,21 @@
 """The keys of a Secret, as a pod is given them."""
 
+import re
 from pathlib import Path
 
 from lorakeet.common.catalog import Credentials
 from lorakeet.common.sources import CREDENTIAL_KEYS
+from lorakeet.storage.errors import SourceDeniedError
+
+_ONE_LINE = r"[ -~]+", "one line of ASCII"
+_URL = r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./-]*)?", "a URL such as https://storage.example.com"
+_FORMS = {
+    "HF_ENDPOINT": _URL,
+    "AWS_ENDPOINT_URL": _URL,
+    "AWS_REGION": (r"[\w-]+", "a name such as us-east-1"),
+    "GOOGLE_BASE_URL": _URL,
+    "GOOGLE_SERVICE_ACCOUNT_KEY": (r"(?s)\{.*\}", "the JSON of a service account's key"),
+}
 
 
 def read_credentials(folder: Path | None) -> Credentials:
@@ -12,7 +24,12 @@ def read_credentials(folder: Path | None) -> Credentials:
     return {file.name: file.read_text("utf-8-sig", errors="replace") for file in files if file.is_file()}
 
 
-def tidy(credentials: Credentials) -> Credentials:
-    """A Secret made from a file or with `echo` ends each value with a newline."""
-    values = {key: credentials.get(key, "").strip() for key in CREDENTIAL_KEYS}
-    return {key: value for key, value in values.items() if value}
+def tidy(credentials: Credentials, prefix: str) -> Credentials:
+    """One provider's keys, without the newline that a file or `echo` leaves, and fit for a request."""
+    values = {key: credentials.get(key, "").strip("\ufeff \t\r\n") for key in CREDENTIAL_KEYS}
+    values = {key: value for key, value in values.items() if value and key.startswith(prefix)}
+    for key, value in values.items():
+        pattern, form = _FORMS.get(key, _ONE_LINE)
+        if not re.fullmatch(pattern, value, re.ASCII):
+            raise SourceDeniedError(f"{key} must be {form}")
+    return values

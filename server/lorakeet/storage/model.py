@@ -6,13 +6,15 @@ import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from filelock import AsyncFileLock
 from tqdm import tqdm
 
 from lorakeet.common.catalog import Credentials, Pin
-from lorakeet.common.errors import ModelError
+from lorakeet.common.errors import LorakeetError, ModelError
 from lorakeet.storage import listing
 from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceUnavailableError
 from lorakeet.storage.listing import File, Listing, Locator
@@ -111,9 +113,24 @@ class _HubModel(Model):
 class _BucketModel(Model):
     """Copied to `ROOT/STAMP/NAME`, with its digest in `NAME.blake3`. Servers may share ROOT."""
 
-    def __init__(self, origin: Origin, found: Listing, pinned: Pin | None, root: Path) -> None:
+    def __init__(self, origin: Origin, found: Listing, pinned: Pin | None, folder: Path) -> None:
         super().__init__(origin, found, pinned)
-        self.folder = root / listing.stamp(self._files)
+        self.folder = folder
+
+    @classmethod
+    async def open(cls, origin: Origin, pinned: Pin | None, root: Path) -> Self:
+        """A whole copy of the pinned model is used whatever has become of its source."""
+        if pinned and (stamp := Locator.decode(pinned.locator).stamp):
+            with suppress(LorakeetError, FileNotFoundError):
+                kept = cls(
+                    origin, await FolderOrigin(root / stamp, origin.label).list(), pinned, root / stamp
+                )
+                await kept.pin()
+                return kept
+        model = cls(origin, await _transfer.retried(lambda: _transfer.list(origin)), pinned, root)
+        model.folder /= listing.stamp(model._files)
+        await model._fetch(model._texts)
+        return model
 
     async def _fetch(self, files: Sequence[File]) -> None:
         turns = asyncio.Semaphore(_FILES_AT_ONCE)
@@ -161,12 +178,9 @@ async def open_model(
     origin = open_origin(source, places, credentials or {}, pin.locator if pin else "")
     if isinstance(origin, HubOrigin):
         return await _open_hub_model(origin, pin, places.hub)
-    found = await _transfer.retried(lambda: _transfer.list(origin))
     if isinstance(origin, FolderOrigin):
-        return _FolderModel(origin, found, pin)
-    model = _BucketModel(origin, found, pin, places.models)
-    await model._fetch(model._texts)
-    return model
+        return _FolderModel(origin, await _transfer.list(origin), pin)
+    return await _BucketModel.open(origin, pin, places.models)
 
 
 async def _open_hub_model(origin: HubOrigin, pin: Pin | None, cache: Path | None) -> Model:

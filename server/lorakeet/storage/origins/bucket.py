@@ -13,6 +13,7 @@ from obstore.store import GCSStore, S3Store
 
 from lorakeet.common.catalog import Credentials
 from lorakeet.common.sources import Bucket
+from lorakeet.storage.credentials import tidy
 from lorakeet.storage.errors import (
     SourceDeniedError,
     SourceError,
@@ -26,6 +27,7 @@ from lorakeet.storage.origins.origin import CHUNK_BYTES, Chunks, Origin, blockin
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
 
+_PREFIX = {"s3": "AWS_", "gs": "GOOGLE_"}
 _KEYS = {"s3": "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_REGION", "gs": "GOOGLE_SERVICE_ACCOUNT_KEY"}
 
 
@@ -35,7 +37,7 @@ class BucketOrigin(Origin):
 
     def __init__(self, source: Bucket, label: str, credentials: Credentials, locator: Locator) -> None:
         self.label, self.server = label, f"{source.scheme}://{source.bucket}"
-        self._source, self._credentials = source, tuple(credentials.items())
+        self._source, self._credentials = source, tuple(tidy(credentials, _PREFIX[source.scheme]).items())
         self._pinned = locator.versions
         self._read: dict[str, str | None] = {}
 
@@ -90,9 +92,9 @@ def _meaning(error: Exception, label: str, keys: str) -> SourceError:
     text = str(error)
     if isinstance(error, exceptions.PreconditionError):
         return SourceUnavailableError(f"{label} is still being written")
-    if "redirect" in text.lower() or "AuthorizationHeaderMalformed" in text:
+    if "redirect without LOCATION" in text or "AuthorizationHeaderMalformed" in text:
         return SourceDeniedError(f"{label} is in another region. Set AWS_REGION to the bucket's")
-    if re.search("/api/token|computeMetadata|security-credentials|TokenRequest", text):
+    if re.search("/latest/api/token|/latest/meta-data/|/computeMetadata/v1/", text):
         return SourceDeniedError(f"there are no credentials for {label}. Give {keys}, or a cloud identity")
     # A failed listing is a GenericError, whatever its status.
     if status := re.search(r"status code: (\d{3})", text):
@@ -104,46 +106,40 @@ def _meaning(error: Exception, label: str, keys: str) -> SourceError:
 def _open(scheme: str, bucket: str, items: tuple[tuple[str, str], ...]) -> S3Store | GCSStore:
     """A store keeps its connections and its cloud token. What is not given comes from the environment."""
     credentials = dict(items)
-    prefix, endpoint_key = ("AWS", "AWS_ENDPOINT_URL") if scheme == "s3" else ("GOOGLE", "GOOGLE_BASE_URL")
-    endpoint = credentials.get(endpoint_key)
-    if endpoint and not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./-]*)?", endpoint, re.ASCII):
-        raise SourceDeniedError(f"{endpoint_key} must be a URL such as https://storage.example.com")
-    signer = _s3_signer(credentials) if scheme == "s3" else _gcs_signer(credentials)
-    options: dict[str, Any] = {
-        "client_options": {"allow_http": True, "timeout": timedelta(days=1)},
-        "retry_config": {"max_retries": 1},
-        **signer,
-    }
-    # The pod's own identity is never shown to an endpoint that a Secret chose.
-    unsigned = credentials.get(f"{prefix}_SKIP_SIGNATURE", "").lower() in ("true", "1")
+    endpoint = credentials.get("AWS_ENDPOINT_URL") or credentials.get("GOOGLE_BASE_URL")
+    settings: dict[str, Any]
+    if scheme == "s3":
+        signer = _s3_signer(credentials)
+        settings = {
+            "endpoint": endpoint,
+            "region": credentials.get("AWS_REGION"),
+            "credential_provider": signer,
+        }
+    else:
+        signer = credentials.get("GOOGLE_SERVICE_ACCOUNT_KEY")
+        settings = {"base_url": endpoint, "service_account_key": signer}
+    unsigned = credentials.get(f"{_PREFIX[scheme]}SKIP_SIGNATURE", "").lower() in ("true", "1")
     if signer or endpoint or unsigned:
-        options["skip_signature"] = unsigned or not signer
-    settings = (
-        {"endpoint": endpoint, "region": credentials.get("AWS_REGION")}
-        if scheme == "s3"
-        else {"base_url": endpoint}
-    )
-    options |= {name: value for name, value in settings.items() if value}
+        # The pod's own identity is never shown to an endpoint that a Secret chose.
+        settings["skip_signature"] = unsigned or not signer
     try:
-        return (S3Store if scheme == "s3" else GCSStore)(bucket, **options)
+        return (S3Store if scheme == "s3" else GCSStore)(
+            bucket,
+            client_options={"allow_http": True, "timeout": timedelta(days=1)},  # a transfer times itself
+            retry_config={"max_retries": 1},
+            **{name: value for name, value in settings.items() if value is not None},
+        )
     except (exceptions.BaseError, ValueError):
         raise SourceDeniedError(f"the credentials cannot be read. Check {_KEYS[scheme]}") from None
 
 
-def _s3_signer(credentials: Credentials) -> dict[str, Any]:
-    names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-    key, secret, token = map(credentials.get, names)
-    if not (key or secret):
-        return {}
-    if not (key and secret):
+def _s3_signer(credentials: Credentials) -> object:
+    """A function, since keys given as plain settings would be joined by the environment's session token."""
+    key, secret, token = map(
+        credentials.get, ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+    )
+    if key and secret:
+        return lambda: {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": None}
+    if key or secret:
         raise SourceDeniedError("give both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
-    if bad := [n for n in (*names, "AWS_REGION") if not re.fullmatch(r"[ -~]*", credentials.get(n, ""))]:
-        raise SourceDeniedError(f"{bad[0]} must be one line of ASCII")
-    # Given as plain settings, these would be joined by the environment's session token.
-    signer = {"access_key_id": key, "secret_access_key": secret, "token": token, "expires_at": None}
-    return {"credential_provider": lambda: signer}
-
-
-def _gcs_signer(credentials: Credentials) -> dict[str, Any]:
-    key = credentials.get("GOOGLE_SERVICE_ACCOUNT_KEY")
-    return {"service_account_key": key} if key else {}
+    return None

@@ -15,6 +15,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from lorakeet.common.catalog import Credentials
 from lorakeet.common.sources import Hub
+from lorakeet.storage.credentials import tidy
 from lorakeet.storage.errors import (
     DiskFullError,
     SourceDeniedError,
@@ -32,6 +33,7 @@ _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 class HubOrigin(Origin):
     def __init__(self, source: Hub, label: str, credentials: Credentials, locator: Locator) -> None:
         self.label, self.commit, self._source = label, locator.commit, source
+        credentials = tidy(credentials, "HF_")
         endpoint = credentials.get("HF_ENDPOINT", "").rstrip("/")
         # None is the process's own token, which is never sent to an endpoint that a Secret chose.
         self._token = credentials.get("HF_TOKEN") or (False if endpoint else None)
@@ -71,7 +73,8 @@ class HubOrigin(Origin):
     def _list(self) -> Listing:
         repo, folder = self._source.repo, self._source.folder
         with self._translated():
-            self.commit = self.commit or str(self._api.model_info(repo, revision=self._source.revision).sha)
+            # Asked even where the commit is known: it fails at once, where the next call retries at length.
+            self.commit = str(self._api.model_info(repo, revision=self.commit or self._source.revision).sha)
             entries = list(self._api.list_repo_tree(repo, folder or None, revision=self.commit))
         files = [File(posixpath.basename(e.path), e.size) for e in entries if isinstance(e, RepoFile)]
         return Listing.of(files, [posixpath.basename(e.path) for e in entries if not isinstance(e, RepoFile)])

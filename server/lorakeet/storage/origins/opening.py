@@ -2,7 +2,6 @@
 
 from lorakeet.common import sources
 from lorakeet.common.catalog import Credentials
-from lorakeet.storage.credentials import tidy
 from lorakeet.storage.errors import SourceNotFoundError
 from lorakeet.storage.listing import Locator
 from lorakeet.storage.origins.bucket import BucketOrigin
@@ -16,9 +15,9 @@ def open_origin(text: str, places: Places, credentials: Credentials, locator: st
     """With a pin's locator, the origin shows the pinned files if its source keeps history."""
     match source := sources.parse_argument(text):
         case sources.Hub():
-            return HubOrigin(source, text, tidy(credentials), Locator.decode(locator))
+            return HubOrigin(source, text, credentials, Locator.decode(locator))
         case sources.Bucket():
-            return BucketOrigin(source, text, tidy(credentials), Locator.decode(locator))
+            return BucketOrigin(source, text, credentials, Locator.decode(locator))
         case sources.Folder(path):
             return FolderOrigin(path, text)
         case sources.Claim(claim, path):

@@ -1,0 +1,180 @@
+"""Real servers, driven as the operator, a gateway and their siblings drive them."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from threading import Event
+
+import pytest
+
+from lorakeet.common.catalog import Admission, Catalog, Entry, Report, Version
+from lorakeet.common.routing import Occupancy
+from tests.support import tiny
+from tests.support.server import Server, wait_until
+
+ADMIN = {"Authorization": "Bearer the-admin-token"}
+PROMPT = [5, 40, 77, 130, 9]
+
+
+class Pod(Server):
+    def __init__(self, model, root, name):
+        self._catalog, self._number = root / f"{name}.catalog", 0
+        flags = {
+            "catalog": self._catalog,
+            "admin-token-file": root / "token",
+            "claims-dir": root,
+            "pod-name": name,
+        }
+        super().__init__(model, *(f"--{flag}={value}" for flag, value in flags.items()), folder=root / name)
+
+    def admit(self, source, **candidate):
+        answer = self.http.post("/admin/admit", json={"source": source, **candidate}, headers=ADMIN)
+        return Admission.model_validate(answer.raise_for_status().json())
+
+    def version(self, source):
+        return Version(source=source, pin=self.admit(source).admitted.pin)
+
+    def mount(self, *entries, peers=()):
+        self._catalog.write_bytes(Catalog(number=0, adapters=entries, peers=peers).encode())
+
+    def put(self, *entries):
+        self._number += 1
+        body = Catalog(number=self._number, adapters=entries).model_dump()
+        return Report.model_validate(self.http.put("/admin/catalog", json=body, headers=ADMIN).json())
+
+    def report(self):
+        return Report.model_validate(self.http.get("/admin/report", headers=ADMIN).json())
+
+    def ask(self, model):
+        body = {"model": model, "prompt": PROMPT, "max_tokens": 4, "temperature": 0, "logprobs": 0}
+        return self.http.post("/v1/completions", json=body | {"ignore_eos": True})
+
+    def logprobs(self, model):
+        return self.ask(model).raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, tiny_adapters):
+    root = tmp_path_factory.mktemp("pods")
+    (root / "token").write_text("the-admin-token\n")
+    for name, folder in tiny_adapters.items():
+        shutil.copytree(folder, root / "claim" / name)
+    return root
+
+
+@pytest.fixture(scope="module")
+def pods(root, tiny_model):
+    with ExitStack() as stack:
+        pods = [Pod(tiny_model, root, name) for name in ("old", "new")]
+        for pod in pods:
+            stack.callback(pod.stop)
+        yield [pod.wait() for pod in pods]
+
+
+@pytest.fixture
+def pod(pods):
+    return pods[0]
+
+
+@pytest.fixture(scope="module")
+def expected(tiny_model, tiny_adapters):
+    def greedy(folder):
+        tokens, logprobs = list(PROMPT), []
+        for _ in range(4):
+            best = tiny.reference_logprobs(tiny_model, folder, tokens)[-1].max(0)
+            tokens.append(int(best.indices))
+            logprobs.append(float(best.values))
+        return pytest.approx(logprobs, abs=1e-3)
+
+    return {name: greedy(tiny_adapters[name]) for name in ("small", "large")}
+
+
+@pytest.mark.parametrize(
+    "route",
+    ["GET report", "PUT catalog", "POST admit", "GET occupancy", "GET revisions/x", "GET revisions/x/y"],
+)
+@pytest.mark.parametrize("authorization", ["", "Bearer", "Bearer wrong"])
+def test_every_admin_route_needs_the_token(pod, route, authorization):
+    method, path = route.split()
+    assert (
+        pod.http.request(method, f"/admin/{path}", headers={"Authorization": authorization}).status_code
+        == 401
+    )
+
+
+def test_a_changed_token_takes_the_old_ones_place(pod, root):
+    (root / "token").write_text("another")
+    try:
+        tokens = ("the-admin-token", "another")
+        answers = [
+            pod.http.get("/admin/report", headers={"Authorization": f"Bearer {token}"}) for token in tokens
+        ]
+        assert [answer.status_code for answer in answers] == [401, 200]
+    finally:
+        (root / "token").write_text("the-admin-token")
+
+
+def test_a_malformed_catalog_is_not_repeated(pod):
+    answer = pod.http.put("/admin/catalog", json={"secrets": {"s": {"HF_TOKEN": "hf_x"}}}, headers=ADMIN)
+    assert answer.status_code == 400
+    assert "hf_x" not in answer.text + pod.log
+
+
+def test_a_refusal_is_an_answer_with_its_reason(pod, root, tmp_path):
+    other = tiny.save_model(tmp_path, hidden_size=48)
+    tiny.save_adapter(root / "claim/misfit", other)
+    reasons = [pod.admit(f"pvc://claim/{name}").refusal.reason for name in ("misfit", "absent")]
+    assert reasons == ["InvalidAdapter", "SourceNotFound"]
+
+
+def test_a_warm_adapter_shows_in_the_report_and_to_gateways(pod):
+    version = pod.version("pvc://claim/partial")
+    report = pod.put(Entry(name="warm", stable=version, warm_on=["old"]))
+    assert report.held[version.pin.revision] == "device"
+    assert report.cpu.threads_per_rank == pod.metric("lorakeet_threads", pool="intra_op") == 1
+    wait_until(lambda: pod.http.get("/ready").is_success)
+    occupancy = Occupancy.model_validate(pod.http.get("/admin/occupancy", headers=ADMIN).json())
+    assert (occupancy.url, occupancy.ready, occupancy.models) == (pod.url, True, ["base", "warm"])
+
+
+def test_replacing_under_traffic_gives_one_revisions_answer_and_frees_the_other(pod, expected):
+    answers, done = [], Event()
+
+    def client():
+        while not done.is_set():
+            answers.append(pod.logprobs("moving"))
+
+    pod.put(Entry(name="moving", stable=pod.version("pvc://claim/small")))
+    with ThreadPoolExecutor(4) as clients:
+        running = [clients.submit(client) for _ in range(4)]
+        try:
+            for name in ["large", "small"] * 4:
+                pod.put(Entry(name="moving", stable=pod.version(f"pvc://claim/{name}")))
+                assert pod.logprobs("moving") == expected[name]
+        finally:
+            done.set()
+    assert [client.exception() for client in running] == [None] * 4
+    assert answers
+    assert all(answer in expected.values() for answer in answers)
+    pod.put()
+    wait_until(lambda: pod.metric("lorakeet_adapter_bytes") == 0)
+
+
+def test_a_new_pod_takes_overwritten_bytes_from_its_sibling_before_it_is_ready(pods, root, expected):
+    old, new = pods
+    for name, first in (("kept", "small"), ("lost", "large")):
+        shutil.copytree(root / "claim" / first, root / "claim" / name)
+    kept, lost = (Entry(name=name, stable=old.version(f"pvc://claim/{name}")) for name in ("kept", "lost"))
+    old.put(kept, lost)
+    old.put(kept)
+    for name in ("kept", "lost"):
+        shutil.copytree(root / "claim/partial", root / "claim" / name, dirs_exist_ok=True)
+
+    assert new.http.get("/ready").status_code == 503
+    new.mount(kept, lost, peers=[new.url, old.url])
+    wait_until(lambda: new.http.get("/ready").is_success)
+    old.put()
+    assert new.logprobs("kept") == expected["small"]
+    assert new.report().failed[lost.stable.pin.revision].reason == "RevisionLost"
+    assert "no longer holds" in new.ask("lost").json()["error"]["message"]
+    assert new.report().model == old.report().model

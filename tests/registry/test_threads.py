@@ -1,0 +1,44 @@
+"""A real server under a real CPU quota."""
+
+import asyncio
+import os
+import subprocess
+from functools import partial
+
+import pytest
+
+from lorakeet.common.cpu import budget
+from tests.support.server import Server, wait_until
+from tools.local_cluster.node.cgroup import Cgroup
+
+
+@pytest.fixture
+def cgroup():
+    cgroup = asyncio.run(Cgroup.create(f"lorakeet-test-{os.getpid()}", "1500m"))
+    if cgroup is None or len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two cores, and the right to make a cgroup")
+    yield cgroup
+    asyncio.run(cgroup.remove())
+
+
+@pytest.mark.cgroup
+def test_threads_follow_a_quota_as_it_changes_and_throttling_shows(cgroup, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", partial(subprocess.Popen, preexec_fn=cgroup.join))
+    from_the_operator = budget(16, 1).environment | {"LORAKEET_THREADS": ""}
+    with Server(tiny_model, folder=tmp_path, env=from_the_operator) as server:
+
+        def seen():
+            server.openai.completions.create(model="base", prompt="Hello", max_tokens=64)
+            return server.metric("lorakeet_cpu_limit_cores"), server.metric(
+                "lorakeet_threads", pool="intra_op"
+            )
+
+        assert seen() == (1.5, 1)
+        cgroup.limit("2")
+        wait_until(lambda: seen() == (2, 2))
+        before = server.metric("lorakeet_cpu_throttled_periods_total")
+        cgroup.limit("200m")
+        wait_until(lambda: seen() == (0.2, 1))
+        wait_until(lambda: seen() and server.metric("lorakeet_cpu_throttled_periods_total") > before)
+        assert server.metric("lorakeet_cpu_throttled_seconds_total") > 0
+        cgroup.limit("2")

@@ -1,0 +1,83 @@
+"""As much of the Hugging Face hub's HTTP API as a download needs, on loopback, with one repository."""
+
+import hashlib
+import posixpath
+
+from aiohttp import web
+
+SOURCE = "hf://acme/pirate"
+
+
+class Hub:
+    def __init__(self):
+        self.commits, self.refs = {}, {}
+        self.token, self.gated = None, False
+        self.downloads, self.authorizations = [], set()
+        self.faults = []
+        """Each answers one download of weights: `async def fault(request, data)`."""
+
+    async def __aenter__(self):
+        app = web.Application(middlewares=[self._guard])
+        app.router.add_get("/api/models/acme/pirate", self._info)
+        app.router.add_get("/api/models/acme/pirate/revision/{ref}", self._info)
+        app.router.add_get("/api/models/acme/pirate/tree/{ref}{folder:.*}", self._tree)
+        app.router.add_get("/acme/pirate/resolve/{ref}/{path:.*}", self._file)
+        self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
+        self.credentials = {"HF_ENDPOINT": f"http://127.0.0.1:{self._runner.addresses[0][1]}"}
+        return self
+
+    async def __aexit__(self, *_):
+        await self._runner.cleanup()
+
+    def push(self, files, ref="main"):
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.commits[commit], self.refs[ref] = files, commit
+
+    @web.middleware
+    async def _guard(self, request, handler):
+        self.authorizations.add(given := request.headers.get("Authorization"))
+        if self.token and given != f"Bearer {self.token}" and (not self.gated or "/resolve/" in request.path):
+            return web.Response(
+                status=401, headers={"X-Error-Code": "GatedRepo" if self.gated else "RepoNotFound"}
+            )
+        return await handler(request)
+
+    def _commit(self, request):
+        ref = request.match_info.get("ref", "main")
+        if (commit := self.refs.get(ref, ref)) not in self.commits:
+            raise web.HTTPNotFound(headers={"X-Error-Code": "RevisionNotFound"})
+        return commit
+
+    async def _info(self, request):
+        commit = self._commit(request)
+        siblings = [{"rfilename": path} for path in self.commits[commit]]
+        return web.json_response({"id": "acme/pirate", "sha": commit, "siblings": siblings})
+
+    async def _tree(self, request):
+        files, folder = self.commits[self._commit(request)], request.match_info["folder"].strip("/")
+        entries = [{"type": "file", "path": p, "size": len(d), "oid": _oid(d)} for p, d in files.items()]
+        entries += [
+            {"type": "directory", "path": p, "oid": "0"} for p in set(map(posixpath.dirname, files)) if p
+        ]
+        if request.query.get("recursive", "").lower() != "true":
+            entries = [entry for entry in entries if posixpath.dirname(entry["path"]) == folder]
+        return (
+            web.json_response(entries)
+            if entries
+            else web.Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
+        )
+
+    async def _file(self, request):
+        commit, path = self._commit(request), request.match_info["path"]
+        data = self.commits[commit][path]
+        if request.method == "GET":
+            self.downloads.append(path)
+            if self.faults and path.endswith(".safetensors"):
+                return await self.faults.pop(0)(request, data)
+        return web.Response(body=data, headers={"X-Repo-Commit": commit, "ETag": f'"{_oid(data)}"'})
+
+
+def _oid(data):
+    return hashlib.sha1(data).hexdigest()

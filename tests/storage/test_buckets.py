@@ -1,0 +1,169 @@
+import logging
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+
+from lorakeet.storage.errors import (
+    RevisionLostError,
+    SourceDeniedError,
+    SourceError,
+    SourceNotFoundError,
+    SourceUnavailableError,
+)
+from lorakeet.storage.origins import bucket
+from lorakeet.storage.origins.opening import open_origin
+from tests.support.files import WEIGHTS, adapter_bytes, read, write
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def upload(s3, tmp_path):
+    return lambda bucket, files: s3.upload(write(tmp_path / "up", files), bucket, f"{tmp_path.name}/run 1+é")
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    """Sets the pod's own variables, which a store reads when it is made."""
+    bucket._open.cache_clear()
+    yield lambda **variables: [monkeypatch.setenv(name, value) for name, value in variables.items()]
+    bucket._open.cache_clear()
+
+
+async def test_an_adapter_is_fetched_with_keys_as_a_secret_holds_them(store, s3, upload):
+    files = adapter_bytes(size=5 << 20)
+    source = upload("alice", files | {"optimizer.pt": b"x"})
+    pin = await store.fetch(
+        f"{source}/", {key: f"{value}\r\n" for key, value in s3.credentials("alice").items()}
+    )
+    assert read(store.disk.folder(pin.revision)) == files
+
+
+async def test_gcs_is_read_through_its_xml_api(store, s3, upload):
+    source = upload("public", adapter_bytes()).replace("s3://", "gs://")
+    pin = await store.fetch(source, {"GOOGLE_BASE_URL": s3.endpoint})
+    assert read(store.disk.folder(pin.revision)) == adapter_bytes()
+
+
+async def test_the_cache_does_not_open_one_tenants_files_to_another(store, s3, upload):
+    source = upload("alice", adapter_bytes())
+    await store.fetch(source, s3.credentials("alice"))
+    for credentials in (s3.credentials("bob"), {"AWS_ENDPOINT_URL": s3.endpoint}):
+        with pytest.raises(SourceDeniedError, match="Check AWS_ACCESS_KEY_ID"):
+            await store.fetch(source, credentials)
+
+
+async def test_a_pin_outlives_an_overwrite_where_versions_are_kept(store, s3, upload):
+    source, keys = upload("versioned", adapter_bytes()), s3.credentials("alice")
+    pin = await store.fetch(source, keys)
+    await store.disk.remove(pin.revision)
+    upload("versioned", adapter_bytes(1) | {"tokenizer.json": b"new"})
+    assert not await store.has_moved(source, keys, pin)
+    await store.restore(source, keys, pin, [])
+    assert read(store.disk.folder(pin.revision)) == adapter_bytes()
+
+
+async def test_an_overwrite_is_told_where_they_are_not(store, s3, upload):
+    source, keys = upload("alice", adapter_bytes()), s3.credentials("alice")
+    pin = await store.fetch(source, keys)
+    await store.disk.remove(pin.revision)
+    upload("alice", adapter_bytes(1))
+    assert await store.has_moved(source, keys, pin)
+    with pytest.raises(RevisionLostError):
+        await store.restore(source, keys, pin, [])
+
+
+async def test_an_object_replaced_after_the_listing_is_not_mixed_in(store, s3, upload, places):
+    origin = open_origin(upload("alice", adapter_bytes()), places, s3.credentials("alice"))
+    found = await origin.list()
+    upload("alice", adapter_bytes(1))
+    with pytest.raises(SourceUnavailableError, match="still being written"):
+        await store.transfer.copy(origin, found.files[WEIGHTS], None)
+
+
+@pytest.mark.parametrize("source", ["s3://no-such-bucket/x", "s3://alice/no-such-prefix"])
+async def test_what_is_missing_is_not_found(store, s3, source):
+    with pytest.raises(SourceNotFoundError, match="Check its spelling"):
+        await store.fetch(source, s3.credentials("admin"))
+
+
+@pytest.mark.parametrize(
+    ("source", "change", "words"),
+    [
+        ("s3://alice", {"AWS_SECRET_ACCESS_KEY": ""}, "give both"),
+        ("s3://alice", {"AWS_SESSION_TOKEN": "a\nb"}, "AWS_SESSION_TOKEN must be one line"),
+        ("s3://alice", {"AWS_ENDPOINT_URL": "127.0.0.1:9"}, "AWS_ENDPOINT_URL must be a URL"),
+        ("s3://alice", {"AWS_REGION": "us east"}, "AWS_REGION must be a name"),
+        ("gs://alice", {"GOOGLE_SERVICE_ACCOUNT_KEY": "{}"}, "Check GOOGLE_SERVICE_ACCOUNT_KEY"),
+    ],
+)
+async def test_a_malformed_secret_names_its_key(store, s3, source, change, words):
+    with pytest.raises(SourceDeniedError, match=words):
+        await store.fetch(source, s3.credentials("alice") | {"GOOGLE_BASE_URL": s3.endpoint} | change)
+
+
+@pytest.mark.parametrize("status", [301, 400, 403, 500])
+async def test_no_credential_reaches_a_message_or_a_log(store, s3, caplog, status):
+    async def repeat_the_request(request):
+        return web.Response(status=status, text=str(request.headers))
+
+    caplog.set_level(logging.DEBUG, "lorakeet")
+    async with RawTestServer(repeat_the_request) as server:
+        keys = {"AWS_ENDPOINT_URL": str(server.make_url("")), "AWS_SESSION_TOKEN": "token-of-alice"}
+        with pytest.raises(SourceError) as error:
+            await store.fetch("s3://bucket/x", s3.credentials("alice") | keys)
+    assert "of-alice" not in str(error.getrepr(style="native")) + caplog.text
+
+
+async def test_no_credential_reaches_the_cache_or_a_pin(store, s3, upload, places):
+    pin = await store.fetch(upload("versioned", adapter_bytes()), s3.credentials("alice"))
+    kept = [path.read_bytes() if path.is_file() else bytes(path) for path in places.cache_dir.rglob("*")]
+    assert b"of-alice" not in b"".join(kept) + pin.model_dump_json().encode()
+
+
+async def test_the_pods_own_keys_serve_a_source_without_a_secret_and_no_other(store, s3, upload, environment):
+    source = upload("alice", adapter_bytes())
+    environment(**s3.credentials("alice"))
+    assert await store.fetch(source, {})
+    for secret in (s3.credentials("bob"), {"AWS_ENDPOINT_URL": s3.endpoint}):
+        with pytest.raises(SourceDeniedError):
+            await store.fetch(source, secret)
+
+
+async def test_the_pods_session_token_does_not_join_a_secrets_keys(store, s3, upload, environment):
+    source = upload("bob", adapter_bytes())
+    environment(**s3.credentials("alice"), AWS_SESSION_TOKEN="of the pod")
+    assert await store.fetch(source, s3.credentials("bob"))
+
+
+async def test_the_pods_cloud_identity_is_used(store, s3, upload, environment, tmp_path):
+    """The agent of EKS Pod Identity, played on loopback."""
+    keys = s3.credentials("alice")
+
+    async def agent(request):
+        assert request.headers["Authorization"] == "projected-token"
+        answer = {"AccessKeyId": keys["AWS_ACCESS_KEY_ID"], "SecretAccessKey": keys["AWS_SECRET_ACCESS_KEY"]}
+        return web.json_response(answer | {"Token": "", "Expiration": "2999-01-01T00:00:00Z"})
+
+    source = upload("alice", adapter_bytes())
+    (tmp_path / "token").write_text("projected-token")
+    async with RawTestServer(agent) as server:
+        environment(
+            AWS_ENDPOINT_URL=s3.endpoint,
+            AWS_METADATA_ENDPOINT=str(server.make_url("")),
+            AWS_CONTAINER_CREDENTIALS_FULL_URI=str(server.make_url("/v1/credentials")),
+            AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE=str(tmp_path / "token"),
+        )
+        pin = await store.fetch(source, {})
+    assert read(store.disk.folder(pin.revision)) == adapter_bytes()
+
+
+async def test_with_no_keys_and_no_identity_the_message_says_so(store, s3, environment):
+    async def no_role(request):
+        return web.Response(status=404)
+
+    async with RawTestServer(no_role) as server:
+        environment(AWS_ENDPOINT_URL=s3.endpoint, AWS_METADATA_ENDPOINT=str(server.make_url("")))
+        with pytest.raises(SourceDeniedError, match="there are no credentials"):
+            await store.fetch("s3://alice/x", {})

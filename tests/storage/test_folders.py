@@ -1,0 +1,107 @@
+import os
+import shutil
+
+import pytest
+from blake3 import blake3
+
+from lorakeet.common.errors import AdapterError
+from lorakeet.storage import listing
+from lorakeet.storage.errors import RevisionLostError, SourceDeniedError, SourceNotFoundError
+from lorakeet.storage.store import fetch_once
+from tests.support.files import WEIGHTS, adapter_bytes, left_in, read, write
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_only_the_adapters_own_files_are_fetched(store, tmp_path):
+    own = adapter_bytes() | {"tokenizer.json": b"t", "chat_template.jinja": b"c"}
+    beside = dict.fromkeys(["optimizer.pt", "adapter_model.bin", "README.md", "checkpoint-1/x"], b"x")
+    pin = await store.fetch(write(tmp_path / "a", own | beside), {})
+    assert read(store.disk.folder(pin.revision)) == own
+
+
+async def test_a_revision_is_the_digest_of_a_sorted_list_of_digests(store, tmp_path):
+    files = adapter_bytes(size=9 << 20)
+    lines = "".join(f"{blake3(data).hexdigest()}  {name}\n" for name, data in sorted(files.items()))
+    pins = [await store.fetch(write(tmp_path / name, files), {}) for name in "ab"]
+    assert {pin.revision for pin in pins} == {f"blake3:{blake3(lines.encode()).hexdigest()}"}
+    assert len(left_in(store)) == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "words"),
+    [
+        ([], SourceNotFoundError, "does not exist"),
+        (["notes.txt", "run/adapter_config.json"], SourceNotFoundError, "only notes.txt, run/"),
+        (["adapter_config.json"], SourceNotFoundError, "no adapter_model.safetensors or adapter_model.bin"),
+        ([WEIGHTS], SourceNotFoundError, "no adapter_config.json"),
+        (["config.json", "model.safetensors"], AdapterError, "a whole model"),
+        (["checkpoint-1000/x", "checkpoint-500/x"], AdapterError, "checkpoint-500, checkpoint-1000"),
+        ([f"checkpoint-{n}/x" for n in range(30)], AdapterError, "checkpoint-29 and 20 more"),
+    ],
+)
+async def test_a_folder_without_an_adapter_says_what_it_holds(store, tmp_path, names, error, words):
+    with pytest.raises(error, match=words):
+        await store.fetch(write(tmp_path / "a", dict.fromkeys(names, b"x")), {})
+
+
+async def test_naming_the_file_says_to_name_the_folder(store, tmp_path):
+    with pytest.raises(SourceNotFoundError, match="Name the folder"):
+        await store.fetch(f"{write(tmp_path / 'a', adapter_bytes())}/{WEIGHTS}", {})
+
+
+async def test_a_huge_config_is_refused_unread(store, tmp_path):
+    source = write(tmp_path / "a", adapter_bytes())
+    os.truncate(tmp_path / "a/adapter_config.json", listing.MAX_TEXT_BYTES + 1)
+    with pytest.raises(AdapterError, match="larger than the limit"):
+        await store.fetch(source, {})
+
+
+async def test_links_are_followed_inside_a_claim_and_not_out_of_it(store, places, tmp_path):
+    volume = tmp_path / "volume"
+    write(volume / "v1", adapter_bytes())
+    places.claims_dir.mkdir()
+    (places.claims_dir / "models").symlink_to(volume)
+    (volume / "latest").symlink_to("v1")
+    assert await store.fetch("pvc://models/latest", {})
+
+    (volume / "outside").symlink_to(write(tmp_path / "other", adapter_bytes(1)))
+    (volume / "v1/tokenizer.json").symlink_to(tmp_path / "other" / WEIGHTS)
+    for source in ("pvc://models/outside", "pvc://models/v1"):
+        with pytest.raises(SourceDeniedError, match="link out of its claim"):
+            await store.fetch(source, {})
+
+
+async def test_a_claim_that_is_not_mounted_names_the_field(store):
+    with pytest.raises(SourceNotFoundError, match=r"spec\.adapters\.claims"):
+        await store.fetch("pvc://other/x", {})
+
+
+@pytest.mark.parametrize("now", [adapter_bytes(1), {}, {"config.json": b"", "model.safetensors": b""}])
+async def test_other_bytes_are_never_taken_for_the_pinned_ones(store, tmp_path, now):
+    source = write(tmp_path / "a", adapter_bytes())
+    pin = await store.fetch(source, {})
+    assert not await store.has_moved(source, {}, pin)
+    await store.disk.remove(pin.revision)
+    shutil.rmtree(source)
+    write(tmp_path / "a", now)
+    assert await store.has_moved(source, {}, pin)
+    with pytest.raises(RevisionLostError, match="no other server has it"):
+        await store.restore(source, {}, pin, [])
+    assert left_in(store) == []
+
+
+async def test_the_same_bytes_written_again_still_match_their_pin(store, tmp_path):
+    source = write(tmp_path / "a", adapter_bytes())
+    pin = await store.fetch(source, {})
+    await store.disk.remove(pin.revision)
+    os.utime(tmp_path / "a" / WEIGHTS, (0, 0))
+    await store.restore(source, {}, pin, [])
+    assert read(store.disk.folder(pin.revision)) == adapter_bytes()
+
+
+async def test_a_check_leaves_nothing_behind(places, tmp_path):
+    async with fetch_once(write(tmp_path / "a", adapter_bytes()), places) as folder:
+        assert read(folder) == adapter_bytes()
+    assert not folder.exists()
+    assert not places.cache_dir.exists()

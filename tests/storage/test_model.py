@@ -1,0 +1,128 @@
+import asyncio
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from lorakeet.common.errors import LorakeetError
+from lorakeet.storage.credentials import read_credentials
+from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceDeniedError
+from lorakeet.storage.model import open_model
+from lorakeet.storage.places import Places
+from tests.storage.hub import SOURCE
+from tests.support.files import read, write
+
+pytestmark = pytest.mark.anyio
+
+SHARD = "model-00001-of-00002.safetensors"
+TEXTS = {"config.json": b"{}", "tokenizer.json": b"t", "model.safetensors.index.json": b"i"}
+WEIGHTS = {SHARD: b"1" * 100, "model-00002-of-00002.safetensors": b"2" * 50}
+UNWANTED = {"consolidated.safetensors": b"c", "pytorch_model.bin": b"p", "modeling.py": b"m"}
+MODEL = TEXTS | WEIGHTS | UNWANTED
+OTHER = MODEL | {SHARD: b"9" * 100}
+
+
+@pytest.fixture
+def publish(request, tmp_path, hub):
+    """Writes a model to one kind of source, and returns that source with its credentials."""
+
+    def publish(kind, files):
+        if kind == "hub":
+            hub.push({f"v[1]/{name}": data for name, data in files.items()})
+            return f"{SOURCE}/v[1]", hub.credentials
+        folder = write(tmp_path / "model", files)
+        if kind == "folder":
+            return folder, {}
+        s3 = request.getfixturevalue("s3")
+        return s3.upload(folder, kind, tmp_path.name), s3.credentials("alice")
+
+    return publish
+
+
+async def fetched(source, credentials, cache, pin=None):
+    model = await open_model(source, Places(cache), credentials, pin)
+    await model.fetch_weights()
+    return await model.pin(), {name: data for name, data in read(model.folder).items() if name in MODEL}
+
+
+@pytest.mark.parametrize("kind", ["hub", "alice"])
+async def test_the_config_comes_first_and_only_one_copy_of_the_weights_after(publish, places, kind):
+    source, credentials = publish(kind, MODEL)
+    model = await open_model(source, places, credentials)
+    assert (read(model.folder).keys() & MODEL.keys(), model.weight_bytes) == (TEXTS.keys(), 150)
+    assert (await fetched(source, credentials, places.cache_dir))[1] == TEXTS | WEIGHTS
+
+
+@pytest.mark.parametrize(("kind", "cache"), [("hub", "new"), ("versioned", "new"), ("alice", "first")])
+async def test_a_pin_outlives_an_overwrite_by_history_or_by_the_cache(publish, tmp_path, kind, cache):
+    first = await fetched(*publish(kind, MODEL), tmp_path / "first")
+    assert await fetched(*publish(kind, OTHER), tmp_path / cache, first[0]) == first
+    assert (await fetched(*publish(kind, OTHER), tmp_path / cache))[0].revision != first[0].revision
+
+
+@pytest.mark.parametrize("kind", ["folder", "alice"])
+async def test_otherwise_a_pod_says_that_it_cannot(publish, tmp_path, kind):
+    pin, _ = await fetched(*publish(kind, MODEL), tmp_path / "first")
+    source = publish(kind, OTHER)
+    os.utime(tmp_path / "model" / SHARD, (0, 0))
+    with pytest.raises(RevisionLostError, match="no longer holds the model"):
+        await fetched(*source, tmp_path / "new", pin)
+
+
+async def test_a_folder_that_was_only_touched_keeps_its_pin(publish, tmp_path):
+    source = publish("folder", MODEL)
+    pin, _ = await fetched(*source, tmp_path)
+    os.utime(tmp_path / "model" / SHARD, (0, 0))
+    assert (await fetched(*source, tmp_path, pin))[0] == pin
+
+
+async def test_pods_may_fill_one_cache_at_once(publish, places):
+    source = publish("alice", MODEL)
+    results = await asyncio.gather(*(fetched(*source, places.cache_dir) for _ in range(3)))
+    assert {pin.revision for pin, _ in results} == {results[0][0].revision}
+    assert [files for _, files in results] == [TEXTS | WEIGHTS] * 3
+
+
+async def test_a_cached_model_starts_while_the_hub_is_down(publish, hub, places):
+    source = publish("hub", MODEL)
+    first = await fetched(*source, places.cache_dir)
+    await hub.__aexit__()
+    assert await fetched(*source, places.cache_dir) == first
+
+
+async def test_a_gated_model_is_told_before_its_weights(publish, hub, places):
+    source, credentials = publish("hub", MODEL)
+    hub.token, hub.gated = "hf_right", True
+    with pytest.raises(SourceDeniedError, match="is gated"):
+        await open_model(source, places, credentials)
+    assert hub.downloads == []
+
+
+@pytest.mark.parametrize("kind", ["hub", "alice"])
+async def test_weights_that_do_not_fit_are_not_begun(publish, places, monkeypatch, kind):
+    source, credentials = publish(kind, MODEL)
+    model = await open_model(source, places, credentials)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=149))
+    with pytest.raises(DiskFullError, match="needs 150 bytes"):
+        await model.fetch_weights()
+
+
+@pytest.mark.parametrize("kind", ["folder", "hub"])
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"adapter_config.json": b""}, "is an adapter"),
+        ({"model.gguf": b""}, "no config.json, only model.gguf"),
+        ({"config.json": b"", "pytorch_model.bin": b""}, r"no \.safetensors weights"),
+    ],
+)
+async def test_what_is_no_model_says_why(publish, tmp_path, kind, files, words):
+    with pytest.raises(LorakeetError, match=words):
+        await fetched(*publish(kind, files), tmp_path)
+
+
+def test_a_mounted_secret_gives_its_known_keys(tmp_path):
+    write(tmp_path, {"HF_TOKEN": b"\xef\xbb\xbfhf_x", "other": b"y", "..data/HF_TOKEN": b"z"})
+    assert read_credentials(tmp_path) == {"HF_TOKEN": "hf_x"}
+    assert read_credentials(tmp_path / "absent") == read_credentials(None) == {}

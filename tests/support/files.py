@@ -1,0 +1,26 @@
+"""Folders of made-up bytes, for code that moves an adapter's files and never reads them."""
+
+import random
+from pathlib import Path
+
+WEIGHTS = "adapter_model.safetensors"
+
+
+def adapter_bytes(seed=0, size=1000):
+    return {"adapter_config.json": b"{}", WEIGHTS: random.Random(seed).randbytes(size)}
+
+
+def write(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return str(folder)
+
+
+def read(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+
+
+def left_in(store):
+    """Whatever lies in the store's slot, whole or not."""
+    return sorted(folder.name for folder in store.disk.folder("").glob("*/"))
