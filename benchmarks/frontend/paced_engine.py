@@ -95,4 +95,4 @@ class PacedEngine:
 
 
 if __name__ == "__main__":
-    process.run(lambda: PacedEngine)
+    process.run(PacedEngine, PacedEngine)

@@ -88,8 +88,13 @@ async def _run(
     token = AdminToken(args.admin_token_file) if args.admin_token_file else None
     template = _chat_template(args.chat_template)
     places = Places(args.cache_dir, args.claims_dir, args.model_cache_dir)
-    model = await _fetch_model(args, places)
-    client.configure(_engine_config(args, model.folder, threads))
+    model = await _open_model(args, places)
+    config = _engine_config(args, model.folder, threads)
+    if not config.random_weights:
+        if sum(file.stat().st_size for file in model.folder.glob("*.safetensors")) < model.weight_bytes:
+            await client.check(config)
+        await model.fetch_weights()
+    client.configure(config)
     library, pin = await _prepare(args, model, template, threads, client)
 
     from lorakeet.api import app, http
@@ -134,7 +139,7 @@ async def _run(
         await http.serve(application, listener, stop, args.drain_seconds)
 
 
-async def _fetch_model(args: argparse.Namespace, places: Places) -> "Model":
+async def _open_model(args: argparse.Namespace, places: Places) -> "Model":
     from lorakeet.storage.credentials import read_credentials
     from lorakeet.storage.model import open_model
 
@@ -142,10 +147,7 @@ async def _fetch_model(args: argparse.Namespace, places: Places) -> "Model":
         pin = Pin.model_validate_json(args.model_pin) if args.model_pin else None
     except ValidationError as error:
         raise LorakeetError(f"--model-pin: {error.errors()[0]['msg']}") from None
-    model = await open_model(args.model, places, read_credentials(args.model_credentials_dir), pin)
-    if args.load_format != "dummy":
-        await model.fetch_weights()
-    return model
+    return await open_model(args.model, places, read_credentials(args.model_credentials_dir), pin)
 
 
 async def _prepare(

@@ -74,7 +74,8 @@ class EngineClient(asyncio.Protocol):
         self.stopped = asyncio.Event()
         self.heard_at = time.monotonic()
         """When the latest events arrived."""
-        self._greeting: asyncio.Future[wire.Greeting]
+        self._greetings: asyncio.Queue[wire.Greeting] = asyncio.Queue()
+        self._running = False
         self._transport: asyncio.Transport
         self._decode = msgspec.msgpack.Decoder(list[Event]).decode
         self._received = bytearray()
@@ -83,19 +84,19 @@ class EngineClient(asyncio.Protocol):
         self._listeners: dict[int, Listener] = {}
         self._subscribers: dict[type, list[Listener]] = defaultdict(list)
 
+    async def check(self, config: EngineConfig) -> None:
+        """Raises what can be said against the model before its weights are there."""
+        self._start(wire.Start(config, dry_run=True))
+        await self._greeted()
+
     def configure(self, config: EngineConfig) -> None:
-        with contextlib.suppress(ConnectionError):  # `connect` reports it
-            self._socket.sendall(wire.frame(config))
+        self._start(wire.Start(config))
 
     async def connect(self) -> EngineInfo:
-        loop = asyncio.get_running_loop()
-        self._greeting = loop.create_future()
-        self._transport, _ = await loop.create_connection(lambda: self, sock=self._socket)
-        greeting = await self._greeting
-        if isinstance(greeting, str):
-            raise EngineError(greeting)
-        self.info = greeting
-        return greeting
+        info = await self._greeted()
+        assert info is not None
+        self.info = info
+        return info
 
     def disconnect(self) -> None:
         """Fails all that is in flight."""
@@ -108,7 +109,7 @@ class EngineClient(asyncio.Protocol):
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_CLOSE_SECONDS if hasattr(self, "info") else 0)
+            self._process.wait(_CLOSE_SECONDS if self._running else 0)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
@@ -144,6 +145,19 @@ class EngineClient(asyncio.Protocol):
 
     async def profile(self, steps: int, path: str) -> None:
         await self._answer(Profile(self.new_id(), steps, path))
+
+    def _start(self, start: wire.Start) -> None:
+        with contextlib.suppress(OSError):  # `_greeted` reports it
+            self._socket.sendall(wire.frame(start))
+
+    async def _greeted(self) -> EngineInfo | None:
+        if not hasattr(self, "_transport"):
+            loop = asyncio.get_running_loop()
+            self._transport, _ = await loop.create_connection(lambda: self, sock=self._socket)
+        greeting = await self._greetings.get()
+        if isinstance(greeting, str):
+            raise EngineError(greeting)
+        return greeting
 
     def _ask(self, command: Generate | Load | Profile, listener: Listener) -> None:
         self._listeners[command.id] = listener
@@ -188,8 +202,10 @@ class EngineClient(asyncio.Protocol):
         self._received += data
         listeners = self._listeners
         for payload in wire.take_frames(self._received):
-            if not self._greeting.done():
-                self._greeting.set_result(msgspec.msgpack.decode(payload, type=wire.Greeting))
+            if not self._running:
+                greeting = msgspec.msgpack.decode(payload, type=wire.Greeting)
+                self._running = isinstance(greeting, EngineInfo)
+                self._greetings.put_nowait(greeting)
                 continue
             for event in self._decode(payload):
                 try:
@@ -205,6 +221,5 @@ class EngineClient(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.stopped.set()
-        if not self._greeting.done():
-            self._greeting.set_result("the engine's process ended while it started. Is there enough memory?")
+        self._greetings.put_nowait("the engine's process ended while it started. Is there enough memory?")
         self._fail_all()

@@ -4,6 +4,7 @@ The loop never waits for the front end. Events that the socket cannot take yet a
 """
 
 import contextlib
+import gc
 import logging
 import os
 import select
@@ -38,6 +39,9 @@ class Steppable(Protocol):
     def send(self, command: Command) -> None: ...
     def step(self) -> list[Event]: ...
     def close(self) -> None: ...
+
+
+Build = Callable[[EngineConfig], Steppable]
 
 
 class _FrontEndGoneError(Exception):
@@ -98,24 +102,31 @@ def _end_with_front_end() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def run(import_engine: Callable[[], Callable[[EngineConfig], Steppable]]) -> None:
-    """Imports the engine while the front end is still fetching the model, then runs it."""
+def _start(channel: _Channel, check: Callable[[EngineConfig], object], build: Build) -> Steppable:
+    while True:
+        for payload in channel.receive(wire.HEARTBEAT_SECONDS):
+            start = msgspec.msgpack.decode(payload, type=wire.Start)
+            try:
+                if not start.dry_run:
+                    return build(start.config)
+                check(start.config)
+                channel.send(None)
+            except LorakeetError as error:
+                channel.send(str(error))
+
+
+def run(check: Callable[[EngineConfig], object], build: Build) -> None:
+    """`check` raises what `build` would, as far as that can be known without weights."""
     logs.configure()
     # A service manager may signal every process. Draining is the front end's job, and needs the engine.
     signal.signal(signal.SIGTERM, lambda *_: None)
     threading.Thread(target=_end_with_front_end, daemon=True).start()
     channel = _Channel(socket.socket(fileno=int(sys.argv[1])))
-    build = import_engine()
     try:
-        while (payload := next(channel.receive(wire.HEARTBEAT_SECONDS), None)) is None:
-            pass
-        try:
-            engine = build(msgspec.msgpack.decode(payload, type=EngineConfig))
-        except LorakeetError as error:
-            channel.send(str(error))
-            sys.exit(1)
-        with contextlib.closing(engine):
+        with contextlib.closing(_start(channel, check, build)) as engine:
             channel.send(engine.info)
+            # Otherwise each full collection walks all of torch, in the middle of some step.
+            gc.freeze()
             _step_forever(engine, channel)
     except _FrontEndGoneError:
         pass
@@ -124,11 +135,9 @@ def run(import_engine: Callable[[], Callable[[EngineConfig], Steppable]]) -> Non
         sys.exit(1)
 
 
-def _import_engine() -> Callable[[EngineConfig], Steppable]:
+if __name__ == "__main__":
+    from lorakeet.engine.budget import plan
     from lorakeet.engine.engine import Engine
 
-    return Engine
-
-
-if __name__ == "__main__":
-    run(_import_engine)
+    logs.adopt("transformers")
+    run(plan, Engine)

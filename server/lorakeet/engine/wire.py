@@ -1,7 +1,7 @@
 """What crosses the socket between the front end and the engine's process.
 
-A frame is a length and a msgpack value. The first one is an `EngineConfig` one way, and a `Greeting` the
-other. Every later one is a list of commands, or of events.
+A frame is a length and a msgpack value. Until the engine runs, they are a `Start` one way and its
+`Greeting` the other. Every later one is a list of commands, or of events.
 """
 
 import struct
@@ -9,10 +9,16 @@ from collections.abc import Iterator
 
 import msgspec
 
-from lorakeet.engine.config import EngineInfo
+from lorakeet.engine.config import EngineConfig, EngineInfo
 
-Greeting = EngineInfo | str
-"""The engine is ready, or this is why it could not start."""
+
+class Start(msgspec.Struct):
+    config: EngineConfig
+    dry_run: bool = False
+
+
+Greeting = EngineInfo | str | None
+"""The engine is ready; or this is why it cannot start; or a dry run has found nothing against it."""
 
 HEARTBEAT_SECONDS = 0.5
 """The step loop sends a frame this often, empty if need be, so that silence means it is stuck."""

@@ -1,0 +1,61 @@
+"""Callers that leave, or do not read."""
+
+import json
+import socket
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.api.script import ENDLESS
+from tests.support.server import wait_until
+
+
+def post_and_read_nothing(server, body):
+    url, data = urlsplit(server.url), json.dumps(body).encode()
+    caller = socket.socket()
+    caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    caller.connect((url.hostname, url.port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(data)}\r\n"
+    caller.sendall(f"{head}Content-Type: application/json\r\n\r\n".encode() + data)
+    return caller
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_caller_who_leaves_frees_the_engine(server, stream):
+    wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+    cancelled = server.metric("lorakeet_requests_total", result="cancelled")
+    with post_and_read_nothing(server, ENDLESS | {"stream": stream, "n": 3}):
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 3)
+    wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+    assert server.metric("vllm:kv_cache_usage_perc") == 0
+    assert server.metric("lorakeet_requests_total", result="cancelled") == cancelled + 1
+
+
+def test_a_stop_string_frees_the_engine(server):
+    before = server.metric("lorakeet_step_seconds_count")
+    assert server.http.post("/v1/completions", json=ENDLESS | {"stop": "a"}).is_success
+    wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+    assert server.metric("lorakeet_step_seconds_count") - before < ENDLESS["max_tokens"]
+
+
+def test_a_caller_who_does_not_read_holds_nothing_and_loses_nothing(server):
+    """The answer is some 15 MB, far more than the sockets' buffers take."""
+    options = {"n": 32, "max_tokens": 600, "logprobs": 20, "stream_options": {"include_usage": True}}
+    wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+    before = server.metric("lorakeet_generation_tokens_total")
+    with post_and_read_nothing(server, ENDLESS | options) as caller:
+        wait_until(lambda: server.metric("lorakeet_generation_tokens_total") == before + 32 * 600)
+        wait_until(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
+        assert server.http.post("/v1/completions", json={"prompt": "Hi"}).is_success
+        caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        lines = caller.makefile("rb").read().splitlines()
+    *chunks, _ = (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
+    assert sum(len(chunk["choices"][0]["logprobs"]["tokens"]) for chunk in chunks) == 32 * 600
+
+
+def test_a_caller_who_leaves_halfway_through_its_body_is_no_error(server):
+    url = urlsplit(server.url)
+    with socket.create_connection((url.hostname, url.port)) as caller:
+        caller.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
+    assert server.http.get("/health").is_success
+    assert "Traceback" not in server.log

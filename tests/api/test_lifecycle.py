@@ -1,0 +1,197 @@
+"""Servers that are guarded, overloaded, stuck, stopped and killed."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+from pathlib import Path
+
+import httpx
+import pytest
+
+from lorakeet.common.catalog import Catalog
+from tests.api.script import ENDLESS, events, user
+from tests.support.server import Server, wait_until
+
+SHORT = {"prompt": "Hi", "max_tokens": 2}
+
+
+def engine_of(server):
+    pid = server.process.pid
+    (child,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return int(child)
+
+
+def is_gone(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory, model):
+    folder = tmp_path_factory.mktemp("guarded")
+    (folder / "keys" / "..data").mkdir(parents=True)
+    (folder / "keys" / "team").write_text("\ufefffrom-file\r\n")
+    (folder / "keys" / "empty").write_text("\n")
+    (folder / "template").write_text("{{ messages[0].content }}!")
+    flags = [
+        *("--api-key", "first", "second", "--api-keys-dir", folder / "keys", "--catalog", folder / "catalog"),
+        *("--max-num-seqs=2", "--max-queued=1", "--engine-timeout=3", "--drain-seconds=0.5"),
+        *("--chat-template", folder / "template"),
+    ]
+    with Server(model, *flags, folder=folder, env={"LORAKEET_LOG_FORMAT": "json"}, api_key="first") as server:
+        server.folder = folder
+        assert [server.http.get(path).status_code for path in ("/health", "/ready")] == [200, 503]
+        (folder / "catalog").write_bytes(Catalog(number=1).encode())
+        wait_until(lambda: server.http.get("/ready").is_success)
+        yield server
+
+        # Whatever is in flight when the time to drain is up ends with an error, not in silence.
+        with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
+            server.process.terminate()
+            assert "error" in list(events(response))[-1]
+        assert server.process.wait(60) == 0
+
+
+def test_the_log_starts_with_the_back_end_memory_and_threads(server):
+    start = server.log.partition("Serving")[0]
+    for words in (
+        "device: cpu",
+        "Back end: ",
+        "Memory: ",
+        "threads per rank: 1",
+        "--max-loras is not needed",
+    ):
+        assert words in start
+
+
+def test_every_line_of_a_json_log_is_json(guarded):
+    lines = [json.loads(line) for line in guarded.log.splitlines()]
+    assert all(line.keys() >= {"time", "level", "logger", "message"} for line in lines)
+    assert any("Back end" in line["message"] for line in lines)
+
+
+def test_every_route_for_callers_needs_a_key_and_probes_do_not(guarded):
+    def status(method, path):
+        return httpx.request(method, guarded.url + path, content="{", trust_env=False).status_code
+
+    paths = guarded.http.get("/openapi.json").json()["paths"]
+    statuses = {path: status(method, path) for path, methods in paths.items() for method in methods}
+    assert {path for path, code in statuses.items() if code != 401} == {"/health", "/ready", "/metrics"}
+    assert len(statuses) > 8
+
+
+def test_keys_come_from_flags_and_from_a_folder_that_may_change(guarded):
+    def accepted(authorization):
+        return guarded.http.get("/v1/models", headers={"Authorization": authorization}).is_success
+
+    assert all(map(accepted, ["Bearer first", "bearer second", "Bearer from-file"]))
+    assert not any(map(accepted, ["Bearer", "Bearer firs", "first", "Basic first", "Bearer é".encode()]))
+    (guarded.folder / "keys" / "team").write_text("rotated")
+    wait_until(lambda: accepted("Bearer rotated"))
+    assert not accepted("Bearer from-file")
+
+
+def test_loading_and_admin_routes_are_off_unless_asked_for(guarded, adapters):
+    body = {"lora_name": "a", "lora_path": str(adapters["small"])}
+    response = guarded.http.post("/v1/load_lora_adapter", json=body)
+    assert (response.status_code, "--allow-runtime-adapters" in response.text) == (404, True)
+    assert guarded.http.post("/admin/profile").status_code == 404
+
+
+def test_a_chat_template_can_be_given(guarded):
+    assert guarded.http.post("/tokenize", json={"messages": user("ab")}).json()["count"] == 3
+
+
+def test_a_full_queue_is_a_429_until_there_is_room(guarded):
+    with guarded.http.stream("POST", "/v1/completions", json=ENDLESS | {"n": 3}):
+        refused = guarded.http.post("/v1/completions", json=SHORT)
+    assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+    wait_until(lambda: guarded.http.post("/v1/completions", json=SHORT | {"n": 3}).is_success)
+    assert guarded.http.post("/v1/completions", json=SHORT | {"n": 4}).status_code == 400
+
+
+def test_a_stuck_engine_fails_health_until_it_moves(guarded):
+    with frozen(engine_of(guarded)):
+        wait_until(lambda: guarded.http.get("/health").status_code == 503)
+        assert guarded.http.get("/ready").status_code == 503
+        assert "stuck" in guarded.http.post("/v1/completions", json=SHORT).text
+    wait_until(lambda: guarded.http.get("/health").is_success)
+
+
+@pytest.fixture(scope="module")
+def doomed(tmp_path_factory, model):
+    """Started together, since each takes seconds and serves one test."""
+    servers = [Server(model, folder=tmp_path_factory.mktemp("doomed")) for _ in range(3)]
+    yield list(servers)
+    for server in servers:
+        server.stop()
+
+
+def test_sigterm_lets_streams_end_and_turns_new_requests_away(doomed):
+    server = doomed.pop().wait()
+    engine = engine_of(server)
+    with (
+        server.http.stream("POST", "/v1/completions", json=ENDLESS),
+        server.http.stream("POST", "/v1/completions", json=ENDLESS | {"max_tokens": 200}) as response,
+    ):
+        server.process.terminate()
+        wait_until(lambda: server.http.get("/ready").status_code == 503)
+        assert server.http.post("/v1/completions", json=SHORT).status_code == 503
+        assert server.http.get("/health").is_success
+        assert list(events(response))[-1]["choices"][0]["finish_reason"] == "length"
+    assert server.process.wait(60) == 0
+    assert is_gone(engine)
+
+
+def test_when_the_engine_dies_requests_get_an_error_and_the_server_exits(doomed):
+    server = doomed.pop().wait()
+    with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
+        os.kill(engine_of(server), signal.SIGKILL)
+        assert list(events(response))[-1]["error"]["type"] == "server_error"
+    assert server.process.wait(60) == 1
+    assert "the engine has stopped" in server.log.splitlines()[-1]
+
+
+def test_when_the_front_end_dies_the_engine_ends(doomed):
+    server = doomed.pop().wait()
+    engine = engine_of(server)
+    server.process.kill()
+    wait_until(lambda: is_gone(engine))
+
+
+def last_words(model, *flags, folder):
+    server = Server(model, *flags, folder=folder)
+    try:
+        assert server.process.wait(300) == 1
+    finally:
+        server.stop()
+    assert "Traceback" not in server.log
+    return server.log.splitlines()[-1]
+
+
+def test_a_model_that_the_engine_refuses_ends_with_the_reason(model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "bert"}))
+    assert "bert" in last_words(folder, folder=tmp_path)
+
+
+def test_what_is_wrong_with_the_command_line_ends_it_with_the_reason(model, tmp_path):
+    assert "absent" in last_words(tmp_path / "absent", folder=tmp_path)
+    assert "--chat-template" in last_words(model, "--chat-template", tmp_path / "absent", folder=tmp_path)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "in use" in last_words(model, "--port", taken.getsockname()[1], folder=tmp_path)
