@@ -21,6 +21,8 @@ class AdapterStore:
         self._layout, self._dtype, self._pool = layout, dtype, pool
         memory = mmap.mmap(-1, host_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._host = torch.frombuffer(memory, dtype=torch.uint8)
+        self._measured: dict[str, Packing] = {}
+        """The last one, which is usually the next to be packed."""
         self._packer = ThreadPoolExecutor(1, "pack")
         self._uploader = ThreadPoolExecutor(1, "upload")
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
@@ -42,18 +44,15 @@ class AdapterStore:
         """Checks all but the values. Gives the largest rank, and the packed size in units."""
 
         def run() -> tuple[int, int]:
-            adapter = read_adapter(Path(folder), self._layout)
-            return adapter.rank, Packing(adapter, self._layout, self._dtype).units
+            packing = self._packing(folder)
+            self._measured = {folder: packing}
+            return packing.rank, packing.units
 
         return self._packer.submit(run)
 
     def pack(self, folder: str, extents: list[Extent]) -> Future[None]:
-        def put(start: int, data: Tensor) -> None:
-            for offset, room in self._stretches(extents, start * UNIT, len(data)):
-                room.copy_(data[offset : offset + len(room)])
-
         return self._packer.submit(
-            lambda: Packing(read_adapter(Path(folder), self._layout), self._layout, self._dtype).write(put)
+            lambda: (self._measured.pop(folder, None) or self._packing(folder)).write(self._rooms(extents))
         )
 
     def upload(self, extents: list[Extent], target: Extent) -> Future[None]:
@@ -62,8 +61,9 @@ class AdapterStore:
         room = self._pool[target.start * UNIT : target.end * UNIT]
 
         def copy() -> None:
-            for offset, data in self._stretches(extents, 0, len(room)):
-                room[offset : offset + len(data)].copy_(data, non_blocking=True)
+            sources = self._rooms(extents)
+            for to, source in zip(room.split([len(source) for source in sources]), sources, strict=True):
+                to.copy_(source, non_blocking=True)
 
         def copy_on_stream() -> None:
             assert self._stream and earlier
@@ -87,12 +87,8 @@ class AdapterStore:
         if self._stream and not self.pinned.exception():
             torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr())
 
-    def _stretches(self, extents: list[Extent], start: int, size: int) -> list[tuple[int, Tensor]]:
-        """The host memory that holds `size` bytes of an adapter from `start`, with each stretch's offset."""
-        stretches, position = [], -start
-        for extent in extents:
-            memory = self._host[extent.start * UNIT : extent.end * UNIT]
-            if len(stretch := memory[max(-position, 0) : max(size - position, 0)]):
-                stretches.append((max(position, 0), stretch))
-            position += len(memory)
-        return stretches
+    def _packing(self, folder: str) -> Packing:
+        return Packing(read_adapter(Path(folder), self._layout), self._layout, self._dtype)
+
+    def _rooms(self, extents: list[Extent]) -> list[Tensor]:
+        return [self._host[extent.start * UNIT : extent.end * UNIT] for extent in extents]

@@ -20,10 +20,11 @@ from lorakeet.kernels import packed
 from lorakeet.kernels.backend import Linear
 from lorakeet.kernels.batch import Batch, Ints, spread, starts
 from lorakeet.kernels.triton.card import Card
-from lorakeet.kernels.triton.chain import admit_next, await_inputs
+from lorakeet.kernels.triton.chain import admit_next, await_inputs, prefetch
 
 RANKS = tl.constexpr(16)
 MAX_SPLITS = tl.constexpr(8)
+DEEP = tl.constexpr(64)
 GRAIN = tl.constexpr(packed.GRAIN)
 UNIT = tl.constexpr(packed.UNIT)
 FIELDS = tl.constexpr(len(packed.ENTRY.names or ()))
@@ -99,6 +100,7 @@ def shrink_item(
     inputs: tl.tensor,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """One job, for one module, over one split of the inputs."""
     first_row, count, adapter, first_rank = read_task(jobs + item // (splits * modules) * 4)
@@ -110,7 +112,7 @@ def shrink_item(
         xs = x + (first_row + row).to(tl.int64) * inputs + depth[None, :]
         matrix = a + (first_rank + ranks) * inputs + depth[:, None]
         total = tl.zeros((ROWS, RANKS), tl.float32)
-        for block in range(tl.cdiv(tl.minimum(span, inputs - begin), DEPTH)):
+        for block in tl.range(tl.cdiv(tl.minimum(span, inputs - begin), DEPTH), num_stages=STAGES):
             start = begin + block * DEPTH
             left = tl.load(xs + start, (row < count) & (depth[None, :] < inputs - start), other=0.0)
             present = (first_rank + ranks < rank) & (depth[:, None] < inputs - start)
@@ -120,13 +122,72 @@ def shrink_item(
 
 
 @triton.jit
-def count_blocks(widths: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(widths[0], COLUMNS) + tl.cdiv(widths[1], COLUMNS) + tl.cdiv(widths[2], COLUMNS)
+def divide_outputs(
+    tiles: tl.tensor, programs: tl.tensor, widths: tl.tuple, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """The outputs that one item of expand takes, so that each program gets about one; and a tile's items."""
+    share = tl.cdiv(widths[0] + widths[1] + widths[2], tl.maximum(programs // tiles, 1))
+    span = tl.cdiv(share, COLUMNS) * COLUMNS
+    return span, tl.cdiv(widths[0], span) + tl.cdiv(widths[1], span) + tl.cdiv(widths[2], span)
+
+
+@triton.jit
+def locate_outputs(item: tl.tensor, span: tl.tensor, widths: tl.tuple) -> tl.tuple:
+    """Of one of a tile's items: its module, that module's first column and width, and its own first output."""
+    second = tl.cdiv(widths[0], span)
+    third = second + tl.cdiv(widths[1], span)
+    which = (item >= second).to(tl.int32) + (item >= third).to(tl.int32)
+    origin = (which > 0).to(tl.int32) * widths[0] + (which > 1).to(tl.int32) * widths[1]
+    width = tl.where(which == 0, widths[0], tl.where(which == 1, widths[1], widths[2]))
+    return which, origin, width, (item - tl.where(which == 0, 0, tl.where(which == 1, second, third))) * span
+
+
+@triton.jit
+def expand_ranks(
+    place: tl.tuple,
+    b: tl.tensor,
+    strides: tl.tuple,
+    first_rank: tl.tensor,
+    ranks: tl.tensor,
+    adding: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+    MAY_ADD: tl.constexpr,
+) -> None:
+    """Up to DEPTH ranks of one item. `b` points at the first, and `strides` are by output and by rank."""
+    out, row_stride, count, begin, end, low, job_stride, splits, scale = place
+    row, depth = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
+    rank = first_rank + depth[None, :]
+    shrunk = low + rank // RANKS * job_stride + row * RANKS + rank % RANKS
+    present = (row < count) & (depth[None, :] < ranks)
+    left = tl.load(shrunk, present, other=0.0, cache_modifier=".cg")
+    # Unrolled, the loads wait together; but larger tiles have no registers for that.
+    if ROWS * DEPTH > RANKS * RANKS:
+        for split in range(1, splits):
+            left += tl.load(shrunk + split * ROWS * RANKS, present, other=0.0, cache_modifier=".cg")
+    else:
+        for split in tl.static_range(1, MAX_SPLITS):
+            left += tl.load(
+                shrunk + split * ROWS * RANKS, present & (split < splits), other=0.0, cache_modifier=".cg"
+            )
+    left = left.to(b.dtype.element_ty)
+    for block in tl.range(tl.cdiv(end - begin, COLUMNS), num_stages=STAGES):
+        column = begin + block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        offsets = column * strides[0] + depth[:, None] * strides[1]
+        right = tl.load(b + offsets, (depth[:, None] < ranks) & (column < end), other=0.0)
+        total = tl.dot(left, right, input_precision="ieee") * scale
+        targets, inside = out + (row * row_stride + column), (row < count) & (column < end)
+        if MAY_ADD:
+            total += tl.load(targets, inside & adding, other=0.0)
+        tl.store(targets, total, inside)
 
 
 @triton.jit
 def expand_item(
     item: tl.tensor,
+    division: tl.tuple,
     splits: tl.tensor,
     out: tl.tensor,
     tiles: tl.tensor,
@@ -137,52 +198,73 @@ def expand_item(
     widths: tl.tuple,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
-    """One tile, for one block of one module's outputs. Without ADD, rows with nothing to add get zeros."""
-    blocks = count_blocks(widths, COLUMNS)
-    first_row, count, adapter, first_job = read_task(tiles + item // blocks * 4)
-    block = item % blocks
-    second = tl.cdiv(widths[0], COLUMNS)
-    third = second + tl.cdiv(widths[1], COLUMNS)
-    which = (block >= second).to(tl.int32) + (block >= third).to(tl.int32)
-    block -= tl.where(which == 0, 0, tl.where(which == 1, second, third))
-    width = tl.where(which == 0, widths[0], tl.where(which == 1, widths[1], widths[2]))
-    origin = (which > 0).to(tl.int32) * widths[0] + (which > 1).to(tl.int32) * widths[1]
+    """One tile, for a stretch of one module's outputs. Without ADD, rows with nothing to add get zeros."""
+    span, items = division
+    first_row, count, adapter, first_job = read_task(tiles + item // items * 4)
+    which, origin, width, begin = locate_outputs(item % items, span, widths)
     b, rank, scale = read_module(pool, adapter, module + which, 1)
-
-    row, ranks = tl.arange(0, ROWS)[:, None], tl.arange(0, RANKS)
-    column = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    targets = out + (first_row + row).to(tl.int64) * (widths[0] + widths[1] + widths[2]) + origin + column
-    inside = (row < count) & (column < width)
-    if ADD:
-        inside &= rank > 0
-        before = tl.load(targets, inside)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    stride = widths[0] + widths[1] + widths[2]
+    out += first_row.to(tl.int64) * stride + origin
+    low += (first_job * modules + which) * splits * ROWS * RANKS
+    end = tl.minimum(begin + span, width)
+    place = (out, stride, count, begin, end, low, modules * splits * ROWS * RANKS, splits, scale)
     bulk = rank // GRAIN * GRAIN
-    for piece in tl.range(tl.cdiv(rank, RANKS), num_stages=1):
-        index = piece * RANKS + ranks[:, None]
-        right = tl.load(b + column * bulk + index, (index < bulk) & (column < width), other=0.0)
-        if (bulk < rank) & (piece == bulk // RANKS):
-            rest = b + tl.cdiv(width * bulk, unit(pool)) * unit(pool) + (index - bulk) * width + column
-            right += tl.load(rest, (index >= bulk) & (index < rank) & (column < width), other=0.0)
-        shrunk = (
-            low + (((first_job + piece) * modules + which) * splits * ROWS + row) * RANKS + ranks[None, :]
+    if (rank == bulk) & (rank <= RANKS):
+        if (rank > 0) | (not ADD):
+            expand_ranks(place, b, (bulk, 1), 0, bulk, ADD, ROWS, RANKS, COLUMNS, STAGES, ADD)
+    else:
+        for first in range(0, bulk, DEEP):
+            adding = (first > 0) | ADD
+            expand_ranks(
+                place, b + first, (bulk, 1), first, bulk - first, adding, ROWS, DEEP, 64, STAGES, True
+            )
+            tl.debug_barrier()
+        if bulk < rank:
+            b += tl.cdiv(width * bulk, unit(pool)) * unit(pool)
+            expand_ranks(
+                place, b, (1, width), bulk, rank - bulk, (bulk > 0) | ADD, ROWS, RANKS, 64, STAGES, True
+            )
+
+
+@triton.jit
+def prefetch_items(
+    item: tl.tensor,
+    shrinks: tl.tensor,
+    expands: tl.tensor,
+    division: tl.tuple,
+    splits: tl.tensor,
+    tiles: tl.tensor,
+    jobs: tl.tensor,
+    pool: tl.tensor,
+    module: tl.tensor,
+    modules: tl.tensor,
+    inputs: tl.tensor,
+    widths: tl.tuple,
+    most: tl.tensor,
+    DEPTH: tl.constexpr,
+) -> None:
+    size: tl.constexpr = pool.dtype.element_ty.primitive_bitwidth // 8
+    lane = tl.arange(0, 128)
+    if item < shrinks:
+        _, _, adapter, first_rank = read_task(jobs + item // (splits * modules) * 4)
+        a, rank, _scale = read_module(pool, adapter, module + item // splits % modules, 0)
+        span = tl.cdiv(inputs, splits * DEPTH) * DEPTH
+        begin = item % splits * span
+        length = tl.minimum(tl.minimum(span, inputs - begin) * size, most // RANKS)
+        prefetch(
+            a + (first_rank + lane) * inputs + begin,
+            tl.where((lane < RANKS) & (first_rank + lane < rank), length, 0),
         )
-        left = tl.load(shrunk, row < count, other=0.0, cache_modifier=".cg")
-        # Unrolled, the loads wait together; but tall tiles have no registers for that, and few splits.
-        if ROWS > RANKS:
-            for split in range(1, splits):
-                left += tl.load(shrunk + split * ROWS * RANKS, row < count, other=0.0, cache_modifier=".cg")
-        else:
-            for split in tl.static_range(1, MAX_SPLITS):
-                present = (row < count) & (split < splits)
-                left += tl.load(shrunk + split * ROWS * RANKS, present, other=0.0, cache_modifier=".cg")
-        total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
-    total *= scale
-    if ADD:
-        total += before
-    tl.store(targets, total, inside)
+    if item < expands:
+        _, _, adapter, _j = read_task(tiles + item // division[1] * 4)
+        which, _o, width, begin = locate_outputs(item % division[1], division[0], widths)
+        b, rank, _scale = read_module(pool, adapter, module + which, 1)
+        bulk = rank // GRAIN * GRAIN
+        length = tl.minimum(tl.minimum(division[0], width - begin) * bulk * size, most)
+        prefetch(b + begin * bulk + lane * (8192 // size), tl.minimum(length - lane * 8192, 8192))
 
 
 @triton.jit(do_not_specialize=["module", "modules", "programs"])
@@ -198,6 +280,7 @@ def lora_shrink(
     programs: tl.tensor,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     shrinks = tl.load(work + 1) * modules
@@ -205,7 +288,7 @@ def lora_shrink(
     await_inputs(CHAINED)
     admit_next(CHAINED)
     for item in range(tl.program_id(0), shrinks * splits, tl.num_programs(0)):
-        shrink_item(item, splits, x, jobs, low, pool, module, modules, inputs, ROWS, DEPTH)
+        shrink_item(item, splits, x, jobs, low, pool, module, modules, inputs, ROWS, DEPTH, STAGES)
 
 
 @triton.jit(do_not_specialize=["module", "modules", "programs"])
@@ -223,16 +306,20 @@ def lora_expand(
     programs: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
     ADD: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     widths = (first_width, second_width, third_width)
     splits = count_splits(tl.load(work + 1) * modules, programs)
-    items = tl.load(work) * count_blocks(widths, COLUMNS)
+    division = divide_outputs(tl.load(work), tl.num_programs(0), widths, COLUMNS)
+    items = tl.load(work) * division[1]
     await_inputs(CHAINED)
     admit_next(CHAINED)
     for item in range(tl.program_id(0), items, tl.num_programs(0)):
-        expand_item(item, splits, out, tiles, low, pool, module, modules, widths, ROWS, COLUMNS, ADD)
+        expand_item(
+            item, division, splits, out, tiles, low, pool, module, modules, widths, ROWS, COLUMNS, STAGES, ADD
+        )
 
 
 def shrink_programs(card: Card, rows: int) -> int:
@@ -244,7 +331,7 @@ def shrink(card: Card, lora: LoraWork, x: Tensor, linear: Linear) -> None:
     programs = shrink_programs(card, lora.rows)
     lora_shrink[(programs,)](
         *(x, lora.work, lora.jobs, lora.low, lora.pool, linear.module, len(linear.widths), x.shape[1]),
-        *(programs, lora.rows, shape.depth),
+        *(programs, lora.rows, shape.depth, shape.stages),
         **shape.options,
         **card.chaining,
     )
@@ -254,7 +341,14 @@ def expand(card: Card, lora: LoraWork, out: Tensor, linear: Linear, add: bool = 
     shape = card.shape(f"expand/{lora.rows}")
     lora_expand[(card.multiprocessors * shape.programs,)](
         *(out, lora.work, lora.tiles, lora.low, lora.pool, linear.module, len(linear.widths)),
-        *(*(*linear.widths, 0, 0)[:3], shrink_programs(card, lora.rows), lora.rows, shape.columns, add),
+        *(
+            *(*linear.widths, 0, 0)[:3],
+            shrink_programs(card, lora.rows),
+            lora.rows,
+            shape.columns,
+            shape.stages,
+            add,
+        ),
         **shape.options,
         **card.chaining,
     )

@@ -12,7 +12,14 @@ from torch import Tensor
 from lorakeet.kernels.backend import Addends, Linear
 from lorakeet.kernels.triton.card import Card
 from lorakeet.kernels.triton.chain import admit_next, await_inputs, prefetch
-from lorakeet.kernels.triton.lora import LoraWork, count_blocks, count_splits, expand_item, shrink_item
+from lorakeet.kernels.triton.lora import (
+    LoraWork,
+    count_splits,
+    divide_outputs,
+    expand_item,
+    prefetch_items,
+    shrink_item,
+)
 from lorakeet.kernels.triton.shapes import Shape
 
 
@@ -90,7 +97,18 @@ def base_product(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["rows", "splits", "ahead", "module", "modules", "workers"])
+@triton.jit(
+    do_not_specialize=[
+        "rows",
+        "splits",
+        "ahead",
+        "module",
+        "modules",
+        "workers",
+        "crew_per_job",
+        "lora_ahead",
+    ]
+)
 def base_product_with_lora(
     x: tl.tensor,
     weight: tl.tensor,
@@ -113,6 +131,8 @@ def base_product_with_lora(
     modules: tl.tensor,
     arrivals: tl.tensor,
     workers: tl.tensor,
+    crew_per_job: tl.tensor,
+    lora_ahead: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -120,6 +140,7 @@ def base_product_with_lora(
     TILE: tl.constexpr,
     SHRINK_DEPTH: tl.constexpr,
     EXPAND_COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """The first `workers` programs shrink, wait for one another, and expand into one more term of `out`.
@@ -135,24 +156,48 @@ def base_product_with_lora(
         )  # fmt: skip
     else:
         widths = (first_width, second_width, third_width)
-        shrinks = tl.load(work + 1) * modules
-        expands = tl.load(work) * count_blocks(widths, EXPAND_COLUMNS)
-        pieces = count_splits(shrinks, workers)
-        await_inputs(CHAINED)
-        admit_next(CHAINED)
-        if program < shrinks * pieces:
-            for item in range(program, shrinks * pieces, workers):
-                shrink_item(item, pieces, x, jobs, low, pool, module, modules, inputs, TILE, SHRINK_DEPTH)
-            tl.debug_barrier()
-            tl.atomic_add(arrivals + module, 1, sem="release")
-        if program < expands:
-            while tl.atomic_add(arrivals + module, 0, sem="acquire") < tl.minimum(shrinks * pieces, workers):
-                pass
-            term = out + splits * rows * outputs
-            for item in range(program, expands, workers):
-                expand_item(
-                    item, pieces, term, tiles, low, pool, module, modules, widths, TILE, EXPAND_COLUMNS, False
+        tile_count, job_count = tl.load(work), tl.load(work + 1)
+        # A few adapters need few workers, and the others' places are better left to the base product.
+        crew = tl.minimum(workers, job_count * crew_per_job)
+        if program < crew:
+            pieces = count_splits(job_count * modules, crew)
+            division = divide_outputs(tile_count, crew, widths, EXPAND_COLUMNS)
+            shrinks, expands = job_count * modules * pieces, tile_count * division[1]
+            if CHAINED and EVEN:
+                prefetch_items(
+                    program,
+                    shrinks,
+                    expands,
+                    division,
+                    pieces,
+                    tiles,
+                    jobs,
+                    pool,
+                    module,
+                    modules,
+                    inputs,
+                    widths,
+                    lora_ahead,
+                    SHRINK_DEPTH,
                 )
+            await_inputs(CHAINED)
+            admit_next(CHAINED)
+            if program < shrinks:
+                for item in range(program, shrinks, crew):
+                    shrink_item(
+                        item, pieces, x, jobs, low, pool, module, modules, inputs, TILE, SHRINK_DEPTH, STAGES
+                    )
+                tl.debug_barrier()
+                tl.atomic_add(arrivals + module, 1, sem="release")
+            if program < expands:
+                while tl.atomic_add(arrivals + module, 0, sem="acquire") < tl.minimum(shrinks, crew):
+                    pass
+                term = out + splits * rows * outputs
+                for item in range(program, expands, crew):
+                    expand_item(
+                        item, division, pieces, term, tiles, low, pool, module, modules, widths,
+                        TILE, EXPAND_COLUMNS, STAGES, False,
+                    )  # fmt: skip
 
 
 def multiply(
@@ -171,8 +216,16 @@ def multiply(
         rider = card.shape("rider")
         workers = card.multiprocessors * rider.programs
         base_product_with_lora[(workers + blocks * splits,)](
-            *(*base, *lora.arguments(linear), len(linear.widths), arrivals, workers),
-            *(*sizes, lora.rows, rider.depth, rider.columns),
+            *(
+                *base,
+                *lora.arguments(linear),
+                len(linear.widths),
+                arrivals,
+                workers,
+                rider.splits,
+                rider.ahead,
+            ),
+            *(*sizes, lora.rows, rider.depth, rider.columns, rider.stages),
             **shape.options,
             **card.chaining,
         )

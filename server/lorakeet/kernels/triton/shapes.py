@@ -28,10 +28,10 @@ class Shape(Struct, frozen=True, omit_defaults=True):
 
 DEFAULTS = {
     "extend": Shape(rows=64, columns=64, stages=2),
-    "decode": Shape(columns=64, stages=3, programs=4),
-    "shrink/16": Shape(depth=256, stages=4, programs=2),
-    "shrink/64": Shape(depth=128, stages=4, programs=4),
-    "expand/16": Shape(columns=128, programs=8),
-    "expand/64": Shape(columns=64, programs=16),
-    "rider": Shape(depth=256, columns=256, programs=1),
+    "decode": Shape(columns=32, warps=2, stages=5, programs=2),
+    "shrink/16": Shape(depth=512, stages=3),
+    "shrink/64": Shape(depth=64, stages=4, programs=2),
+    "expand/16": Shape(columns=128, stages=4, programs=3),
+    "expand/64": Shape(columns=64, stages=3, programs=8),
+    "rider": Shape(depth=256, columns=256, stages=4, splits=32, ahead=65536),
 }
