@@ -38,7 +38,7 @@ def deploy(cluster: Cluster) -> None:
     step("kubectl apply -f examples/")
     print(cluster.kubectl("apply", "--filename", EXAMPLES), flush=True)
     try:
-        cluster.kubectl("wait", KINDS, "--all", "--for=condition=Ready", "--timeout=5m")
+        cluster.kubectl("wait", KINDS, "--all", "--for=condition=Ready", "--timeout=10m")
     except ToolError as error:
         raise ToolError(f"{error}\n{cluster.kubectl('describe', KINDS)}") from None
     print(cluster.kubectl("get", KINDS), end="")
