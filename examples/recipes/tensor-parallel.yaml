@@ -1,7 +1,6 @@
 # A gated 70B model over four 80 GB GPUs. The CPU limit and thread counts follow from `gpus`.
 #
 #   kubectl create secret generic hub-token --from-literal=HF_TOKEN=...
-#   kubectl label secret hub-token lorakeet.dev/secret=credentials
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

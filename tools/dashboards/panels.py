@@ -158,7 +158,7 @@ ADAPTER_PANELS = [
     Panel(
         "Loads",
         "ops",
-        "Refused: the adapter or its source is at fault. Error: the pod is.",
+        "Refused: the adapter does not fit the base. Error: its source or the pod failed.",
         {"{{result}}": rate("lorakeet_adapter_loads_total", by="result")},
     ),
     Panel(
