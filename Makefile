@@ -16,8 +16,8 @@ help: ## List these targets
 install: $(VENV) ## Make the Python environment, .venv/
 
 $(VENV): pyproject.toml constraints.txt
-	test -d .venv || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: $(VENV) ## Serve a model and two adapters on a local cluster, then clean up
