@@ -1,12 +1,11 @@
 import json
-import math
 import random
 
 import pytest
 
 from lorakeet.common.routing import Occupancy
 from lorakeet_operator.gateway.affinity import Affinity, affinity
-from lorakeet_operator.gateway.choice import LIGHT_LOAD, LOAD_BOUND, PREFIXES_PER_POD, Pod, choose
+from lorakeet_operator.gateway.choice import LIGHT_LOAD, PREFIXES_PER_POD, Pod, choose
 
 
 def pods_of(*holdings):
@@ -42,7 +41,7 @@ def test_no_choice_takes_a_pod_past_the_bound():
         pod, _ = choose(pods, wanted)
         pod.remember(wanted)
         pod.in_flight += 1
-        assert pod.load <= max(LIGHT_LOAD, math.ceil(LOAD_BOUND * total / 4))
+        assert pod.load <= max(LIGHT_LOAD, 1.5 * total / 4)
     assert all(pod.holds("hot") for pod in pods)
 
 

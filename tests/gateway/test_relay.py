@@ -1,5 +1,7 @@
 import asyncio
 import io
+import json
+import tracemalloc
 
 import aiohttp
 import openai
@@ -7,7 +9,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from lorakeet_operator.gateway import relay
+from lorakeet_operator.gateway import bodies, relay
 from tests.support.eventually import eventually
 
 pytestmark = pytest.mark.anyio
@@ -149,7 +151,8 @@ async def test_a_request_that_breaks_every_pod_is_given_up(deployment):
         pod.answer = drop_at_once
     async with deployment.post() as answer:
         assert (answer.status, (await answer.json())["error"]["code"]) == (502, "no_answer")
-    assert sum(pod.requests for pod in pods) == relay.MAX_ATTEMPTS
+    assert sorted(pod.requests for pod in pods) == [0, 0] + [1] * relay.MAX_ATTEMPTS
+    assert len(deployment.fleet.usable()) == 6
 
 
 async def test_a_stream_cut_in_the_middle_is_an_error_and_is_not_begun_again(deployment):
@@ -191,7 +194,7 @@ async def test_admin_routes_are_never_forwarded(deployment, path):
 
 @pytest.mark.parametrize("declared", [True, False])
 async def test_a_body_past_the_limit_is_refused(deployment, monkeypatch, declared):
-    monkeypatch.setattr(relay, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(bodies, "MAX_BODY_BYTES", 1000)
     (pod,) = await deployment.start(1)
     url = f"{deployment.url}/v1/completions"
     async with deployment.http.post(
@@ -201,10 +204,69 @@ async def test_a_body_past_the_limit_is_refused(deployment, monkeypatch, declare
     assert pod.requests == 0
 
 
-async def test_bodies_together_have_a_limit_and_give_their_room_back(deployment, monkeypatch):
-    monkeypatch.setattr(relay, "MAX_BUFFERED_BYTES", 1500)
-    (pod,) = await deployment.start(1, token_seconds=600)
-    async with deployment.post(stream=True, prompt="x" * 900), deployment.post(prompt="x" * 900) as second:
+@pytest.fixture
+def little_room(monkeypatch):
+    monkeypatch.setattr(bodies, "MAX_KEPT_BYTES", 1000)
+    monkeypatch.setattr(bodies, "SMALL_BYTES", 200)
+
+
+async def test_large_bodies_share_a_limit_and_give_their_room_back(deployment, little_room):
+    (pod,) = await deployment.start(1, load_seconds=600)
+    waiting = asyncio.ensure_future(deployment.post("slow", prompt="x" * 900))
+    await eventually(lambda: pod.running)
+    async with deployment.post(prompt="x" * 900) as second:
         assert (second.status, second.headers["Retry-After"]) == (429, "1")
+    assert await deployment.served_by(prompt="x" * 100) is pod
+    waiting.cancel()
     await eventually(lambda: not pod.running)
     assert await deployment.served_by(prompt="x" * 900) is pod
+
+
+async def test_a_stream_that_has_begun_keeps_no_body(deployment):
+    await deployment.start(1, token_seconds=600)
+    body = json.dumps({"model": "base", "stream": True, "prompt": "x" * (900 << 10)}).encode()
+    url = f"{deployment.url}/v1/completions"
+    deployment.pods[0].answer = discard_and_stream
+    tracemalloc.start()
+    try:
+        streams = [await deployment.http.post(url, data=body) for _ in range(20)]
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert [stream.status for stream in streams] == [200] * 20
+    assert kept < 5 * len(body)
+    for stream in streams:
+        stream.close()
+
+
+async def discard_and_stream(request):
+    await request.release()
+    await (await open_stream(request)).write(b"data: 1\n\n")
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        b"GET /v1/models HTTP/1.1\r\nX-User: caf\xe9",
+        b"GET /v1/models/caf\xe9 HTTP/1.1",
+        b"GET /v1/models?%zz=\xc3\xa9 HTTP/1.1",
+        b"GET /v1/%ff%00 HTTP/1.1",
+        b"GET http://127.0.0.1/v1/models HTTP/1.1",
+        b"GET /v1/models HTTP/1.1\r\nCookie: =;\x7f\r\nAuthorization: ",
+        b"GET /v1/models HTTP/1.0",
+        b"HEAD /v1/models HTTP/1.1",
+        b"OPTIONS * HTTP/1.1",
+        b"POST /v1/completions HTTP/1.1\r\nContent-Encoding: gzip\r\nContent-Length: 0",
+        b"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\nnonsense",
+        b"GET /v1/models HTTP/1.1\r\nConnection: upgrade\r\nUpgrade: h2c",
+    ],
+)
+async def test_an_odd_request_is_no_server_error(deployment, head):
+    (pod,) = await deployment.start(1)
+    pod.answer = answering(200)
+    reader, writer = await asyncio.open_connection("127.0.0.1", URL(deployment.url).port)
+    writer.write(head.replace(b"\r\n", b"\r\nHost: x\r\n", 1) if b"\r\n" in head else head + b"\r\nHost: x")
+    writer.write(b"\r\n\r\n")
+    assert int((await asyncio.wait_for(reader.readline(), 20)).split()[1]) in (200, 400, 404)
+    writer.close()

@@ -1,6 +1,5 @@
 """Which pod gets a request. No I/O and no clock."""
 
-import math
 import random
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -10,10 +9,13 @@ from typing import Literal
 from lorakeet.common.routing import Occupancy
 from lorakeet_operator.gateway.affinity import Affinity
 
-LOAD_BOUND = 1.25
-"""No pod is given a request that takes it above this many times the mean load, rounded up..."""
-LIGHT_LOAD = 3
-"""...unless it has no more than this many then. So few share a batch, and cost less than a cold load."""
+# How far above the mean load a request may take a pod: the more it saves by going there, the further.
+ADAPTER_BOUND = 1.5
+"""To spare it a cold load."""
+PREFERENCE_BOUND = 1.25
+"""To find its prefix, or its adapter on the disk."""
+LIGHT_LOAD = 4
+"""Up to this many requests no bound applies: so few share a batch at almost no cost."""
 PREFIXES_PER_POD = 8192
 
 Match = Literal["prefix", "adapter", "none"]
@@ -63,12 +65,20 @@ class Pod:
 
 
 def choose(pods: Sequence[Pod], wanted: Affinity) -> tuple[Pod, Match]:
-    bound = max(LIGHT_LOAD, math.ceil(LOAD_BOUND * (sum(pod.load for pod in pods) + 1) / len(pods)))
-    open_pods = [pod for pod in pods if pod.load < bound]
+    mean = (sum(pod.load for pod in pods) + 1) / len(pods)
+
+    def within(bound: float, pod: Pod) -> bool:
+        return pod.load + 1 <= max(LIGHT_LOAD, bound * mean)
+
+    def prefixes(pod: Pod) -> int:
+        return pod.shared_prefixes(wanted) if within(PREFERENCE_BOUND, pod) else 0
+
     if not wanted.model:
-        return min(open_pods, key=lambda pod: (pod.load, random.random())), "none"
-    if holders := [pod for pod in open_pods if pod.holds(wanted.model)]:
-        best = min(holders, key=lambda pod: (-pod.shared_prefixes(wanted), pod.load, random.random()))
+        return min(pods, key=lambda pod: (pod.load, random.random())), "none"
+    if holders := [pod for pod in pods if pod.holds(wanted.model) and within(ADAPTER_BOUND, pod)]:
+        best = min(holders, key=lambda pod: (-prefixes(pod), pod.load, random.random()))
         return best, "prefix" if best.shared_prefixes(wanted) else "adapter"
     # Rendezvous hashing: every gateway picks the same pod, which is also the one that has it on its disk.
+    # The least loaded pod is always within the bound.
+    open_pods = [pod for pod in pods if within(PREFERENCE_BOUND, pod)]
     return max(open_pods, key=lambda pod: blake2b(f"{pod.url} {wanted.model}".encode()).digest()), "none"

@@ -2,25 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 import aiohttp
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from lorakeet.common.routing import Demand
 from lorakeet_operator.gateway.affinity import affinity
+from lorakeet_operator.gateway.bodies import Bodies, Body
 from lorakeet_operator.gateway.choice import Pod, choose
 from lorakeet_operator.gateway.fleet import Fleet
 from lorakeet_operator.gateway.messages import RefusedError, end_to_end, is_admin, needs_a_model
 from lorakeet_operator.gateway.metrics import Metrics
 
-MAX_BODY_BYTES = 32 << 20
-MAX_BUFFERED_BYTES = 96 << 20
-"""Of all bodies together. Each is kept until its request ends, in case it must be sent again."""
-BODY_SECONDS = 60.0
 MAX_ATTEMPTS = 4
 """That reached a pod. A request that kills pods must not be shown to them all."""
 
@@ -39,7 +34,8 @@ class Relay:
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         )
         self.draining = False
-        self._held = self._active = self._buffered = 0
+        self._bodies = Bodies()
+        self._held = self._active = 0
         self._active_at = time.monotonic()
 
     def server(self) -> web.Server:
@@ -65,7 +61,7 @@ class Relay:
             try:
                 if is_admin(request.rel_url.raw_path) or not request.path.startswith("/"):
                     raise RefusedError(404, "not_found", "the gateway does not forward this route")
-                async with self._body(request) as body:
+                async with self._bodies.read(request) as body:
                     response = await self._deliver(request, body, arrived)
             except RefusedError as refusal:
                 response = refusal.response()
@@ -79,43 +75,10 @@ class Relay:
                 self._active -= 1
                 self._active_at = time.monotonic()
 
-    @asynccontextmanager
-    async def _body(self, request: web.BaseRequest) -> AsyncIterator[bytes]:
-        too_large = RefusedError(
-            413, "request_too_large", f"the body is larger than {MAX_BODY_BYTES >> 20} MiB"
-        )
-        if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise too_large
-        if request.headers.get("Expect", "").lower() == "100-continue":
-            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            request.writer.output_size = 0
-        chunks, size = [], 0
-        try:
-            try:
-                async with asyncio.timeout(BODY_SECONDS):
-                    while chunk := await request.content.readany():
-                        chunks.append(chunk)
-                        size += len(chunk)
-                        self._buffered += len(chunk)
-                        if size > MAX_BODY_BYTES:
-                            raise too_large
-                        if self._buffered > MAX_BUFFERED_BYTES:
-                            raise RefusedError(
-                                429, "gateway_full", "the gateway holds too many large requests"
-                            )
-            except (TimeoutError, HttpProcessingError, web.RequestPayloadError):
-                raise RefusedError(
-                    400, "incomplete_body", f"the body did not arrive whole within {BODY_SECONDS:g} s"
-                ) from None
-            body = b"".join(chunks)
-            chunks.clear()
-            yield body
-        finally:
-            self._buffered -= size
-
-    async def _deliver(self, request: web.BaseRequest, body: bytes, arrived: float) -> web.StreamResponse:
-        wanted = affinity(body)
+    async def _deliver(self, request: web.BaseRequest, body: Body, arrived: float) -> web.StreamResponse:
+        wanted = affinity(body.data)
         declined: dict[Pod, web.StreamResponse] = {}
+        hung_up: set[Pod] = set()
         attempts, cause = 0, None
         while attempts < MAX_ATTEMPTS:
             if not (declined or self._fleet.usable()):
@@ -125,17 +88,19 @@ class Relay:
                 break
             if cause:
                 self._metrics.retries.labels(cause).inc()
-            pod, match = choose(pods, wanted)
+            pod, match = choose([pod for pod in pods if pod not in hung_up] or pods, wanted)
             pod.remember(wanted)
             if wanted.model:
                 self._metrics.routes.labels(match).inc()
             try:
                 response = await self._attempt(request, body, pod, arrived)
-            except _BROKEN as error:
+            except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 pod.ready, cause = False, "connection"  # until its next probe
-                attempts += not isinstance(
-                    error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
-                )
+                continue
+            except _BROKEN:
+                # The request may be the cause, so the pod stays open to others.
+                hung_up.add(pod)
+                attempts, cause = attempts + 1, "connection"
                 continue
             if response.prepared or not self._worth_retrying(response.status, pod):
                 return response
@@ -175,7 +140,7 @@ class Relay:
             self._held -= 1
 
     async def _attempt(
-        self, request: web.BaseRequest, body: bytes, pod: Pod, arrived: float
+        self, request: web.BaseRequest, body: Body, pod: Pod, arrived: float
     ) -> web.StreamResponse:
         """Raises only while the client has been sent nothing. A stream comes back already sent."""
         stream = None
@@ -186,7 +151,7 @@ class Relay:
                     request.method,
                     URL(pod.url + request.rel_url.raw_path_qs, encoded=True),
                     headers=end_to_end(request.headers),
-                    data=body or None,
+                    data=body.data or None,
                     allow_redirects=False,
                 ) as answer,
             ):
@@ -195,6 +160,7 @@ class Relay:
                     return web.Response(status=answer.status, headers=headers, body=await answer.read())
                 # The headers wait for the first event: until then another pod can still take over.
                 chunk = await answer.content.readany()
+                body.drop()
                 stream = web.StreamResponse(status=answer.status, headers=headers)
                 self._begin(stream, arrived)
                 await stream.prepare(request)

@@ -1,0 +1,68 @@
+"""Request bodies. Each is kept while it may have to be sent again, and all share one limit."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from lorakeet_operator.gateway.messages import RefusedError
+
+MAX_BODY_BYTES = 32 << 20
+MAX_KEPT_BYTES = 128 << 20
+SMALL_BYTES = 64 << 10
+"""A body of this size is always taken, so that a few large ones cannot shut everybody out."""
+BODY_SECONDS = 60.0
+
+
+class Bodies:
+    def __init__(self) -> None:
+        self._kept = 0
+
+    @asynccontextmanager
+    async def read(self, request: web.BaseRequest) -> AsyncIterator["Body"]:
+        _check_size(request.content_length or 0)
+        if request.headers.get("Expect", "").lower() == "100-continue":
+            await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request.writer.output_size = 0
+        body = Body(self)
+        try:
+            body.data = await self._receive(request, body)
+            yield body
+        finally:
+            body.drop()
+
+    def give_back(self, size: int) -> None:
+        self._kept -= size
+
+    async def _receive(self, request: web.BaseRequest, body: "Body") -> bytes:
+        chunks = []
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while chunk := await request.content.readany():
+                    chunks.append(chunk)
+                    body.size += len(chunk)
+                    self._kept += len(chunk)
+                    _check_size(body.size)
+                    if self._kept > MAX_KEPT_BYTES and body.size > SMALL_BYTES:
+                        raise RefusedError(429, "gateway_full", "the gateway holds too many large requests")
+        except (TimeoutError, HttpProcessingError, web.RequestPayloadError):
+            raise RefusedError(
+                400, "incomplete_body", f"the body did not arrive whole within {BODY_SECONDS:g} s"
+            ) from None
+        return b"".join(chunks)
+
+
+class Body:
+    def __init__(self, owner: Bodies) -> None:
+        self.data, self.size, self._owner = b"", 0, owner
+
+    def drop(self) -> None:
+        self._owner.give_back(self.size)
+        self.data, self.size = b"", 0
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise RefusedError(413, "request_too_large", f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
