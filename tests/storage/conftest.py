@@ -6,18 +6,12 @@ from lorakeet.storage.places import Places
 from lorakeet.storage.store import AdapterStore
 from lorakeet.storage.transfer import Transfer
 from tests.storage.hub import Hub
-from tests.support.s3 import S3
+from tests.support.buckets import no_cloud_identity, s3  # noqa: F401
 
 
 @pytest.fixture
 def anyio_backend():
     return "asyncio", {"use_uvloop": True}
-
-
-@pytest.fixture(scope="session")
-def s3(tmp_path_factory):
-    with S3(tmp_path_factory.mktemp("s3")) as server:
-        yield server
 
 
 @pytest.fixture
