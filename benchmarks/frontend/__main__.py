@@ -7,6 +7,7 @@ bench` drives it from another process.
 import argparse
 import contextlib
 import http.client
+import itertools
 import json
 import os
 import socket
@@ -16,12 +17,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.frontend.paced_engine import STEP_SECONDS
 
 STREAMS = 256
 ADAPTERS = 2000
+JSON = {"Content-Type": "application/json"}
 
 
 @contextlib.contextmanager
@@ -48,7 +51,7 @@ def serving(model: str, folder: Path) -> Iterator[tuple[int, int]]:
 
 def call(connection: http.client.HTTPConnection, path: str, body: object = None) -> bytes:
     data = None if body is None else json.dumps(body)
-    connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"})
+    connection.request("POST" if data else "GET", path, data, JSON)
     response = connection.getresponse()
     answer = response.read()
     if response.status != 200:
@@ -104,6 +107,31 @@ def scrapes(connection: http.client.HTTPConnection) -> None:
     )
 
 
+def stall(port: int, name: str, path: str, body: object) -> None:
+    """The longest gap in one stream, while another caller sends something huge."""
+    data = json.dumps(body)
+    stream, other = (http.client.HTTPConnection("127.0.0.1", port) for _ in range(2))
+    endless = {"prompt": "Go on", "max_tokens": 8000, "stream": True}
+    stream.request("POST", "/v1/completions", json.dumps(endless), JSON)
+
+    def disturb() -> int:
+        other.request("POST", path, data, JSON)
+        response = other.getresponse()
+        response.read()
+        return response.status
+
+    with contextlib.closing(stream), ThreadPoolExecutor(1) as pool:
+        response, times = stream.getresponse(), [time.perf_counter()]
+        status = pool.submit(disturb)
+        while not status.done():
+            response.read1()
+            times.append(time.perf_counter())
+    longest = max(b - a for a, b in itertools.pairwise(times))
+    print(
+        f"{name}: HTTP {status.result()} in {times[-1] - times[0]:.2f} s; longest gap in a stream {1000 * longest:.0f} ms"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
@@ -114,6 +142,9 @@ def main() -> None:
         each_once = bench(port, "--requests", ADAPTERS, "--prompt-tokens=8", "--output-tokens=2")
         subprocess.run(each_once, check=True, stdout=subprocess.DEVNULL)
         scrapes(connection)
+        stall(port, "a prompt of 8 MB", "/v1/completions", {"prompt": "word " * 1_600_000})
+        stall(port, "a prompt of 1M token ids", "/v1/completions", {"prompt": [12345] * 1_000_000})
+        stall(port, "/tokenize of 2 MB", "/tokenize", {"prompt": "word " * 400_000})
         for endpoint in ("completions", "chat"):
             streaming(port, server, endpoint, Path(name) / "figures.json")
 

@@ -1,4 +1,4 @@
-"""`lorakeet serve` over the paced engine. It takes the same flags."""
+"""`lorakeet serve` over the paced engine. It takes the same flags, and the model as --model."""
 
 import sys
 

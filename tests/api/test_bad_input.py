@@ -81,7 +81,9 @@ REFUSED = [
     (CHAT, schema(nested(300)), "not valid JSON"),
     (CHAT, schema({"enum": list(range(60_000))}), "larger than 262,144"),
     (CHAT, schema(CITY) | {"ignore_eos": True}, "ignore_eos"),
-    (CHAT, schema(CITY) | {"model": "parrot", "tools": TOOLS}, "rule out every tool call"),
+    (COMPLETE, schema(CITY) | {"prompt": ["a"] * 129}, "with a schema"),
+    (COMPLETE, {"prompt": "a" * 32000, "n": 128}, "exceed 4,000,000"),
+    (COMPLETE, {"prompt": "a" * 32000, "n": 8, "echo": True, "logprobs": 20}, "echoed for each"),
 ]
 
 

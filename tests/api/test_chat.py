@@ -100,6 +100,13 @@ def test_a_model_that_chooses_tools_has_its_calls_read(server):
         assert len({call.id for call in choice.message.tool_calls}) == 2
 
 
+def test_a_strict_tool_holds_a_model_that_chooses_to_its_schema(server):
+    """Left alone, the parrot asks for a city that the schema does not have."""
+    tools = [TOOLS[0] | {"function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
+    choice = chat(server, "call", tools=tools, max_tokens=90, parallel_tool_calls=False).choices[0]
+    assert (choice.message.content, calls(choice)) == ("On it.", [("sky", {"city": "東京"})])
+
+
 def test_calls_can_be_limited_to_one_or_none(server):
     one = chat(server, "call", tools=TOOLS, parallel_tool_calls=False).choices[0]
     none = chat(server, "call", tools=TOOLS, tool_choice="none").choices[0]

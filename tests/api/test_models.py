@@ -89,6 +89,7 @@ def test_tokenize_and_detokenize_agree_with_transformers(server, tokenizer):
         "token_strs": tokenizer.tokenize(text),
     }
     assert server.http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": text}
+    assert server.http.post("/tokenize", json={"prompt": "a" * 2_000_001}).status_code == 400
     assert server.http.post("/detokenize", json={"tokens": [259]}).status_code == 400
 
 

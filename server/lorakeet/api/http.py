@@ -5,6 +5,7 @@ import contextlib
 import gc
 import logging
 import socket
+import sys
 import time
 from collections.abc import Iterator
 
@@ -19,6 +20,11 @@ logger = logging.getLogger(__name__)
 # Longer than load balancers and gateways keep an idle connection, so that it is never we who close first.
 _KEEP_ALIVE_SECONDS = 120
 _LAST_WORDS_SECONDS = 2
+# libuv accepts one connection for each listener in each turn of the loop, and under load a turn is a whole
+# decode step. With one listener, the last of 256 callers who came together waited for seconds.
+_LISTENERS = 32
+# How long a thread that tokenizes, and the loop that streams, wait for each other. Python's own is 5 ms.
+_SWITCH_SECONDS = 0.0005
 
 
 class _Server(uvicorn.Server):
@@ -45,12 +51,13 @@ async def serve(app: FastAPI, listener: socket.socket, stop: asyncio.Event, drai
     server = _Server(config)
     # Otherwise each full collection walks all of transformers and torch, and every stream waits for it.
     gc.freeze()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
     logger.info(
         "Serving %s at http://%s:%d", service.base_names[0], f"[{host}]" if ":" in host else host, port
     )
-    serving = asyncio.create_task(server.serve([listener]))
+    serving = asyncio.create_task(server.serve([listener.dup() for _ in range(_LISTENERS)]))
     ends = [asyncio.create_task(event.wait()) for event in (stop, service.client.stopped)]
     await asyncio.wait([serving, *ends], return_when=asyncio.FIRST_COMPLETED)
 

@@ -4,6 +4,10 @@ PROMPTS = 2048
 CHOICES = 128
 SEQUENCES = 2048
 """Prompts times choices."""
+PROMPT_TOKENS = 4_000_000
+"""Of all sequences together."""
+TOKENIZE_CHARACTERS = 2_000_000
+"""A tokenizer takes hundreds of bytes of memory for each."""
 MESSAGES = 4096
 STOP_STRINGS = 32
 STOP_CHARACTERS = 256

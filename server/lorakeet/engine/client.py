@@ -36,7 +36,6 @@ from lorakeet.engine.messages import (
     Generate,
     Load,
     Loaded,
-    Lookup,
     Profile,
     Profiled,
     Started,
@@ -127,9 +126,7 @@ class EngineClient(asyncio.Protocol):
     def new_id(self) -> int:
         return next(self._ids)
 
-    def generate(
-        self, command: Generate, listener: Callable[[Lookup | Started | Token | Failed], None]
-    ) -> None:
+    def generate(self, command: Generate, listener: Callable[[Started | Token | Failed], None]) -> None:
         """The listener hears every event of the generation, up to its last token, a failure or `abort`."""
         self._ask(command, listener)
 
@@ -193,7 +190,7 @@ class EngineClient(asyncio.Protocol):
         if isinstance(event, Failed | Loaded | Profiled):
             listener = self._listeners.pop(event.id, None)
         else:
-            listener = self._listeners.get(event.id) if isinstance(event, Lookup | Started) else None
+            listener = self._listeners.get(event.id) if isinstance(event, Started) else None
         if listener:
             listener(event)
 

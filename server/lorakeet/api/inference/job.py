@@ -15,7 +15,7 @@ from lorakeet.api.inference.plan import Plan
 from lorakeet.api.metrics.serving import Meter
 from lorakeet.api.service import Target
 from lorakeet.engine.client import EngineClient
-from lorakeet.engine.messages import Failed, Generate, Lookup, Started, Token
+from lorakeet.engine.messages import Failed, Generate, Started, Token
 
 
 class Job:
@@ -73,7 +73,7 @@ class Job:
         while self._running:
             self._client.abort(self._running.pop())
 
-    def _hear(self, choice: Choice, prompt_tokens: int, event: Lookup | Started | Token | Failed) -> None:
+    def _hear(self, choice: Choice, prompt_tokens: int, event: Started | Token | Failed) -> None:
         if type(event) is Token:
             now = self._client.heard_at
             self._meter.token(now, self._heard_at.get(event.id))
@@ -91,11 +91,9 @@ class Job:
             if event.prompt_logprobs is not None:
                 choice.score_prompt(event.prompt_logprobs)
             return
-        elif isinstance(event, Failed):
+        else:
             self._failure = ApiError(event.message, status=503 if event.cause == "engine" else 400)
             self.abort()
-        else:
-            return
         if not self._running:
             self._on_end()
         if self._waiter and (self._body.stream or not self._running):

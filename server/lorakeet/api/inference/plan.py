@@ -53,8 +53,20 @@ def count_sequences(body: Completion | Chat) -> int:
 
 def make_plan(body: Completion | Chat, conventions: Conventions, bounds: Bounds) -> Plan:
     if isinstance(body, Completion):
-        return _plan_completion(body, conventions, bounds)
-    return _plan_chat(body, conventions, bounds)
+        plan = _plan_completion(body, conventions, bounds)
+    else:
+        plan = _plan_chat(body, conventions, bounds)
+    # Each choice takes its own copy of these to the engine, and every stream waits while they are read.
+    sampling = plan.prompts[0].samplings[0]
+    tokens = body.n * sum(len(prompt.tokens) for prompt in plan.prompts)
+    if tokens * (1 + (sampling.prompt_logprobs or 0)) > limits.PROMPT_TOKENS:
+        scored = ", times the log-probabilities echoed for each," if sampling.prompt_logprobs else ""
+        raise ApiError(
+            f"the prompts' tokens times n{scored} exceed {limits.PROMPT_TOKENS:,}. Split the request"
+        )
+    if sampling.grammar and body.n * len(plan.prompts) > limits.CHOICES:
+        raise ApiError(f"with a schema, prompts times n may be {limits.CHOICES} at most", "response_format")
+    return plan
 
 
 def check_tokens(tokens: Iterable[int], bounds: Bounds, param: str) -> None:
@@ -103,9 +115,11 @@ def _plan_chat(body: Chat, conventions: Conventions, bounds: Bounds) -> Plan:
                 'Ask for "required" or for one tool, or serve it with --tool-call-parser',
                 "tool_choice",
             )
-        if rules:
-            message = "response_format would rule out every tool call: leave it out, or set tool_choice"
-            raise ApiError(message, "response_format")
+        functions = [tool.function for tool in body.tools]
+        if rules or any(function.strict for function in functions):
+            answer = body.response_format if rules else None
+            token_id = conventions.tokenizer.token_id
+            rules = grammar.for_choice(functions, call_format, token_id, answer, body.parallel_tool_calls)
     sampling = _sampling(body, conventions, bounds, rules, body.top_logprobs if body.logprobs else None)
     text = chat.render(body, conventions)
     tokens = _encode(text, body.add_special_tokens, conventions.tokenizer, bounds, "messages")

@@ -1,12 +1,13 @@
 from contextlib import ExitStack
 from typing import Self
 
+import msgspec
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import JSONResponse
 from pydantic import Field, model_validator
 
 from lorakeet.api import limits
 from lorakeet.api.bodies import Body, Conversation, Items, Message, Name, TokenId
+from lorakeet.api.errors import ApiError
 from lorakeet.api.guard import GuardedRoute
 from lorakeet.api.inference.plan import check_tokens
 from lorakeet.api.service import Target, service_of
@@ -32,15 +33,24 @@ class Tokenize(Conversation):
 
 class Detokenize(Body):
     model: Name | None = None
-    tokens: Items[TokenId]
+    tokens: Items[TokenId] = Field(max_length=limits.TOKENIZE_CHARACTERS)
+
+
+def _json(value: object) -> Response:
+    """The standard library would hold the interpreter lock ten times as long."""
+    return Response(msgspec.json.encode(value), media_type="application/json")
 
 
 def _tokenize(body: Tokenize, target: Target) -> Response:
     tokenizer = target.conventions.tokenizer
     text = chat.render(body, target.conventions) if body.prompt is None else body.prompt
+    if len(text) > limits.TOKENIZE_CHARACTERS:
+        raise ApiError(
+            f"the text has more than {limits.TOKENIZE_CHARACTERS:,} characters. Split it", "prompt"
+        )
     tokens = tokenizer.encode(text, body.add_special_tokens)
     strings = tokenizer.hf.convert_ids_to_tokens(tokens) if body.return_token_strs else None
-    return JSONResponse(
+    return _json(
         {
             "count": len(tokens),
             "max_model_len": target.bounds.context,
@@ -52,7 +62,7 @@ def _tokenize(body: Tokenize, target: Target) -> Response:
 
 def _detokenize(body: Detokenize, target: Target) -> Response:
     check_tokens(body.tokens, target.bounds, "tokens")
-    return JSONResponse({"prompt": target.conventions.tokenizer.decode(body.tokens)})
+    return _json({"prompt": target.conventions.tokenizer.decode(body.tokens)})
 
 
 @router.post("/tokenize")

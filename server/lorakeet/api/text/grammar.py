@@ -1,7 +1,7 @@
 """llguidance grammars for JSON answers and forced tool calls."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llguidance import LLMatcher
@@ -9,27 +9,71 @@ from llguidance import LLMatcher
 from lorakeet.api import limits
 from lorakeet.api.bodies import Function, ResponseFormat
 from lorakeet.api.errors import ApiError
+from lorakeet.api.text.tool_calls import CallFormat
 
 # Given free whitespace, a model that is unsure fills its whole answer with it.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_ANY_TEXT = "/(?s:.*)/"
 
 
 def for_answer(format: ResponseFormat) -> str:
-    schema = format.json_schema.content if format.json_schema else {"type": "object"}
-    return _checked(f"start: {_json(schema, 'response_format')}", "response_format")
+    return _checked(f"start: {_answer(format)}", "response_format")
 
 
 def for_calls(functions: Sequence[Function], several: bool) -> str:
-    """One call, or several with commas between. Each schema is a rule of its own, so its $refs hold."""
+    """One call, or several with commas between."""
+    start = 'call (", " call)*' if several else "call"
+    return _checked(f"start: {start}\ncall: {_call(functions, 'arguments', lambda _: True)}", "tools")
+
+
+def for_choice(
+    functions: Sequence[Function],
+    format: CallFormat,
+    token_id: Callable[[str], int | None],
+    answer: ResponseFormat | None,
+    several: bool,
+) -> str:
+    """The model chooses between an answer and calls in its own format. Strict tools' schemas then hold."""
+
+    def marker(text: str) -> str:
+        return json.dumps(text) if (id := token_id(text)) is None else f"<[{id}]>"
+
+    opening, opening_id = marker(format.opening), token_id(format.opening)
+    if format.closing:
+        one, between = f'"\\n" call "\\n" {marker(format.closing)}', f'"\\n" {opening}'
+    else:
+        one, between = "call", json.dumps(format.between)
+    calls = f"{one} ({between} {one})*" if several else one
+    if format.listed:
+        calls = f'" "? "[" {calls} "]"'
+    if answer and format.bare:
+        message = "response_format: this model's calls are JSON too, and cannot be told from an answer"
+        raise ApiError(f"{message}. Leave it out, or set tool_choice", "response_format")
+    if answer:
+        start = f"{_answer(answer)} | {opening} calls"
+    elif format.bare:
+        start = rf"/\s*[^\s{{\[,;\]](?s:.*)/ | {opening}? calls"
+    elif opening_id is not None:
+        start = f"<[^{opening_id}]>* ({opening} calls)?"
+    else:
+        start = f"TEXT | lead calls\nlead[lazy]: TEXT {opening}\nTEXT: {_ANY_TEXT}"
+    call = _call(functions, format.arguments, lambda function: function.strict)
+    return _checked(f"start: {start}\ncalls: {calls}\ncall: {call}", "tools")
+
+
+def _answer(format: ResponseFormat) -> str:
+    return _json(format.json_schema.content if format.json_schema else {"type": "object"}, "response_format")
+
+
+def _call(functions: Sequence[Function], key: str, enforced: Callable[[Function], bool]) -> str:
+    """Each schema is a grammar of its own, so that its $refs hold."""
     calls = []
     for function in functions:
-        head = json.dumps(f'{{"name": "{function.name}", "arguments": ')
-        calls.append(
-            f'{head} {_json((function.parameters or _NO_ARGUMENTS) | {"type": "object"}, "tools")} "}}"'
-        )
-    start = 'call (", " call)*' if several else "call"
-    return _checked(f"start: {start}\ncall: {' | '.join(calls)}", "tools")
+        head = json.dumps(f'{{"name": "{function.name}", "{key}": ')
+        schema = (function.parameters or _NO_ARGUMENTS) if enforced(function) else {}
+        calls.append(f'{head} {_json(schema | {"type": "object"}, "tools")} "}}"')
+    return " | ".join(calls)
 
 
 def _json(schema: dict[str, Any], param: str) -> str:

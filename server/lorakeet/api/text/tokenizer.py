@@ -12,7 +12,7 @@ from lorakeet.common import logs
 
 logs.adopt("transformers")
 
-_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+_BYTE_OF = {ord(character): byte for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -32,8 +32,8 @@ class Pieces(dict[int, bytes]):
     def __missing__(self, id: int) -> bytes:
         # A model's table is often padded past its tokenizer's last token.
         token: str = self._backend.id_to_token(id) or ""
-        if self._byte_level and all(character in _BYTE_OF for character in token):
-            piece = bytes(_BYTE_OF[character] for character in token)
+        if self._byte_level:
+            piece = token.translate(_BYTE_OF).encode("latin-1", "replace")
         elif byte := _BYTE_TOKEN.fullmatch(token):
             piece = bytes.fromhex(byte[1])
         else:
@@ -61,6 +61,11 @@ class Tokenizer:
             hidden = {id for id, text in self._special.items() if text != keep}
             self._without_special[keep] = Pieces(self._backend, hidden)
         return self._without_special[keep]
+
+    def token_id(self, text: str) -> int | None:
+        """If the text is one token."""
+        id: int | None = self._backend.token_to_id(text)
+        return id
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch forms let go of the interpreter lock.

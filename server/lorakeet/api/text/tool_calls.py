@@ -23,12 +23,16 @@ class CallFormat:
     closing: str = ""
     bare: bool = False
     """Whether an answer may start with a call and no `opening`."""
+    arguments: str = "arguments"
+    between: str = ", "
+    listed: bool = False
+    """Whether the calls are a JSON list."""
 
 
 FORMATS = {
     "hermes": CallFormat("<tool_call>", "</tool_call>"),
-    "llama3_json": CallFormat("<|python_tag|>", bare=True),
-    "mistral": CallFormat("[TOOL_CALLS]"),
+    "llama3_json": CallFormat("<|python_tag|>", bare=True, arguments="parameters", between="; "),
+    "mistral": CallFormat("[TOOL_CALLS]", listed=True),
 }
 FORCED = CallFormat(bare=True)
 """What `grammar.for_calls` makes any model write."""
