@@ -35,5 +35,7 @@ EVENT = Kind("Event", "v1", "events", "")
 
 WORKLOAD = (SERVICE, DEPLOYMENT, DISRUPTION_BUDGET, NETWORK_POLICY, INFERENCE_POOL)
 """Rendered from a resource's spec, and deleted when it no longer asks for them."""
-WATCHED = (INFERENCE_DEPLOYMENT, ADAPTER, POD, SECRET, *WORKLOAD)
-BY_NAME = {kind.name: kind for kind in WATCHED}
+LISTED = (INFERENCE_DEPLOYMENT, ADAPTER, POD, SECRET, *WORKLOAD)
+WATCHED = tuple(kind for kind in LISTED if kind is not INFERENCE_POOL)
+"""Most clusters have no InferencePool CRD, and it may come at any time. Pools are only listed."""
+BY_NAME = {kind.name: kind for kind in LISTED}

@@ -95,10 +95,8 @@ def _ready(seen: Observed, unfinished: Cause | None, was_ready: bool) -> tuple[b
 
 def _waiting(seen: Observed) -> Cause | None:
     if seen.ready < seen.replicas:
-        message = (
-            f"{seen.ready} of {seen.replicas} pods are ready. The others are starting or loading the model."
-        )
-        return Cause("Starting", message, fault=False)
+        others = "The others are starting, loading the model, or failing their probes."
+        return Cause("Starting", f"{seen.ready} of {seen.replicas} pods are ready. {others}", fault=False)
     expected = 2 if seen.deployment.spec.routing.mode == "Gateway" else 1
     if len(seen.workloads) < expected or not all(map(_rolled_out, seen.workloads)):
         return Cause("Rolling", "Waiting for server and gateway pods of the present spec.", fault=False)

@@ -13,7 +13,6 @@ ROOM_WAIT_SECONDS = 10
 """How long a new pod stays unschedulable before `updateStrategy: Auto` ends an old one for it."""
 
 _IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
-_START_FAULTS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 
 
 def first_fault(workloads: list[Json], pods: list[Pod], warnings: Mapping[str, str]) -> Cause | None:
@@ -65,10 +64,10 @@ def _faults(pod: Pod, warning: str | None) -> Iterator[Cause]:
                 f"{which} cannot pull the image {container.get('image')}: {waiting.get('message')}. "
                 "Check the image's name and the pull secrets.",
             )
-        elif waiting.get("reason") in _START_FAULTS:
-            yield Cause("PodCannotStart", f"{which} cannot start: {waiting.get('message')}")
-        elif ended and ended["exitCode"] and not container.get("ready"):
+        elif ended and ended["exitCode"] and not container.get("started"):
             yield _exit(which, pod, ended)
+        else:
+            warning = warning or waiting.get("message")
     if warning:
         yield Cause("PodCannotStart", f"Pod {pod.name} cannot start: {warning}")
 

@@ -57,7 +57,7 @@ class Controller:
                         await self._relisted.wait()
 
     async def _resync(self, namespace: str | None) -> None:
-        for kind in kinds.WATCHED:
+        for kind in kinds.LISTED:
             try:
                 bodies, version = await self._context.kube.list(kind, namespace)
             except ApiError as error:

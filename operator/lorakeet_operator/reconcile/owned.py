@@ -93,7 +93,8 @@ class Owned:
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND and live:
                 self._cache.remove(kind, key, version_of(live))
-            elif error.status == HTTPStatus.CONFLICT and (newer := await self._kube.get(kind, *key)):
+                return await self._write(kind, wanted, None)
+            if error.status == HTTPStatus.CONFLICT and (newer := await self._kube.get(kind, *key)):
                 self._cache.put(kind, newer)
             elif error.status == HTTPStatus.NOT_FOUND and kind is kinds.INFERENCE_POOL:
                 message = f"The cluster has no InferencePool in {kind.api_version}. Install its CRD."

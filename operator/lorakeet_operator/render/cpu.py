@@ -1,7 +1,8 @@
 """A server container's CPU request, limit and thread counts, settled after the user's template is merged."""
 
+import contextlib
+import math
 from dataclasses import dataclass
-from decimal import Decimal
 
 from kubernetes.utils import parse_quantity
 
@@ -25,7 +26,7 @@ def settle(spec: DeploymentSpec, container: Json) -> Cpu:
     if limit is None:
         limit = max(cpu.default_cores(spec.gpus, spec.ranks), request or 0, key=_cores)
     environment = {item["name"]: str(item.get("value", "")) for item in container.get("env", [])}
-    budget = cpu.budget(float(_cores(limit)), spec.ranks, spec.threads, environment)
+    budget = cpu.budget(_cores(limit), spec.ranks, spec.threads, environment)
     return Cpu(str(request or limit), str(limit), budget)
 
 
@@ -46,10 +47,8 @@ def with_cpu(container: Json, settled: Cpu) -> Json:
     }
 
 
-def _cores(quantity: object) -> Decimal:
-    try:
-        return Decimal(parse_quantity(quantity))
-    except (ValueError, TypeError) as error:
-        raise InvalidSpecError(
-            f"spec.podTemplate: {quantity!r} is no CPU quantity. Write 2 or 500m"
-        ) from error
+def _cores(quantity: object) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (cores := float(parse_quantity(str(quantity)))) < math.inf:
+            return cores
+    raise InvalidSpecError(f"spec.podTemplate: {quantity!r} is no CPU quantity. Write 2 or 500m")

@@ -1,0 +1,189 @@
+"""The objects that a deployment owns, its rolls, and what its status says of pods that do not run."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from lorakeet_operator import kinds
+from tests.operator.tenant import OPERATOR_NAMESPACE, Tenant, adapter, deployment, manifest
+from tests.support.cluster import condition, wait_for
+
+GATEWAY = {"gateway": {"replicas": 1}}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def throttled(cluster):
+    """Throttling counts once it has lasted a whole window, so it runs beside this module's other tests."""
+    tenant = Tenant(cluster)
+    tenant.save("model")
+    (tenant.files / "model" / "throttled").touch()
+    tenant.apply(deployment(cpu="1500m"))
+    yield tenant
+    tenant.close()
+
+
+def test_hand_edits_are_put_right(tenant):
+    tenant.apply(deployment(networkPolicy={}))
+    tenant.deployment()
+    owned = (kinds.DEPLOYMENT, kinds.SERVICE, kinds.DISRUPTION_BUDGET, kinds.NETWORK_POLICY)
+
+    def specs():
+        return [tenant.get(kind)["spec"] for kind in owned]
+
+    original, catalog = specs(), tenant.get(kinds.SECRET, "base-lorakeet-catalog")["data"]
+    tenant.patch(
+        kinds.SERVICE, "base", spec={"selector": {"added": "x"}}, metadata={"annotations": {"a": "b"}}
+    )
+    tenant.patch(kinds.DISRUPTION_BUDGET, "base", spec={"maxUnavailable": 0}, metadata={"labels": None})
+    tenant.delete(kinds.NETWORK_POLICY, "base")
+    tenant.delete(kinds.SECRET, "base-lorakeet-catalog")
+    wait_for(lambda: tenant.get(kinds.SECRET, "base-lorakeet-catalog")["data"] == catalog)
+    tenant.kubectl("set", "env", "deployment/base", "ADDED=1")
+    tenant.kubectl("scale", "deployment/base", "--replicas=2")
+    wait_for(lambda: specs() == original)
+    assert tenant.get(kinds.SERVICE)["metadata"]["annotations"] == {"a": "b"}
+
+    tenant.apply(deployment())
+    wait_for(lambda: tenant.get(kinds.NETWORK_POLICY) is None)
+
+
+def test_an_unchanged_resource_causes_no_write_even_by_a_new_operator(tenant):
+    tenant.save("a")
+    tenant.apply(deployment(replicas=2, routing=GATEWAY, cpu="2000m"), adapter("a"))
+    tenant.deployment()
+    tenant.adapter("a", warmReplicas=1)
+    tenant.deployment("Serving", of="Ready")
+    watched = [kind for kind in kinds.WATCHED if kind not in (kinds.POD, kinds.DISRUPTION_BUDGET)]
+
+    def versions():
+        return [body["metadata"]["resourceVersion"] for kind in watched for body in tenant.every(kind)]
+
+    before, old = versions(), tenant.operator()["metadata"]["name"]
+    tenant.cluster.kill_container(old, OPERATOR_NAMESPACE)
+    wait_for(lambda: tenant.operator()["status"]["containerStatuses"][0]["restartCount"])
+    wait_for(
+        lambda: tenant.operator_metric("lorakeet_operator_adapters", resource_namespace=tenant.namespace)
+    )
+    passes = tenant.operator_metric("lorakeet_operator_reconciles_total")
+    wait_for(lambda: tenant.operator_metric("lorakeet_operator_reconciles_total") > passes + 3)
+    assert versions() == before
+
+
+def test_an_object_of_the_same_name_is_left_alone(tenant):
+    tenant.apply(manifest(kinds.SERVICE, "base", spec={"selector": {"app": "mine"}, "ports": [{"port": 80}]}))
+    tenant.apply(deployment())
+    assert "url" not in tenant.deployment("NameTaken", of="Ready")["status"]
+    assert tenant.get(kinds.SERVICE)["spec"]["selector"] == {"app": "mine"}
+    tenant.delete(kinds.SERVICE, "base")
+    tenant.deployment(url=f"http://base.{tenant.namespace}.svc:8000")
+
+
+def test_a_pod_that_cannot_run_shows_its_cause(tenant):
+    tenant.save("broken", refuse="the architecture Mamba is not supported")
+    privileged = {"spec": {"containers": [{"name": "server", "securityContext": {"runAsNonRoot": False}}]}}
+    cases = {
+        "gpu": ({"gpus": 1}, "Unschedulable", "Insufficient nvidia.com/gpu"),
+        "claim": ({"adapters": {"claims": ["absent"]}}, "Unschedulable", '"absent" not found'),
+        "image": ({"image": "registry.invalid/server"}, "ImagePullFailed", "registry.invalid/server"),
+        "model": ({"model": {"source": "pvc://files/broken"}}, "ContainerFailed", "Mamba is not supported"),
+        "secret": ({"apiKeysSecretRef": {"name": "keys"}}, "PodCannotStart", "keys"),
+        "policy": ({"podTemplate": privileged}, "PodRefused", "violates PodSecurity"),
+        "typo": ({"podTemplate": {"spec": {"tolerashuns": []}}}, "Refused", "tolerashuns"),
+        "shape": ({"podTemplate": {"spec": {"containers": "server"}}}, "InvalidSpec", "must be a list"),
+    }
+    tenant.apply(*(deployment(name, **spec) for name, (spec, _, _) in cases.items()))
+    for name, (_, reason, words) in cases.items():
+        ready = condition(tenant.deployment(reason, name, of="Ready"))
+        assert (ready["status"], words in ready["message"]) == ("False", True), ready
+        assert tenant.event(name, reason)["type"] == "Warning"
+
+    # A real kubelet says what a starting pod waits for only in an event.
+    pod = tenant.get(kinds.POD, tenant.pods(name="secret")[0])["metadata"]
+    about = {"kind": "Pod"} | {key: pod[key] for key in ("namespace", "name", "uid")}
+    tenant.apply(manifest(kinds.EVENT, "mount", involvedObject=about, type="Warning", message="SetUp failed"))
+    tenant.until(
+        kinds.INFERENCE_DEPLOYMENT, "secret", lambda body: "SetUp failed" in condition(body)["message"]
+    )
+    tenant.apply(manifest(kinds.SECRET, "keys", stringData={"one": "key"}))
+    tenant.deployment(name="secret")
+
+
+def test_a_roll_and_a_scale_down_fail_no_request(tenant):
+    tenant.save("a")
+    tenant.apply(deployment(replicas=2, routing=GATEWAY), adapter("a"))
+    tenant.deployment()
+    tenant.adapter("a")
+    assert tenant.get(kinds.SERVICE)["spec"]["selector"]["app.kubernetes.io/component"] == "gateway"
+    old = {*tenant.pods(), *tenant.pods("gateway")}
+    # The long requests outlast a pod's linger, so they pass only if it drains.
+    with tenant.traffic("a") as short, tenant.traffic("base", tokens=700) as long:
+        tenant.apply(deployment(replicas=2, routing=GATEWAY, drainSeconds=60))
+        tenant.deployment()
+        assert old.isdisjoint(tenant.pods() + tenant.pods("gateway"))
+        tenant.kubectl("scale", "infd/base", "--replicas=1")
+        wait_for(lambda: len(tenant.every(kinds.POD)) == 2)
+    assert set(short) == set(long) == {200}
+
+    scale = tenant.api.get(kinds.INFERENCE_DEPLOYMENT.path(tenant.namespace, "base") + "/scale").json()
+    selected = tenant.every(kinds.POD, labelSelector=scale["status"]["selector"])
+    assert [pod["metadata"]["name"] for pod in selected] == tenant.pods()
+    assert scale["status"]["replicas"] == 1
+    tenant.adapter("a", warmReplicas=1, pods=tenant.pods())
+
+
+def test_a_roll_works_with_no_spare_gpu(tenant):
+    gpu = {"example.com/gpu": "1"}
+    status = {"status": {"capacity": gpu, "allocatable": gpu}}
+    headers = {"Content-Type": "application/merge-patch+json"}
+    tenant.api.patch("/api/v1/nodes/local/status", json=status, headers=headers).raise_for_status()
+    tenant.apply(deployment(gpus=1, gpuResource="example.com/gpu"))
+    tenant.deployment()
+    old = tenant.pods()
+    tenant.apply(deployment(gpus=1, gpuResource="example.com/gpu", memory="1Gi"))
+    tenant.deployment(readyReplicas=1)
+    assert tenant.pods() != old
+
+
+def test_pods_that_found_different_models_are_brought_to_one(tenant):
+    first = tenant.save("model", seconds=0)
+    tenant.apply(deployment(replicas=0))
+    tenant.deployment("ScaledToZero", of="Ready")
+    with tenant.operator_down():
+        for count in (1, 2):
+            tenant.kubectl("scale", "deployment/base", f"--replicas={count}")
+            wait_for(lambda count=count: tenant.get(kinds.DEPLOYMENT)["status"]["readyReplicas"] == count)
+            other = tenant.save("model", overwritten=True)
+        served = {tenant.revision("base", tenant.address(pod)) for pod in tenant.pods()}
+        assert served == {first, other}
+        tenant.apply(deployment(replicas=2))
+        (tenant.files / "model" / "weights.json").unlink()
+    pinned = tenant.deployment("ContainerFailed", readyReplicas=1)["status"]["modelRevision"]
+    assert {tenant.revision("base") for _ in range(8)} == {pinned}
+
+
+def test_an_inference_pool_stands_in_place_of_the_gateway(tenant):
+    tenant.apply(deployment(routing=GATEWAY))
+    tenant.deployment()
+    tenant.apply(deployment(routing={"mode": "InferencePool", "endpointPicker": {"name": "picker"}}))
+    tenant.deployment("InferencePoolMissing", of="Ready")
+    tenant.apply(yaml.safe_load((Path(__file__).parent / "inferencepools.yaml").read_text()))
+    tenant.deployment()
+    pool = tenant.get(kinds.INFERENCE_POOL)["spec"]
+    selector = ",".join(f"{key}={value}" for key, value in pool["selector"]["matchLabels"].items())
+    assert [
+        pod["metadata"]["name"] for pod in tenant.every(kinds.POD, labelSelector=selector)
+    ] == tenant.pods()
+    assert pool["targetPorts"] == [{"number": 8000}]
+    assert pool["endpointPickerRef"].items() >= {"name": "picker", "port": {"number": 9002}}.items()
+    assert tenant.get(kinds.DEPLOYMENT, "base-gateway") is None
+    assert tenant.ask("base").status_code == 200
+
+    tenant.apply(deployment())
+    wait_for(lambda: tenant.get(kinds.INFERENCE_POOL) is None)
+
+
+def test_sustained_throttling_says_which_field_to_change(throttled):
+    body = throttled.deployment("LimitTooLow", of="CPUThrottled", cpu={"limit": "1500m", "threadsPerRank": 1})
+    assert condition(body, "CPUThrottled")["status"] == "True"
+    assert "Raise spec.cpu" in throttled.event("base", "LimitTooLow")["message"]

@@ -1,0 +1,158 @@
+"""Stands in for `lorakeet serve` where a test is about the operator alone. It makes no network call.
+
+A model or an adapter is a folder with `weights.json`, whose digest is its revision. The keys `refuse`,
+`seconds` and `size` say how it behaves. Any bucket holds one adapter, which `AWS_SECRET_ACCESS_KEY=right`
+opens. A file `throttled` beside the model makes every CPU period a throttled one.
+"""
+
+import argparse
+import asyncio
+import hashlib
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from aiohttp import web
+
+from lorakeet.common import sources
+from lorakeet.common.catalog import Admission, Admitted, Candidate, Catalog, CpuReport, Pin, Refusal, Report
+from lorakeet.common.routing import Occupancy
+
+
+def revision_of(text: str) -> str:
+    return f"blake3:{hashlib.sha256(text.encode()).hexdigest()}"
+
+
+class StandIn:
+    def __init__(self, flags: argparse.Namespace) -> None:
+        self.flags = flags
+        self.name, self.host = os.environ["LORAKEET_POD_NAME"], os.environ["LORAKEET_HOST"]
+        self.folder = self.path(flags.model)
+        text = (self.folder / "weights.json").read_text()
+        self.weights = json.loads(text)
+        self.model = Pin(revision=revision_of(text))
+        time.sleep(self.weights.get("seconds", 0))
+        if "refuse" in self.weights:
+            sys.exit(self.weights["refuse"])
+        if (pin := os.environ.get("LORAKEET_MODEL_PIN")) and Pin.model_validate_json(pin) != self.model:
+            sys.exit("the model's source no longer holds the pinned revision")
+        self.held: set[str] = set()
+        self.running = 0
+        self.take(Catalog.decode(flags.catalog.read_bytes()))
+
+    def path(self, source: str) -> Path:
+        claim = sources.parse(source)
+        assert isinstance(claim, sources.Claim)
+        return Path(self.flags.claims_dir, claim.claim, claim.path)
+
+    def take(self, catalog: Catalog) -> None:
+        self.number = catalog.number
+        self.entries = {entry.name: entry for entry in catalog.adapters}
+        self.held |= {one.stable.pin.revision for one in catalog.adapters if self.name in one.warm_on}
+
+    def application(self) -> web.Application:
+        async def alive(_: web.Request) -> web.Response:
+            return web.Response()
+
+        application = web.Application(client_max_size=16 << 20)
+        application.add_routes(
+            [
+                web.get("/health", alive),
+                web.get("/ready", alive),
+                web.get("/admin/report", self.report),
+                web.put("/admin/catalog", self.catalog),
+                web.post("/admin/admit", self.admit),
+                web.get("/admin/occupancy", self.occupancy),
+                web.post("/v1/completions", self.complete),
+            ]
+        )
+        return application
+
+    async def report(self, request: web.Request) -> web.Response:
+        if request.headers["Authorization"] != f"Bearer {self.flags.admin_token_file.read_text()}":
+            raise web.HTTPUnauthorized()
+        periods = int(time.monotonic() * 10)
+        throttled = periods if (self.folder / "throttled").exists() else 0
+        report = Report(
+            catalog_number=self.number,
+            model=self.model,
+            held=dict.fromkeys(self.held, "host"),
+            host_budget_bytes=self.flags.adapter_host_memory,
+            running=self.running,
+            waiting=0,
+            cpu=CpuReport(limit_cores=1, threads_per_rank=1, periods=periods, throttled_periods=throttled),
+        )
+        return web.json_response(text=report.model_dump_json())
+
+    async def catalog(self, request: web.Request) -> web.Response:
+        if (catalog := Catalog.model_validate_json(await request.read())).number > self.number:
+            self.take(catalog)
+        return await self.report(request)
+
+    async def admit(self, request: web.Request) -> web.Response:
+        answer = await self.check(Candidate.model_validate_json(await request.read()))
+        admission = Admission(admitted=answer) if isinstance(answer, Admitted) else Admission(refusal=answer)
+        return web.json_response(text=admission.model_dump_json())
+
+    async def check(self, candidate: Candidate) -> Admitted | Refusal:
+        if not candidate.source.startswith("pvc://"):
+            text = json.dumps({"from": candidate.source})
+            if (key := candidate.credentials.get("AWS_SECRET_ACCESS_KEY")) != "right":
+                return Refusal(reason="SourceDenied", message=f"the store refuses the key {key}")
+        elif (file := self.path(candidate.source) / "weights.json").exists():
+            text = file.read_text()
+        else:
+            return Refusal(reason="SourceNotFound", message=f"{candidate.source} holds no adapter")
+        weights, pin = json.loads(text), Pin(revision=revision_of(text), locator=revision_of(text)[-32:])
+        await asyncio.sleep(weights.get("seconds", 0))
+        if candidate.pin not in (None, pin):
+            return Refusal(reason="RevisionLost", message="the source was overwritten.")
+        if "refuse" in weights or weights.get("width") not in (None, self.weights.get("width")):
+            return Refusal(reason="InvalidAdapter", message=weights.get("refuse", "its width is another"))
+        self.held.add(pin.revision)
+        return Admitted(pin=pin, rank=8, size_bytes=weights.get("size", 1000), load_seconds=0.01)
+
+    async def occupancy(self, _: web.Request) -> web.Response:
+        held = [name for name, entry in self.entries.items() if entry.stable.pin.revision in self.held]
+        occupancy = Occupancy(
+            url=f"http://{self.host}:{self.flags.port}",
+            ready=True,
+            catalog_number=self.number,
+            requests=self.running,
+            models=self.flags.served_model_name + held,
+        )
+        return web.json_response(text=occupancy.model_dump_json())
+
+    async def complete(self, request: web.Request) -> web.Response:
+        """Takes 10 ms for each token."""
+        body = await request.json()
+        entry = self.entries.get(body["model"])
+        if entry is None and body["model"] not in self.flags.served_model_name:
+            return web.json_response({"error": {"message": "no such model"}}, status=404)
+        self.running += 1
+        try:
+            await asyncio.sleep(body["max_tokens"] / 100)
+        finally:
+            self.running -= 1
+        revision = entry.stable.pin.revision if entry else self.model.revision
+        return web.json_response({"pod": self.name}, headers={"x-lorakeet-revision": revision})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--served-model-name", nargs="+")
+    parser.add_argument("--model")
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--adapter-host-memory", type=int, default=1 << 30)
+    for flag in ("--claims-dir", "--catalog", "--admin-token-file"):
+        parser.add_argument(flag, type=Path)
+    stand_in = StandIn(parser.parse_known_args()[0])
+    web.run_app(
+        stand_in.application(), host=stand_in.host, port=stand_in.flags.port, handler_cancellation=True
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""From adapters and what pods said of them to the catalog, and to each adapter's status."""
+
+import base64
+import random
+
+import pytest
+
+from lorakeet.common.catalog import Catalog, Refusal
+from lorakeet_operator.plan import catalog as catalogs
+from lorakeet_operator.plan.access import Access, read_credentials
+from lorakeet_operator.plan.adapter_status import Surroundings, adapter_status
+from lorakeet_operator.plan.conditions import Cause, holds
+from lorakeet_operator.plan.delivery import Delivery
+from lorakeet_operator.plan.revisions import Knowledge, choose
+from lorakeet_operator.render import secrets
+from tests.operator.objects import adapter, checked, deployment, server
+
+ACCESS = Access("base", (), {"bucket": {"AWS_SECRET_ACCESS_KEY": "hush"}, "unused": {"HF_TOKEN": "x"}})
+EMPTY = Catalog(number=0)
+
+
+def admitted(name, revision="r1", access=ACCESS, **spec):
+    one = adapter(name, **spec)
+    return choose(
+        one, Knowledge(checked(one.spec.source, revision, secret_name=one.secret_name), None), access, "base"
+    )
+
+
+def status(revisions, catalog, servers, delivery=None):
+    delivery = delivery or Delivery(EMPTY, [])
+    delivery.observe(catalog, servers)
+    entries = {entry.name: entry for entry in catalog.adapters}
+    around = Surroundings(ACCESS, None, None, servers, catalogs.holders(servers), entries, delivery.arrivals)
+    return adapter_status(revisions, around, 0)
+
+
+def test_a_catalog_gets_a_new_number_only_when_it_must():
+    adapters = [admitted("a")]
+    first = catalogs.next_catalog(EMPTY, adapters, [server("pod")], ACCESS, 0)
+    assert catalogs.next_catalog(first, adapters, [server("pod")], ACCESS, 100) is first
+    ahead = server("pod", catalog_number=first.number + 50)
+    assert catalogs.next_catalog(first, adapters, [ahead], ACCESS, 0).number == first.number + 51
+
+
+def test_each_entry_names_its_own_credentials_alone():
+    adapters = [admitted("private", secretRef={"name": "bucket"}), admitted("public")]
+    catalog = catalogs.next_catalog(EMPTY, adapters, [], ACCESS, 0)
+    assert [entry.stable.secret for entry in catalog.adapters] == ["bucket", None]
+    assert list(catalog.secrets) == ["bucket"]
+
+
+def test_a_deleted_secret_leaves_the_catalog_and_its_adapter_serves_on():
+    access = Access("base", (), {"bucket": read_credentials("bucket", None)})
+    revisions = admitted("a", access=access, secretRef={"name": "bucket"})
+    catalog = catalogs.next_catalog(EMPTY, [revisions], [], access, 0)
+    assert (len(catalog.adapters), catalog.secrets) == (1, {})
+    report, cause = status(revisions, catalog, [])
+    assert (cause.reason, holds(report.conditions, "Serving")) == ("SecretNotFound", True)
+
+
+def test_the_youngest_adapters_are_left_out_of_a_full_catalog():
+    noise = random.Random(0)
+    adapters = [admitted(f"a{index}", noise.randbytes(2000).hex()) for index in range(600)]
+    catalog = catalogs.next_catalog(EMPTY, adapters, [], ACCESS, 0)
+    count = len(catalog.adapters)
+    assert {entry.name for entry in catalog.adapters} == {f"a{index}" for index in range(count)}
+    assert 0.95 * catalogs.MAX_BYTES < len(catalog.encode()) < 1024 * 1024
+    assert status(adapters[count], catalog, [])[1].reason == "CatalogFull"
+    assert catalogs.next_catalog(catalog, adapters, [], ACCESS, 0) is catalog
+
+
+def test_ready_waits_for_the_slowest_ready_pod():
+    revisions, delivery = admitted("a"), Delivery(EMPTY, [])
+    catalog = catalogs.next_catalog(EMPTY, [revisions], [], ACCESS, 1)
+    told, behind = server("told", catalog_number=catalog.number), server("behind")
+    assert status(revisions, catalog, [told, behind], delivery)[1].reason == "Publishing"
+    assert status(revisions, catalog, [told, server("behind", ready=False)], delivery)[1].reason == "Served"
+
+
+def test_a_pod_that_cannot_load_an_adapter_is_named():
+    revisions = admitted("a", secretRef={"name": "bucket"})
+    catalog = catalogs.next_catalog(EMPTY, [revisions], [], ACCESS, 0)
+    failing = server(
+        "pod-7", failed={"r1": Refusal(reason="SourceDenied", message="the key hush has expired")}
+    )
+    report, cause = status(revisions, catalog, [failing])
+    assert cause == Cause(
+        "SourceDenied", "Pod pod-7 cannot load it: the key <AWS_SECRET_ACCESS_KEY> has expired"
+    )
+    assert not holds(report.conditions, "Serving")
+
+
+def test_a_status_stays_small_with_hundreds_of_pods():
+    revisions = admitted("a", warmReplicas=300)
+    servers = [server(f"pod-{index}", held={"r1": "device"}) for index in range(300)]
+    report, _ = status(revisions, catalogs.next_catalog(EMPTY, [revisions], servers, ACCESS, 0), servers)
+    assert report.warm_replicas == 300
+    assert len(report.model_dump_json()) < 1200
+
+
+def test_a_bad_canary_leaves_the_stable_revision_serving():
+    one = adapter("a", canary={"source": "s3://bucket/next", "percent": 10})
+    stable = checked(one.spec.source, "r1")
+    (check,) = choose(one, Knowledge(stable, None), ACCESS, "base").checks
+    refused = Knowledge(stable, None, refusals={check: Cause("InvalidAdapter", "NaN.")})
+    revisions = choose(one, refused, ACCESS, "base")
+    assert (revisions.served, revisions.problem.message) == ([stable], "Canary: NaN.")
+
+
+def secret(**data):
+    encoded = {key: base64.b64encode(value).decode() for key, value in data.items()}
+    return {"metadata": {"labels": {"lorakeet.dev/secret": "credentials"}}, "data": encoded}
+
+
+def test_a_credential_saved_by_an_editor_reads_as_a_clean_one():
+    assert read_credentials("s", secret(HF_TOKEN=b"\xef\xbb\xbfhf_x\r\n", other=b"\xff")) == {
+        "HF_TOKEN": "hf_x"
+    }
+
+
+@pytest.mark.parametrize(
+    ("data", "words"), [({"token": b"x"}, "HF_TOKEN"), ({"HF_TOKEN": b"x" * 20_000}, "16384")]
+)
+def test_a_secret_that_opens_nothing_says_why(data, words):
+    assert words in read_credentials("s", secret(**data)).message
+
+
+def test_a_stored_catalog_reads_back_and_a_mangled_one_reads_as_empty():
+    stored = secrets.Stored(Catalog(number=7), {"model-x": server("pod").report.model})
+    assert secrets.read_stored(secrets.catalog_secret(deployment(), stored)) == stored
+    for mangled in (b"", b"text", stored.catalog.encode()[:-5]):
+        assert secrets.read_stored(secret(catalog=mangled)) == secrets.Stored()

@@ -1,0 +1,43 @@
+import pytest
+
+from lorakeet_operator.plan.faults import first_fault, needs_room
+from tests.operator.objects import server
+
+NO_ROOM = (
+    "0/3 nodes are available: 1 Insufficient cpu, 2 Insufficient nvidia.com/gpu. preemption: no victims."
+)
+
+
+def pod(template, created, gpus, unschedulable=None):
+    one = server(template, ready=not unschedulable, created=created)
+    one.body["metadata"]["labels"]["pod-template-hash"] = template
+    one.body["spec"]["containers"] = [{"resources": {"requests": {"cpu": "3", "nvidia.com/gpu": str(gpus)}}}]
+    if unschedulable:
+        scheduled = {"type": "PodScheduled", "reason": "Unschedulable", "message": unschedulable}
+        one.body["status"]["conditions"].append(scheduled)
+    else:
+        one.body["spec"]["nodeName"] = "node"
+    return one
+
+
+@pytest.mark.parametrize(
+    ("new", "expected"),
+    [
+        (pod("new", 50, 1, NO_ROOM), True),
+        (pod("new", 95, 1, NO_ROOM), False),
+        (pod("new", 50, 8, NO_ROOM), False),
+        (pod("old", 50, 1, NO_ROOM), False),
+        (pod("new", 50, 1, "0/3 nodes are available: 3 node(s) had untolerated taint."), False),
+    ],
+    ids=["it would fit", "too soon", "it wants more", "a scale-up", "no room would help"],
+)
+def test_an_old_pod_ends_first_only_where_that_makes_room(new, expected):
+    assert needs_room([pod("old", 0, 1), new], now=100) is expected
+
+
+@pytest.mark.parametrize(("started", "reason"), [(False, "OutOfMemory"), (True, None)])
+def test_an_exit_is_the_cause_until_the_container_has_started_again(started, reason):
+    one = server("pod", ready=False)
+    ended = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
+    one.body["status"]["containerStatuses"] = [{"name": "server", "started": started, "lastState": ended}]
+    assert getattr(first_fault([], [one], {}), "reason", None) == reason
