@@ -2,6 +2,7 @@
 
 import json
 
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARROT_TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
     "{% for message in messages %}{{ message.content }}"

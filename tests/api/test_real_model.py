@@ -7,11 +7,10 @@ from huggingface_hub.constants import HF_HOME
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.api.script import REAL_MODEL as MODEL
 from tests.api.script import user
 from tests.support import tiny
 from tests.support.server import Server
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")

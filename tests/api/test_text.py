@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
+from lorakeet.api.text.loading import Tokenizers
 from lorakeet.api.text.stops import Finder
-from lorakeet.api.text.tokenizer import Tokenizer
 from lorakeet.api.text.tool_calls import FORMATS, CallReader, format_of
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
@@ -122,7 +122,7 @@ def test_a_template_shows_its_format_for_calls(template, format):
 def test_sentencepiece_tokens_keep_their_spaces_and_bytes(tmp_path):
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "é", "▁a"]
     LlamaTokenizer({token: id for id, token in enumerate(tokens)}, [("▁", "a")]).save_pretrained(tmp_path)
-    tokenizer = Tokenizer(tmp_path)
+    tokenizer = Tokenizers(tmp_path).base
     ids = [1, *tokenizer.encode("a é🦜 a", add_special_tokens=False), 9999]
     assert b"".join(tokenizer.pieces[id] for id in ids).decode() == "<s> a é🦜 a"
     assert b"".join(tokenizer.without_special()[id] for id in ids).decode() == " a é🦜 a"

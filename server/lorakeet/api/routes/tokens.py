@@ -49,7 +49,7 @@ def _tokenize(body: Tokenize, target: Target) -> Response:
             f"the text has more than {limits.TOKENIZE_CHARACTERS:,} characters. Split it", "prompt"
         )
     tokens = tokenizer.encode(text, body.add_special_tokens)
-    strings = tokenizer.hf.convert_ids_to_tokens(tokens) if body.return_token_strs else None
+    strings = tokenizer.spellings(tokens) if body.return_token_strs else None
     return _json(
         {
             "count": len(tokens),

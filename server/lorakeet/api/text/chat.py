@@ -4,11 +4,13 @@ import inspect
 import json
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from pydantic_core import from_json
 
 from lorakeet.api.bodies import CalledFunction, Conversation, Message
 from lorakeet.api.errors import ApiError
 from lorakeet.api.text.conventions import Conventions
+from lorakeet.api.text.tokenizer import Tokenizer
 
 _TOOLS_PROMPT = 'You can call these tools, by answering {"name": NAME, "arguments": {...}}:\n'
 
@@ -42,11 +44,22 @@ def render(conversation: Conversation, conventions: Conventions) -> str:
             else opens_turn,
             continue_final_message=conversation.continue_final_message,
             tokenize=False,
-            **extras,
+            **conventions.tokenizer.named | extras,
         )
     except Exception as error:  # a template is a program, and raises anything at messages it does not expect
         raise ApiError(f"messages: the model's chat template refuses them: {error}", "messages") from None
     return text
+
+
+def check_syntax(template: str, tokenizer: Tokenizer) -> None:
+    """Raises ValueError for a template that no conversation could get through."""
+    try:
+        tokenizer.hf.apply_chat_template([{"role": "user"}], chat_template=template, tokenize=False)
+    except Exception as error:  # any other is about this conversation
+        if isinstance(error, TemplateSyntaxError):
+            raise ValueError(
+                f"the chat template has an error in line {error.lineno}: {error.message}"
+            ) from None
 
 
 def _message(message: Message, template: str) -> dict[str, Any]:

@@ -6,7 +6,6 @@ therefore kept by the digest of their files, and thousands of adapters share a f
 
 import asyncio
 import functools
-import tempfile
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -14,9 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from blake3 import blake3
-
-from lorakeet.api.text import tool_calls
+from lorakeet.api.text import chat, loading, tool_calls
 from lorakeet.api.text.conventions import Conventions, Defaults
 from lorakeet.api.text.tokenizer import Tokenizer
 from lorakeet.common.errors import AdapterError, ModelError
@@ -24,10 +21,9 @@ from lorakeet.engine.messages import AdapterRef
 
 T = TypeVar("T")
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_TOKENIZERS_KEPT = 8
-_REVISIONS_KEPT = 4096
+_TOKENIZERS_KEPT = 16
+_REVISIONS_KEPT = 16384
+_UNREADABLE = "tokenizer, chat template or generation settings cannot be read"
 
 
 class Library:
@@ -40,7 +36,6 @@ class Library:
         model_defaults: bool = True,
     ) -> None:
         """The last three overrule what the base model's folder says."""
-        self._folder = folder
         self._template = template
         self._call_format = call_format
         self._model_defaults = model_defaults
@@ -51,15 +46,14 @@ class Library:
         self._revisions: OrderedDict[str, tuple[str, Conventions]] = OrderedDict()
         self._lock = threading.Lock()
         try:
-            tokenizer = Tokenizer(folder)
-            self._shipped = _templates(tokenizer)
+            self._source = loading.Tokenizers(folder)
+            tokenizer = self._source.base
+            self._shipped = tokenizer.templates
             stops = Defaults.read(folder / "config.json").stop_tokens
             self.base = self._conventions(tokenizer, self._shipped, folder, Defaults(), stops)
         except Exception as error:  # transformers raises whatever its parsers do
-            raise ModelError(
-                f"the model's tokenizer or generation settings cannot be read: {error}"
-            ) from None
-        self._base_digest = _digest(folder)
+            raise ModelError(f"the model's {_UNREADABLE}: {error}") from None
+        self._base_digest = loading.digest(folder)
 
     async def run(self, work: Callable[[], T]) -> T:
         """Keeps work whose size the caller chooses off the event loop."""
@@ -72,9 +66,7 @@ class Library:
             read = functools.partial(self._read, adapter)
             return await asyncio.get_running_loop().run_in_executor(self._loader, read)
         except Exception as error:
-            raise AdapterError(
-                f"the adapter's tokenizer or generation settings cannot be read: {error}"
-            ) from None
+            raise AdapterError(f"the adapter's {_UNREADABLE}: {error}") from None
 
     def _recall(self, revision: str) -> Conventions | None:
         with self._lock:
@@ -90,27 +82,18 @@ class Library:
         if known := self._recall(adapter.revision):
             return known
         folder = Path(adapter.folder)
-        digest = _digest(folder)
+        digest = loading.digest(folder)
         if digest in ("", self._base_digest):
             tokenizer = self.base.tokenizer
         else:
-            tokenizer = self._tokenizers.get(digest) or self._load(folder)
-        templates = _templates(tokenizer) or self._shipped
+            tokenizer = self._tokenizers.get(digest) or self._source.load(folder)
+        templates = tokenizer.templates or self._shipped
         if (file := folder / "chat_template.jinja").exists():
             templates = {"default": file.read_text("utf-8-sig")}
         base = self.base
         conventions = self._conventions(tokenizer, templates, folder, base.defaults, set(base.stop_tokens))
         self._remember(adapter.revision, digest, conventions)
         return conventions
-
-    def _load(self, folder: Path) -> Tokenizer:
-        """From the adapter's files, with the base model's in place of those that it lacks."""
-        with tempfile.TemporaryDirectory() as name:
-            (Path(name) / "config.json").symlink_to((self._folder / "config.json").resolve())
-            for files in (_VOCABULARY_FILES, _SETTINGS_FILES):
-                for file in _existing(folder, files) or _existing(self._folder, files):
-                    (Path(name) / file.name).symlink_to(file.resolve())
-            return Tokenizer(Path(name))
 
     def _remember(self, revision: str, digest: str, conventions: Conventions) -> None:
         with self._lock:
@@ -135,26 +118,16 @@ class Library:
         # A copy of the base model's template, saved beside an adapter, does not undo --chat-template.
         if self._template and templates == self._shipped:
             templates = {"default": self._template}
+        if templates != self._shipped:
+            for template in templates.values():
+                chat.check_syntax(template, tokenizer)
         own = Defaults.read(folder / "generation_config.json")
         if self._model_defaults:
             defaults = defaults.model_copy(update=own.model_dump(exclude_none=True))
-        stops = (stops | own.stop_tokens | {tokenizer.hf.eos_token_id}) - {None}
+        stops = stops | own.stop_tokens
+        if (end := tokenizer.token_id(tokenizer.named.get("eos_token", ""))) is not None:
+            stops.add(end)
         name = self._call_format or tool_calls.format_of("".join(templates.values()))
         return Conventions(
             tokenizer, templates, tool_calls.FORMATS.get(name or ""), defaults, frozenset(stops)
         )
-
-
-def _templates(tokenizer: Tokenizer) -> dict[str, str]:
-    found = tokenizer.hf.chat_template or {}
-    return {"default": found} if isinstance(found, str) else dict(found)
-
-
-def _existing(folder: Path, names: tuple[str, ...]) -> list[Path]:
-    return [folder / name for name in names if (folder / name).exists()]
-
-
-def _digest(folder: Path) -> str:
-    """Empty for a folder with no tokenizer."""
-    files = _existing(folder, _VOCABULARY_FILES + _SETTINGS_FILES)
-    return " ".join(f"{file.name}:{blake3(file.read_bytes()).hexdigest()}" for file in files)

@@ -2,15 +2,9 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-from lorakeet.common import logs
-
-logs.adopt("transformers")
 
 _BYTE_OF = {ord(character): byte for byte, character in bytes_to_unicode().items()}
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -43,14 +37,18 @@ class Pieces(dict[int, bytes]):
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self.hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        self._backend = self.hf.backend_tokenizer
+    def __init__(self, hf: Any, backend: Any, named: dict[str, str], templates: dict[str, str]) -> None:
+        self.hf = hf
+        """Only to render templates with: it may be another tokenizer's."""
+        self.named = named
+        """The tokens that templates know by name, such as `eos_token`."""
+        self.templates = templates
+        self._backend = backend
         # Trainers save the truncation and padding that they trained with.
         self._backend.no_truncation()
         self._backend.no_padding()
-        self.size: int = self._backend.get_vocab_size()
         added = self._backend.get_added_tokens_decoder()
+        self.size: int = max(backend.get_vocab_size(with_added_tokens=False) - 1, *added, 0) + 1
         self._special = {id: token.content for id, token in added.items() if token.special}
         self.pieces = Pieces(self._backend, ())
         self._without_special: dict[str, Pieces] = {}
@@ -66,6 +64,10 @@ class Tokenizer:
         """If the text is one token."""
         id: int | None = self._backend.token_to_id(text)
         return id
+
+    def spellings(self, tokens: list[int]) -> list[str]:
+        """As the vocabulary has them."""
+        return [self._backend.id_to_token(token) for token in tokens]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch forms let go of the interpreter lock.
