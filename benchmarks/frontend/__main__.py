@@ -127,8 +127,9 @@ def stall(port: int, name: str, path: str, body: object) -> None:
             response.read1()
             times.append(time.perf_counter())
     longest = max(b - a for a, b in itertools.pairwise(times))
+    seconds = times[-1] - times[0]
     print(
-        f"{name}: HTTP {status.result()} in {times[-1] - times[0]:.2f} s; longest gap in a stream {1000 * longest:.0f} ms"
+        f"{name}: HTTP {status.result()} in {seconds:.2f} s; longest gap in a stream {1000 * longest:.0f} ms"
     )
 
 

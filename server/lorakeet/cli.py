@@ -30,5 +30,8 @@ def main() -> None:
     except LorakeetError as error:
         logging.getLogger("lorakeet").error("%s", error)
         sys.exit(1)
+    except Exception:
+        logging.getLogger("lorakeet").exception("Lorakeet has failed")
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

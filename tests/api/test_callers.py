@@ -59,3 +59,17 @@ def test_a_caller_who_leaves_halfway_through_its_body_is_no_error(server):
         caller.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
     assert server.http.get("/health").is_success
     assert "Traceback" not in server.log
+
+
+def test_a_caller_who_offers_http2_as_java_does_is_answered(server):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "HTTP2-Settings": "AAEAAEAA", "Upgrade": "h2c"}
+    for _ in range(2):
+        assert server.http.post("/v1/completions", json={"prompt": "Hi"}, headers=offer).is_success
+
+
+def test_headers_without_end_are_cut_off(server):
+    assert server.http.get("/health", headers={"Cookie": "a" * 200_000}).is_success
+    url = urlsplit(server.url)
+    with socket.create_connection((url.hostname, url.port)) as caller:
+        caller.sendall(b"GET /health HTTP/1.1\r\nCookie: ".ljust(256 * 1024 + 1, b"a"))
+        assert b"larger than 262,144 bytes" in caller.makefile("rb").read()

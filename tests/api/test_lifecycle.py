@@ -46,6 +46,8 @@ def guarded(tmp_path_factory, model):
     (folder / "keys" / "..data").mkdir(parents=True)
     (folder / "keys" / "team").write_text("\ufefffrom-file\r\n")
     (folder / "keys" / "empty").write_text("\n")
+    (folder / "keys" / "two").write_text("one\nanother\n")
+    (folder / "keys" / "wide").write_text("wide", "utf-16")
     (folder / "template").write_text("{{ messages[0].content }}!")
     flags = [
         *("--api-key", "first", "second", "--api-keys-dir", folder / "keys", "--catalog", folder / "catalog"),
@@ -78,6 +80,11 @@ def test_the_log_starts_with_the_back_end_memory_and_threads(server):
         assert words in start
 
 
+def test_only_the_engine_holds_torch(server):
+    maps = [Path(f"/proc/{pid}/maps").read_text() for pid in (server.process.pid, engine_of(server))]
+    assert ["libtorch" in each for each in maps] == [False, True]
+
+
 def test_every_line_of_a_json_log_is_json(guarded):
     lines = [json.loads(line) for line in guarded.log.splitlines()]
     assert all(line.keys() >= {"time", "level", "logger", "message"} for line in lines)
@@ -103,6 +110,7 @@ def test_keys_come_from_flags_and_from_a_folder_that_may_change(guarded):
     (guarded.folder / "keys" / "team").write_text("rotated")
     wait_until(lambda: accepted("Bearer rotated"))
     assert not accepted("Bearer from-file")
+    assert [guarded.log.count(f"keys/{name} is not used") for name in ("empty", "two", "wide")] == [1, 1, 1]
 
 
 def test_loading_and_admin_routes_are_off_unless_asked_for(guarded, adapters):
@@ -193,5 +201,6 @@ def test_a_model_that_the_engine_refuses_ends_with_the_reason(model, tmp_path):
 def test_what_is_wrong_with_the_command_line_ends_it_with_the_reason(model, tmp_path):
     assert "absent" in last_words(tmp_path / "absent", folder=tmp_path)
     assert "--chat-template" in last_words(model, "--chat-template", tmp_path / "absent", folder=tmp_path)
+    assert "error in line 2" in last_words(model, "--chat-template", "a\n{% if %}", folder=tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "in use" in last_words(model, "--port", taken.getsockname()[1], folder=tmp_path)

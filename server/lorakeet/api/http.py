@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import uvicorn
 from fastapi import FastAPI
 
+from lorakeet.api.protocol import Protocol
 from lorakeet.api.service import Service
 from lorakeet.engine.client import EngineError
 
@@ -39,7 +40,7 @@ async def serve(app: FastAPI, listener: socket.socket, stop: asyncio.Event, drai
     service: Service = app.state.service
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=Protocol,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -57,7 +58,8 @@ async def serve(app: FastAPI, listener: socket.socket, stop: asyncio.Event, drai
     logger.info(
         "Serving %s at http://%s:%d", service.base_names[0], f"[{host}]" if ":" in host else host, port
     )
-    serving = asyncio.create_task(server.serve([listener.dup() for _ in range(_LISTENERS)]))
+    listeners = [listener.dup() for _ in range(_LISTENERS)]
+    serving = asyncio.create_task(server.serve(listeners))
     ends = [asyncio.create_task(event.wait()) for event in (stop, service.client.stopped)]
     await asyncio.wait([serving, *ends], return_when=asyncio.FIRST_COMPLETED)
 

@@ -1,13 +1,14 @@
 """The keys that callers may give."""
 
-import codecs
-import contextlib
 import hashlib
+import logging
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 from lorakeet.api.errors import ApiError
+
+logger = logging.getLogger(__name__)
 
 _REREAD_SECONDS = 1.0
 
@@ -24,24 +25,35 @@ class ApiKeys:
         self._given = {_digest(key.encode()) for key in keys}
         self._folder = folder
         self._valid = self._given
-        self._read_at = -_REREAD_SECONDS
+        self._problems: set[str] = set()
+        if folder:
+            self._read(folder)
 
     def check(self, authorization: str) -> None:
         if not self._given and not self._folder:
             return
         if self._folder and time.monotonic() - self._read_at >= _REREAD_SECONDS:
-            self._valid = self._given | _read(self._folder)
-            self._read_at = time.monotonic()
+            self._read(self._folder)
         scheme, _, key = authorization.partition(" ")
         if scheme.lower() != "bearer" or not key.strip() or _digest(key.encode("latin-1")) not in self._valid:
             message = "give a valid API key, in the header `Authorization: Bearer KEY`"
             raise ApiError(message, status=401, code="invalid_api_key")
 
-
-def _read(folder: Path) -> set[bytes]:
-    keys = set()
-    for file in folder.glob("*"):
-        # A mounted Secret also holds folders, and its files vanish while it is updated.
-        with contextlib.suppress(OSError):
-            keys.add(_digest(file.read_bytes().removeprefix(codecs.BOM_UTF8)))
-    return keys
+    def _read(self, folder: Path) -> None:
+        keys, problems = set(), set()
+        for file in folder.glob("*"):
+            try:
+                key = file.read_text("utf-8-sig").strip()
+            except (IsADirectoryError, FileNotFoundError):
+                continue  # a mounted Secret also holds folders, and its files vanish while it is updated
+            except (OSError, UnicodeError):
+                key = ""
+            if key and key.isprintable():
+                keys.add(_digest(key.encode()))
+            else:
+                problems.add(f"{file} is not used: it must be readable, and hold one API key in UTF-8")
+        if not keys:
+            problems.add(f"There is no API key in {folder} (--api-keys-dir)")
+        for problem in sorted(problems - self._problems):
+            logger.warning("%s", problem)
+        self._valid, self._problems, self._read_at = self._given | keys, problems, time.monotonic()

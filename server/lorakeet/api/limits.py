@@ -1,5 +1,7 @@
 """What one request may ask for. docs/api.md lists these, and the limits that flags set."""
 
+HEAD_BYTES = 256 * 1024
+"""A request's URL and headers."""
 PROMPTS = 2048
 CHOICES = 128
 SEQUENCES = 2048

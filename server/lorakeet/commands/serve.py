@@ -21,10 +21,15 @@ _NOT_NEEDED = {
     "--max-loras": (True, f"{_BY_BYTES}, --adapter-device-memory"),
     "--max-lora-rank": (True, f"{_BY_BYTES}, --adapter-device-memory"),
     "--max-cpu-loras": (True, f"{_BY_BYTES}, --adapter-host-memory"),
+    "--lora-dtype": (True, "adapters take the model's type"),
+    "--lora-extra-vocab-size": (True, "an adapter brings as many added tokens as it has"),
     "--fully-sharded-loras": (False, "each rank reads only its shard of an adapter"),
     "--enable-chunked-prefill": (False, "long prompts are always prefilled in chunks"),
     "--enable-auto-tool-choice": (False, "automatic tool calls are on wherever their format is known"),
+    "--enable-prompt-tokens-details": (False, "usage always counts cached tokens"),
     "--disable-log-requests": (False, "requests are never logged"),
+    "--no-enable-log-requests": (False, "requests are never logged"),
+    "--disable-uvicorn-access-log": (False, "requests are never logged"),
     "--disable-log-stats": (False, "statistics are at /metrics, not in the log"),
     "--swap-space": (True, "a preempted request is recomputed"),
     "--trust-remote-code": (False, "a model's own code never runs"),
@@ -184,7 +189,7 @@ def add_parser(commands: Commands) -> None:
     add = parser.add_argument_group("vLLM's, accepted and not needed").add_argument
     for flag, (takes_value, reason) in _NOT_NEEDED.items():
         if takes_value:
-            add(flag, dest=flag, metavar="N", help=reason)
+            add(flag, dest=flag, metavar="X", help=reason)
         else:
             add(flag, dest=flag, action="store_true", help=reason)
 

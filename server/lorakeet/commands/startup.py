@@ -10,8 +10,10 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, closing
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ from pydantic import ValidationError
 
 from lorakeet.api.threads import Threads
 from lorakeet.commands.flags import read_text
+from lorakeet.common import logs
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Pin
 from lorakeet.common.cgroup import Cgroup
@@ -40,6 +43,9 @@ def serve(args: argparse.Namespace, start_engine: Callable[[], EngineClient] = E
     threads = Threads(args.tensor_parallel_size, args.threads)
     # Prompts are tokenized on threads of our own. In a shared pool, a long one would hold up the rest.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Finding torch, transformers would import it, at a cost of seconds and hundreds of megabytes.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     with _bind(args.host, args.port) as listener, closing(start_engine()) as client:
         uvloop.run(_until_signalled(args, threads, listener, client))
 
@@ -87,6 +93,7 @@ async def _run(
 ) -> None:
     token = AdminToken(args.admin_token_file) if args.admin_token_file else None
     template = _chat_template(args.chat_template)
+    logger.info("Lorakeet %s is loading %s", version("lorakeet"), args.model)
     places = Places(args.cache_dir, args.claims_dir, args.model_cache_dir)
     model = await _open_model(args, places)
     config = _engine_config(args, model.folder, threads)
@@ -143,6 +150,7 @@ async def _open_model(args: argparse.Namespace, places: Places) -> "Model":
     from lorakeet.storage.credentials import read_credentials
     from lorakeet.storage.model import open_model
 
+    logs.adopt("huggingface_hub")
     try:
         pin = Pin.model_validate_json(args.model_pin) if args.model_pin else None
     except ValidationError as error:
