@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from lorakeet.api.registry.errors import NameTakenError, UnknownAdapterError
+from lorakeet.api.registry.registry import Registry
 from lorakeet.common.errors import AdapterError
 from tests.support.eventually import eventually
 from tests.support.files import adapter_bytes, left_in, read
@@ -40,6 +41,21 @@ async def test_a_bad_replacement_leaves_the_old_one_and_nothing_else(registry, s
         await registry.load("a", publish("bad", size=0), replace=True)
     assert registry.sources() == {"a": "pvc://claim/good"}
     await eventually(lambda: len(left_in(store)) == 1)
+
+
+async def test_files_that_the_engine_does_not_read_can_refuse_an_adapter_too(engine, store, publish):
+    async def inspect(adapter):
+        if read(adapter.folder) == adapter_bytes(2):
+            raise AdapterError("its tokenizer is broken")
+
+    registry = Registry(engine, store, inspect=inspect)
+    await registry.load("a", publish("good", 1))
+    with pytest.raises(AdapterError, match="adapter 'a': its tokenizer is broken"):
+        await registry.load("a", publish("bad", 2), replace=True)
+    with await registry.acquire("a") as lease:
+        assert list(engine.memory) == list(store.disk.sizes) == [lease.adapter.revision]
+        assert registry.info(lease.adapter.revision).rank == 8
+    await registry.close()
 
 
 async def test_unloading_frees_everything_after_the_last_request(registry, engine, store, publish):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 MAX_PAUSE_SECONDS = 30.0
 
 Key = tuple[str, str, str | None]
+Inspect = Callable[[AdapterRef], Awaitable[object]]
+"""Checks the files that the engine does not read, such as a tokenizer's. Raises AdapterError."""
 
 
 @dataclass
@@ -33,8 +35,15 @@ class _Failure:
 
 
 class Loader:
-    def __init__(self, engine: EngineClient, store: AdapterStore, admin_token: AdminToken | None) -> None:
+    def __init__(
+        self,
+        engine: EngineClient,
+        store: AdapterStore,
+        admin_token: AdminToken | None,
+        inspect: Inspect | None,
+    ) -> None:
         self._engine, self._store, self._admin_token = engine, store, admin_token
+        self._inspect = inspect
         self.tiers = Tiers(engine, store.disk)
         self.uses = Uses(store.disk, self._free)
         self.metrics = AdapterMetrics(self.tiers)
@@ -59,7 +68,7 @@ class Loader:
                     failure.until = 0.0
 
     def is_ready(self, revision: str) -> bool:
-        return self.tiers.in_memory(revision) and self._store.disk.has(revision)
+        return revision in self.infos and self.tiers.in_memory(revision) and self._store.disk.has(revision)
 
     def failures(self) -> dict[str, LorakeetError]:
         """By revision, where the latest attempt failed."""
@@ -122,7 +131,10 @@ class Loader:
             siblings = [SiblingOrigin(peer, revision, token) for peer in self._peers] if token else []
             await self._store.restore(source, credentials, pin, siblings)
             self.metrics.seconds["fetch"].observe(time.monotonic() - started)
-        self.infos[revision] = await self._engine.load(AdapterRef(revision, str(disk.folder(revision))))
+        adapter = AdapterRef(revision, str(disk.folder(revision)))
+        if self._inspect:
+            await self._inspect(adapter)
+        self.infos[revision] = await self._engine.load(adapter)
         self._failures.pop(revision, None)
         return self.infos[revision]
 

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Collection, Sequence
 
 from lorakeet.api.registry.errors import NameTakenError, refusal
-from lorakeet.api.registry.loader import Loader
+from lorakeet.api.registry.loader import Inspect, Loader
 from lorakeet.api.registry.names import Names, versions
 from lorakeet.api.registry.upkeep import Upkeep
 from lorakeet.api.registry.uses import Lease
@@ -17,6 +17,7 @@ from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Admitted, Candidate, Catalog, Entry, Refusal, Version
 from lorakeet.common.errors import AdapterError
 from lorakeet.engine.client import EngineClient
+from lorakeet.engine.messages import AdapterInfo
 from lorakeet.storage.store import AdapterStore
 
 MAX_NAME_LENGTH = 256
@@ -34,10 +35,11 @@ class Registry:
         base_names: Sequence[str] = (),
         pod_name: str = "",
         admin_token: AdminToken | None = None,
+        inspect: Inspect | None = None,
     ) -> None:
         self.base_names, self._pod_name = base_names, pod_name
         self.disk = store.disk
-        self._loader = Loader(engine, store, admin_token)
+        self._loader = Loader(engine, store, admin_token, inspect)
         self._uses, self.tiers, self.metrics = self._loader.uses, self._loader.tiers, self._loader.metrics
         self._names = Names(self._uses)
         self.upkeep = Upkeep(engine, store.disk, self._names, self._loader)
@@ -68,6 +70,10 @@ class Registry:
 
     def names_of(self, revision: str) -> Collection[str]:
         return self._names.of(revision)
+
+    def info(self, revision: str) -> AdapterInfo:
+        """Of a revision that the caller has a lease on."""
+        return self._loader.infos[revision]
 
     def failures(self) -> dict[str, Refusal]:
         return {revision: refusal(error) for revision, error in self._loader.failures().items()}
@@ -147,7 +153,7 @@ class Registry:
             self._end_admission(revision)
         if first:
             # A container that was restarted has its disk still, and no pod ends because it turns ready.
-            self.has_catalog = bool(self.disk.sizes) or not entries
+            self.has_catalog = bool(self.disk.sizes) or not (entries and catalog.peers)
             rescue = asyncio.create_task(self.upkeep.rescue())
             self._tasks += [rescue, asyncio.create_task(self._ready_after(rescue))]
 
