@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
+CHECK_PYTHON := import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")
 
 DOCKER ?= docker
 REGISTRY ?=
@@ -8,22 +9,27 @@ TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/lorakeet/Chart.yaml)
 IMAGES ?= operator server-cpu server-cuda
 image = $(REGISTRY:%=%/)lorakeet-$(1):$(TAG)
 
-.PHONY: help install demo test lint cluster-up cluster-down images push kind generate lock
+.PHONY: help install programs demo test lint cluster-up cluster-down images push kind generate lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
 
 install: $(VENV) ## Make the Python environment, .venv/
 
+# Little of torch and transformers is ever imported, so their files are compiled as they are needed.
 $(VENV): pyproject.toml constraints.txt
+	@test -x $(BIN)/pip || $(PYTHON) -c '$(CHECK_PYTHON)'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo: $(VENV) ## Serve a model and two adapters on a local cluster, then clean up
+programs: ## Install the local cluster's programs from conda-forge, in .tools/
+	@$(PYTHON) -m tools.programs
+
+demo: programs $(VENV) ## Serve a model and two adapters on a local cluster, then clean up
 	@$(BIN)/python -m tools.demo
 
-test: lint ## Lint, types, and every test that this machine can run
+test: programs lint ## Lint, types, and every test that this machine can run
 	$(BIN)/pytest
 
 lint: $(VENV) ## Format, lint, import rules, types and the Dockerfile
@@ -33,7 +39,7 @@ lint: $(VENV) ## Format, lint, import rules, types and the Dockerfile
 	$(BIN)/mypy
 	$(BIN)/hadolint Dockerfile
 
-cluster-up: $(VENV) ## Start the local cluster with the chart installed, and leave it running
+cluster-up: programs $(VENV) ## Start the local cluster with the chart installed, and leave it running
 	@$(BIN)/python -m tools.local_cluster up
 
 cluster-down: $(VENV) ## Stop it

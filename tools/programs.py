@@ -1,4 +1,7 @@
-"""Programs that development needs, installed under `.tools/` on first use and without root."""
+"""Programs that development needs, installed under `.tools/` on first use and without root.
+
+make runs this before there is an environment, so it imports the standard library alone.
+"""
 
 import fcntl
 import shutil
@@ -92,3 +95,11 @@ def output(
     if done.returncode:
         raise ToolError(f"`{' '.join(map(str, command))}` failed:\n{done.stdout}{done.stderr}")
     return done.stdout
+
+
+if __name__ == "__main__":
+    try:
+        for name in PACKAGES:
+            program(name)
+    except ToolError as error:
+        sys.exit(str(error))

@@ -3,6 +3,7 @@
 import argparse
 import fcntl
 import os
+import shlex
 import signal
 import sys
 from pathlib import Path
@@ -32,7 +33,8 @@ def up(folder: Path, lock: IO[str]) -> None:
         os.close(announce)
         if not os.read(started, 1):
             sys.exit(1)
-    print(f"Use it with: export KUBECONFIG={folder}/kubeconfig PATH={folder}/bin:$PATH")
+    quoted = shlex.quote(str(folder))
+    print(f'Use it with: export KUBECONFIG={quoted}/kubeconfig PATH={quoted}/bin:"$PATH"')
 
 
 def hold(folder: Path, lock: IO[str], announce: int) -> None:

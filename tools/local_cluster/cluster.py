@@ -57,6 +57,7 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         for component in reversed(list(self._processes)):
             self._stop(component)
+        shutil.rmtree(self.layout.pods, ignore_errors=True)
         self._reservation.close()
 
     @property
