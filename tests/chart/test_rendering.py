@@ -7,9 +7,10 @@ import yaml
 
 from tools.dashboards.__main__ import FOLDER, files
 from tools.local_cluster.cluster import CHART
-from tools.programs import ToolError, output, program
+from tools.programs import ROOT, ToolError, output, program
 
 MONITORING = [f"--api-versions=monitoring.coreos.com/v1/{kind}" for kind in ("PodMonitor", "PrometheusRule")]
+DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
 DIGEST = f"example.com:5000/cuda@sha256:{'0' * 64}"
 
 
@@ -30,6 +31,17 @@ def operator_pod(values):
 
 def variables(pod):
     return {each["name"]: each.get("value") for each in pod["spec"]["containers"][0]["env"]}
+
+
+def settings(values=DEFAULTS, prefix=""):
+    """Each value's default, by its dotted name. The maps that are passed on whole count as one."""
+    found = {}
+    for key, value in values.items():
+        if isinstance(value, dict) and value and key not in ("resources", "labels"):
+            found |= settings(value, f"{prefix}{key}.")
+        else:
+            found[prefix + key] = value
+    return found
 
 
 def test_helm_lint_passes():
@@ -99,6 +111,16 @@ def test_the_dashboards_are_what_make_generate_writes():
     assert {path: path.read_text() for path in FOLDER.iterdir()} == files()
 
 
+def test_the_manual_has_every_value():
+    manual = (ROOT / "docs/install.md").read_text()
+    assert [name for name in settings() if f"`{name}`" not in manual] == []
+
+
+def test_a_key_left_blank_is_the_same_as_its_empty_default():
+    blanks = [f"--set={name}=null" for name, default in settings().items() if not default]
+    assert render({}, *MONITORING, *blanks) == render({}, *MONITORING)
+
+
 @pytest.mark.parametrize("release", ["r" * 53, "1", "a.b"])
 def test_any_release_name_gives_a_valid_service_name(release):
     name = of_kind("Service", render(release=release))[0]["metadata"]["name"]
@@ -113,6 +135,8 @@ def test_any_release_name_gives_a_valid_service_name(release):
         ({"image": {"pullPolicy": "always"}}, "pullPolicy"),
         ({"image": {"registry": "https://example.com"}}, "registry"),
         ({"image": {"tag": 1.10}}, "tag"),
+        ({"monitoring": None}, "missing property 'monitoring'"),
+        ({"crds": {"install": None}}, "missing property 'install'"),
     ],
 )
 def test_a_mistyped_value_is_refused_by_name(values, named):

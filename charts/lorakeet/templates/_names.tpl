@@ -16,7 +16,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 
 {{/* Takes the root and a user's labels, and gives those with the chart's own. */}}
 {{- define "lorakeet.labelsWith" -}}
-{{- merge (include "lorakeet.labels" (first .) | fromYaml) (last .) | toYaml -}}
+{{- merge (include "lorakeet.labels" (first .) | fromYaml) (last . | default dict) | toYaml -}}
 {{- end }}
 
 {{- define "lorakeet.operatorSelector" -}}
@@ -29,6 +29,6 @@ app.kubernetes.io/component: operator
 {{- define "lorakeet.image" -}}
 {{- $root := first . -}}
 {{- $image := $root.Values.image -}}
-{{- $path := list (trimSuffix "/" $image.registry) (print "lorakeet-" (kebabcase (last .))) | compact | join "/" -}}
+{{- $path := list ($image.registry | default "" | trimSuffix "/") (print "lorakeet-" (kebabcase (last .))) | compact | join "/" -}}
 {{- get $image (last .) | default (print $path ":" ($image.tag | default $root.Chart.AppVersion)) -}}
 {{- end }}

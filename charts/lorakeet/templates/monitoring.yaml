@@ -49,7 +49,7 @@ metadata:
   name: {{ $name }}-{{ base $path | trimSuffix ".json" }}
   namespace: {{ $monitoring.dashboards.namespace | default $.Release.Namespace | quote }}
   labels: {{- include "lorakeet.labelsWith" (list $ $monitoring.dashboards.labels) | nindent 4 }}
-  annotations: {{ toJson $monitoring.dashboards.annotations }}
+  annotations: {{ $monitoring.dashboards.annotations | default dict | toJson }}
 data:
   # The sidecar writes every chart's keys into one folder.
   lorakeet-{{ base $path }}: | {{- $.Files.Get $path | nindent 4 }}

@@ -14,9 +14,9 @@ spec:
     matchLabels: {{- toYaml $selector | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "lorakeet.labelsWith" (list . (merge dict $selector .Values.operator.podLabels)) | nindent 8 }}
+      labels: {{- include "lorakeet.labelsWith" (list . (merge dict $selector (.Values.operator.podLabels | default dict))) | nindent 8 }}
       {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" "8080" "prometheus.io/path" "/metrics" }}
-      annotations: {{- mergeOverwrite $scrape .Values.operator.podAnnotations | toYaml | nindent 8 }}
+      annotations: {{- mergeOverwrite $scrape (.Values.operator.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ $name }}
       # A Service whose name starts with "lorakeet" would otherwise set LORAKEET_* variables.

@@ -33,4 +33,4 @@ spec:
               if not namespaces:
                   api.list_cluster_custom_object("lorakeet.dev", "v1alpha1", plural, limit=1)
               print(f"Its account can list {plural}.")
-      args: {{ prepend .Values.watchNamespaces (printf "$(%s_SERVICE_HOST)" (upper $operator | replace "-" "_")) | toJson }}
+      args: {{ prepend (.Values.watchNamespaces | default list) (printf "$(%s_SERVICE_HOST)" (upper $operator | replace "-" "_")) | toJson }}
