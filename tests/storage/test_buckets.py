@@ -1,8 +1,14 @@
+import asyncio
+import base64
+import json
 import logging
+import subprocess
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
+from yarl import URL
 
 from lorakeet.storage.errors import (
     RevisionLostError,
@@ -13,7 +19,9 @@ from lorakeet.storage.errors import (
 )
 from lorakeet.storage.origins import bucket
 from lorakeet.storage.origins.opening import open_origin
-from tests.support.files import WEIGHTS, adapter_bytes, read, write
+from lorakeet.storage.transfer import Transfer
+from tests.support.buckets import metadata_at
+from tests.support.files import WEIGHTS, adapter_bytes, left_in, read, write
 
 pytestmark = pytest.mark.anyio
 
@@ -31,13 +39,59 @@ def environment(monkeypatch):
     bucket._open.cache_clear()
 
 
-async def test_an_adapter_is_fetched_with_keys_as_a_secret_holds_them(store, s3, upload):
-    files = adapter_bytes(size=5 << 20)
+@pytest.mark.parametrize("form", ["{}\r\n", '"{}"', "'{}' "])
+async def test_an_adapter_is_fetched_with_keys_as_a_secret_holds_them(store, s3, upload, form):
+    files = adapter_bytes(size=9 << 20) | {"merges.txt": b""}
     source = upload("alice", files | {"optimizer.pt": b"x"})
-    pin = await store.fetch(
-        f"{source}/", {key: f"{value}\r\n" for key, value in s3.credentials("alice").items()}
-    )
+    keys = {key: form.format(value) for key, value in s3.credentials("alice").items()}
+    pin = await store.fetch(f"{source}/", keys)
     assert read(store.disk.folder(pin.revision)) == files
+
+
+@asynccontextmanager
+async def bad_link(s3, passes, then):
+    """Keys for an endpoint whose connections each pass so many bytes of answers, and `then` fail."""
+
+    async def connect(reader, writer):
+        async def requests():
+            while data := await reader.read(1 << 16):
+                s3_writer.write(data)
+
+        s3_reader, s3_writer = await asyncio.open_connection("127.0.0.1", URL(s3.endpoint).port)
+        asking, left = asyncio.create_task(requests()), passes
+        with suppress(OSError, asyncio.CancelledError):
+            while left and (data := await s3_reader.read(left)):
+                writer.write(data)
+                left -= len(data)
+            if then == "stalls":
+                await asking
+        asking.cancel()
+        s3_writer.close()
+        writer.close()
+
+    server = await asyncio.start_server(connect, "127.0.0.1", 0)
+    port = server.sockets[0].getsockname()[1]
+    try:
+        yield s3.credentials("alice") | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+    finally:
+        server.close()
+
+
+async def test_a_file_that_is_cut_off_leaves_nothing(store, s3, upload):
+    source = upload("alice", adapter_bytes(size=9 << 20))
+    async with bad_link(s3, 1 << 19, "closes") as keys:
+        with pytest.raises(SourceUnavailableError, match="cut off"):
+            await store.fetch(source, keys)
+    assert left_in(store) == []
+
+
+async def test_a_file_that_stalls_is_given_up(s3, upload, places):
+    source = upload("alice", adapter_bytes(size=9 << 20))
+    async with bad_link(s3, 1 << 19, "stalls") as keys:
+        origin = open_origin(source, places, keys)
+        file = (await origin.list()).files[WEIGHTS]
+        with pytest.raises(SourceUnavailableError, match="too slow"):
+            await Transfer(stall_seconds=0.3).copy(origin, file, None)
 
 
 async def test_gcs_is_read_through_its_xml_api(store, s3, upload):
@@ -95,6 +149,7 @@ async def test_what_is_missing_is_not_found(store, s3, source):
         ("s3://alice", {"AWS_SESSION_TOKEN": "a\nb"}, "AWS_SESSION_TOKEN must be one line"),
         ("s3://alice", {"AWS_ENDPOINT_URL": "127.0.0.1:9"}, "AWS_ENDPOINT_URL must be a URL"),
         ("s3://alice", {"AWS_REGION": "us east"}, "AWS_REGION must be a name"),
+        ("s3://alice", {"AWS_SKIP_SIGNATURE": "yes"}, "AWS_SKIP_SIGNATURE must be true or false"),
         ("gs://alice", {"GOOGLE_SERVICE_ACCOUNT_KEY": "{}"}, "Check GOOGLE_SERVICE_ACCOUNT_KEY"),
     ],
 )
@@ -159,11 +214,47 @@ async def test_the_pods_cloud_identity_is_used(store, s3, upload, environment, t
     assert read(store.disk.folder(pin.revision)) == adapter_bytes()
 
 
-async def test_with_no_keys_and_no_identity_the_message_says_so(store, s3, environment):
+@pytest.mark.parametrize("source", ["s3://alice/x", "gs://alice/x"])
+async def test_with_no_keys_and_no_identity_the_message_says_so(store, s3, environment, source):
     async def no_role(request):
         return web.Response(status=404)
 
     async with RawTestServer(no_role) as server:
-        environment(AWS_ENDPOINT_URL=s3.endpoint, AWS_METADATA_ENDPOINT=str(server.make_url("")))
-        with pytest.raises(SourceDeniedError, match="there are no credentials"):
-            await store.fetch("s3://alice/x", {})
+        environment(AWS_ENDPOINT_URL=s3.endpoint, GOOGLE_BASE_URL=s3.endpoint)
+        environment(**metadata_at(f"127.0.0.1:{server.port}"))
+        with pytest.raises(SourceDeniedError, match=r"there are no credentials.*SKIP_SIGNATURE"):
+            await store.fetch(source, {})
+
+
+@pytest.fixture
+async def google(s3, environment):
+    """GCS and its metadata service. It notes each bearer token, and sends the request on to the S3 server."""
+    tokens = set()
+
+    async def answer(request):
+        if request.path.startswith("/computeMetadata/"):
+            return web.json_response({"access_token": "of-the-pod", "expires_in": 3600})
+        tokens.add(request.headers["Authorization"].removeprefix("Bearer "))
+        raise web.HTTPTemporaryRedirect(URL(s3.endpoint + request.raw_path, encoded=True))
+
+    async with RawTestServer(answer) as server:
+        address = f"127.0.0.1:{server.port}"
+        environment(GOOGLE_BASE_URL=f"http://{address}", **metadata_at(address))
+        yield tokens
+
+
+async def test_gcs_is_shown_the_pods_identity_when_there_is_no_secret(store, upload, google):
+    assert await store.fetch(upload("public", adapter_bytes()).replace("s3://", "gs://"), {})
+    assert google == {"of-the-pod"}
+
+
+async def test_gcs_is_shown_the_service_account_of_a_secret(store, upload, google):
+    key = {
+        "private_key": subprocess.check_output(["openssl", "genrsa", "2048"], text=True),
+        "private_key_id": "1",
+        "client_email": "reader@example.com",
+    }
+    source = upload("public", adapter_bytes()).replace("s3://", "gs://")
+    assert await store.fetch(source, {"GOOGLE_SERVICE_ACCOUNT_KEY": json.dumps(key, indent=2)})
+    claims = [json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "==")) for token in google]
+    assert {claim["iss"] for claim in claims} == {"reader@example.com"}

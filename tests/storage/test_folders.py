@@ -8,7 +8,7 @@ from lorakeet.common.errors import AdapterError
 from lorakeet.storage import listing
 from lorakeet.storage.errors import RevisionLostError, SourceDeniedError, SourceNotFoundError
 from lorakeet.storage.store import fetch_once
-from tests.support.files import WEIGHTS, adapter_bytes, left_in, read, write
+from tests.support.files import LFS_POINTER, WEIGHTS, adapter_bytes, left_in, read, write
 
 pytestmark = pytest.mark.anyio
 
@@ -36,6 +36,12 @@ async def test_a_revision_is_the_digest_of_a_sorted_list_of_digests(store, tmp_p
         (["adapter_config.json"], SourceNotFoundError, "no adapter_model.safetensors or adapter_model.bin"),
         ([WEIGHTS], SourceNotFoundError, "no adapter_config.json"),
         (["config.json", "model.safetensors"], AdapterError, "a whole model"),
+        (["adapter_config.json", "config.json", "pytorch_model-1-of-2.bin"], AdapterError, "a whole model"),
+        (
+            ["adapter_config.json", "config.json", "training_args.bin", "checkpoint-7/x"],
+            AdapterError,
+            "checkpoint-7",
+        ),
         (["checkpoint-1000/x", "checkpoint-500/x"], AdapterError, "checkpoint-500, checkpoint-1000"),
         ([f"checkpoint-{n}/x" for n in range(30)], AdapterError, "checkpoint-29 and 20 more"),
     ],
@@ -43,6 +49,13 @@ async def test_a_revision_is_the_digest_of_a_sorted_list_of_digests(store, tmp_p
 async def test_a_folder_without_an_adapter_says_what_it_holds(store, tmp_path, names, error, words):
     with pytest.raises(error, match=words):
         await store.fetch(write(tmp_path / "a", dict.fromkeys(names, b"x")), {})
+
+
+@pytest.mark.parametrize("name", [WEIGHTS, "tokenizer.json"])
+async def test_a_git_lfs_pointer_is_named(store, tmp_path, name):
+    with pytest.raises(AdapterError, match=f"{name} in .* is a Git LFS pointer"):
+        await store.fetch(write(tmp_path / "a", adapter_bytes() | {name: LFS_POINTER}), {})
+    assert left_in(store) == []
 
 
 async def test_naming_the_file_says_to_name_the_folder(store, tmp_path):

@@ -11,7 +11,7 @@ from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceDeni
 from lorakeet.storage.model import open_model
 from lorakeet.storage.places import Places
 from tests.storage.hub import SOURCE
-from tests.support.files import read, write
+from tests.support.files import LFS_POINTER, adapter_bytes, read, write
 
 pytestmark = pytest.mark.anyio
 
@@ -113,6 +113,8 @@ async def test_weights_that_do_not_fit_are_not_begun(publish, places, monkeypatc
     ("files", "words"),
     [
         ({"adapter_config.json": b""}, "is an adapter"),
+        (adapter_bytes() | {"config.json": b""}, "is an adapter"),
+        (MODEL | {SHARD: LFS_POINTER}, f"{SHARD} in .* is a Git LFS pointer"),
         ({"model.gguf": b""}, "no config.json, only model.gguf"),
         ({"config.json": b"", "pytorch_model.bin": b""}, r"no \.safetensors weights"),
     ],

@@ -4,6 +4,7 @@ import random
 from pathlib import Path
 
 WEIGHTS = "adapter_model.safetensors"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 1000\n" % (b"0" * 64)
 
 
 def adapter_bytes(seed=0, size=1000):

@@ -9,11 +9,14 @@ from lorakeet.storage.errors import SourceDeniedError
 
 _ONE_LINE = r"[ -~]+", "one line of ASCII"
 _URL = r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./-]*)?", "a URL such as https://storage.example.com"
+_SWITCH = r"(?i)true|false|1|0", "true or false"
 _FORMS = {
     "HF_ENDPOINT": _URL,
     "AWS_ENDPOINT_URL": _URL,
     "AWS_REGION": (r"[\w-]+", "a name such as us-east-1"),
+    "AWS_SKIP_SIGNATURE": _SWITCH,
     "GOOGLE_BASE_URL": _URL,
+    "GOOGLE_SKIP_SIGNATURE": _SWITCH,
     "GOOGLE_SERVICE_ACCOUNT_KEY": (r"(?s)\{.*\}", "the JSON of a service account's key"),
 }
 
@@ -25,8 +28,11 @@ def read_credentials(folder: Path | None) -> Credentials:
 
 
 def tidy(credentials: Credentials, prefix: str) -> Credentials:
-    """One provider's keys, without the newline that a file or `echo` leaves, and fit for a request."""
-    values = {key: credentials.get(key, "").strip("\ufeff \t\r\n") for key in CREDENTIAL_KEYS}
+    """One provider's keys, fit for a request.
+
+    No value begins or ends with a space or a quote, but `echo` and `--from-env-file` leave them in a Secret.
+    """
+    values = {key: credentials.get(key, "").strip("\ufeff \t\r\n\"'") for key in CREDENTIAL_KEYS}
     values = {key: value for key, value in values.items() if value and key.startswith(prefix)}
     for key, value in values.items():
         pattern, form = _FORMS.get(key, _ONE_LINE)

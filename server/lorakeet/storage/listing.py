@@ -29,6 +29,7 @@ TOKENIZER_FILES = (
 )
 MODEL_TEXT_FILES = ("config.json", "model.safetensors.index.json", *TOKENIZER_FILES)
 
+_WHOLE_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated).*\.(safetensors|bin|pth)")
 _NAMES_SHOWN = 10
 
 
@@ -94,12 +95,8 @@ def adapter_files(listing: Listing, source: str) -> list[File]:
                 f"{large.name} in {source} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB"
             )
         return [files[weights], *texts]
-    if ADAPTER_CONFIG in files or weights:
-        found, missing = (
-            (weights, ADAPTER_CONFIG) if weights else (ADAPTER_CONFIG, " or ".join(ADAPTER_WEIGHTS))
-        )
-        raise SourceNotFoundError(f"{source} has {found} but no {missing}. Was it copied whole?")
-    if "config.json" in files and any(name.endswith((".safetensors", ".bin")) for name in files):
+    # Some trainers leave adapter_config.json beside a merged model, or above their checkpoints.
+    if not weights and any(map(_WHOLE_WEIGHTS.fullmatch, files)):
         raise AdapterError(
             f"{source} holds a whole model, not an adapter. Save the adapter without merging it, "
             "or serve this as a base model"
@@ -109,16 +106,21 @@ def adapter_files(listing: Listing, source: str) -> list[File]:
             f"{source} holds no adapter of its own, only checkpoints: {_some(checkpoints)}. "
             "Add one of them to the source"
         )
+    if ADAPTER_CONFIG in files or weights:
+        found, missing = (
+            (weights, ADAPTER_CONFIG) if weights else (ADAPTER_CONFIG, " or ".join(ADAPTER_WEIGHTS))
+        )
+        raise SourceNotFoundError(f"{source} has {found} but no {missing}. Was it copied whole?")
     raise SourceNotFoundError(f"there is no adapter in {source}: {_lacks(ADAPTER_CONFIG, listing)}")
 
 
 def model_text_files(listing: Listing, source: str) -> list[File]:
-    if "config.json" in listing.files:
-        return [listing.files[name] for name in MODEL_TEXT_FILES if name in listing.files]
-    if ADAPTER_CONFIG in listing.files:
+    if ADAPTER_CONFIG in listing.files and not any(map(_WHOLE_WEIGHTS.fullmatch, listing.files)):
         raise ModelError(
             f"{source} is an adapter. Serve the model that it was trained on, and add it to that"
         )
+    if "config.json" in listing.files:
+        return [listing.files[name] for name in MODEL_TEXT_FILES if name in listing.files]
     raise SourceNotFoundError(f"there is no model in {source}: {_lacks('config.json', listing)}")
 
 

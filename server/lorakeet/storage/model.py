@@ -23,11 +23,12 @@ from lorakeet.storage.origins.hub import HubOrigin
 from lorakeet.storage.origins.opening import open_origin
 from lorakeet.storage.origins.origin import Origin, blocking
 from lorakeet.storage.places import Places
+from lorakeet.storage.pointers import refuse_pointers
 from lorakeet.storage.transfer import Transfer, together, writing
 
 logger = logging.getLogger(__name__)
 
-_FILES_AT_ONCE = 8
+_FILES_AT_ONCE = 4
 _transfer = Transfer()
 
 
@@ -48,6 +49,7 @@ class Model(ABC):
                 f"{self._origin.label} has no .safetensors weights. Convert it with save_pretrained"
             )
         await self._fetch(self._weights)
+        await blocking(lambda: refuse_pointers(self.folder, self._files, self._origin.label, ModelError))
 
     async def pin(self) -> Pin:
         """After `fetch_weights`. Raises if the files are not those of the pin that it was opened with."""

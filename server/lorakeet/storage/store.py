@@ -18,6 +18,7 @@ from lorakeet.storage.origins.folder import FolderOrigin
 from lorakeet.storage.origins.opening import open_origin
 from lorakeet.storage.origins.origin import Origin
 from lorakeet.storage.places import Places
+from lorakeet.storage.pointers import refuse_pointers
 from lorakeet.storage.transfer import Transfer, together
 
 logger = logging.getLogger(__name__)
@@ -101,6 +102,7 @@ class AdapterStore:
                 actual = await self._copy(origin, files, folder)
                 if revision not in (None, actual):
                     raise RevisionLostError(f"{origin.label} holds other bytes than {revision}")
+                refuse_pointers(folder, files, origin.label, AdapterError)
                 self.disk.commit(folder, actual, size)
         return Pin(revision=actual, locator=origin.locator(files).encode())
 

@@ -23,6 +23,7 @@ from lorakeet.storage.errors import (
 )
 from lorakeet.storage.listing import File, Listing, Locator, stamp
 from lorakeet.storage.origins.origin import CHUNK_BYTES, Chunks, Origin, blocking
+from lorakeet.storage.origins.ranges import in_ranges
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
@@ -55,13 +56,19 @@ class BucketOrigin(Origin):
             found = await self._store.list_with_delimiter_async(self._source.prefix or None)
         return Listing.of(map(_file, found["objects"]), map(posixpath.basename, found["common_prefixes"]))
 
-    async def read(self, file: File) -> Chunks:
-        options: GetOptions = {"version": self._pinned[file.name]} if self._pinned else {"if_match": file.tag}
-        with self._translated():
-            result = await self._store.get_async(self._key(file.name), options=options)
-            self._read[file.name] = result.meta["version"]
-            async for chunk in result.stream(min_chunk_size=CHUNK_BYTES):
-                yield memoryview(chunk)
+    def read(self, file: File) -> Chunks:
+        """Every range names the version or the ETag, so all are of the same object."""
+        same: GetOptions = {"version": self._pinned[file.name]} if self._pinned else {"if_match": file.tag}
+
+        async def read_range(start: int, end: int) -> Chunks:
+            with self._translated():
+                options: GetOptions = {**same, "range": (start, end)} if end - start < file.size else same
+                result = await self._store.get_async(self._key(file.name), options=options)
+                self._read[file.name] = result.meta["version"]
+                async for chunk in result.stream(min_chunk_size=CHUNK_BYTES):
+                    yield memoryview(chunk)
+
+        return in_ranges(file.size, read_range) if file.size else read_range(0, 0)
 
     def locator(self, files: Sequence[File]) -> Locator:
         # S3 calls the version "null" where it was written with versioning off; it can be overwritten.
@@ -80,22 +87,25 @@ class BucketOrigin(Origin):
         try:
             yield
         except (exceptions.BaseError, OSError, ValueError) as error:
-            raise _meaning(error, self.label, _KEYS[self._source.scheme]) from None
+            raise _meaning(error, self.label, self._source.scheme) from None
 
 
 def _file(meta: "ObjectMeta") -> File:
     return File(posixpath.basename(meta["path"]), meta["size"], meta["e_tag"] or "*")
 
 
-def _meaning(error: Exception, label: str, keys: str) -> SourceError:
+def _meaning(error: Exception, label: str, scheme: str) -> SourceError:
     """The error's own text stays here: S3 repeats the key and the signature in it."""
-    text = str(error)
+    text, keys = str(error), _KEYS[scheme]
     if isinstance(error, exceptions.PreconditionError):
         return SourceUnavailableError(f"{label} is still being written")
     if "redirect without LOCATION" in text or "AuthorizationHeaderMalformed" in text:
         return SourceDeniedError(f"{label} is in another region. Set AWS_REGION to the bucket's")
     if re.search("/latest/api/token|/latest/meta-data/|/computeMetadata/v1/", text):
-        return SourceDeniedError(f"there are no credentials for {label}. Give {keys}, or a cloud identity")
+        return SourceDeniedError(
+            f"there are no credentials for {label}. Give {keys}, or a cloud identity, "
+            f"or for a public bucket {_PREFIX[scheme]}SKIP_SIGNATURE=true"
+        )
     # A failed listing is a GenericError, whatever its status.
     if status := re.search(r"status code: (\d{3})", text):
         return status_error(int(status[1]), label, keys)
