@@ -3,16 +3,15 @@
 import statistics
 import time
 
-import psutil
-
 from lorakeet_operator import kinds
-from tests.operator.tenant import OPERATOR_NAMESPACE, Tenant, adapter, deployment
+from lorakeet_operator.reconcile.controller import RESYNC_SECONDS
+from tests.operator.tenant import Tenant, adapter, deployment
 from tests.support.cluster import condition, wait_for
 
 PODS = 20
 CHANGES = 9
-REST_SECONDS = 120
-"""Two of the operator's resyncs."""
+REST_SECONDS = RESYNC_SECONDS + 2
+"""Long enough to include one of the operator's lists of everything."""
 
 
 def measure(tenant: Tenant, count: int) -> None:
@@ -22,15 +21,18 @@ def measure(tenant: Tenant, count: int) -> None:
     names = [f"adapter-{index}" for index in range(count)]
     for name in names:
         tenant.save(name)
-    operator = psutil.Process(tenant.cluster.pid(tenant.operator()["metadata"]["name"], OPERATOR_NAMESPACE))
 
-    started, cpu = time.monotonic(), _cpu_seconds(operator)
+    started, cpu = time.monotonic(), _cpu_seconds(tenant)
     tenant.apply(*map(adapter, names))
     applied = time.monotonic() - started
-    wait_for(lambda: _ready(tenant) == count, "every adapter", timeout=900, interval=1)
+    # Listing thousands of resources takes much of a core, so that waits until the operator is nearly done.
+    wait_for(
+        lambda: tenant.operator_metric("lorakeet_operator_adapters", state="ready") == count, timeout=900
+    )
+    wait_for(lambda: _ready(tenant) == count, "every adapter", timeout=900, interval=0.5)
     print(
         f"{count} adapters all Ready {time.monotonic() - started:.1f} s after kubectl apply began "
-        f"(it took {applied:.1f} s); the operator used {_cpu_seconds(operator) - cpu:.1f} s of CPU"
+        f"(it took {applied:.1f} s); the operator used {_cpu_seconds(tenant) - cpu:.1f} s of CPU"
     )
 
     _settle(tenant)
@@ -38,12 +40,12 @@ def measure(tenant: Tenant, count: int) -> None:
     print(f"one edit, to Ready: median {statistics.median(changes):.2f} s, worst {max(changes):.2f} s")
 
     _settle(tenant)
-    writes, cpu = tenant.writes(), _cpu_seconds(operator)
+    writes, cpu = tenant.writes(), _cpu_seconds(tenant)
     time.sleep(REST_SECONDS)
     print(
         f"at rest for {REST_SECONDS} s: {tenant.writes() - writes:.0f} writes, "
-        f"{(_cpu_seconds(operator) - cpu) / REST_SECONDS:.1%} of a core, "
-        f"{operator.memory_info().rss / 1e6:.0f} MB"
+        f"{(_cpu_seconds(tenant) - cpu) / REST_SECONDS:.1%} of a core, "
+        f"{tenant.operator_metric('process_resident_memory_bytes') / 1e6:.0f} MB"
     )
     catalog = tenant.get(kinds.SECRET, "base-lorakeet-catalog")["data"]["catalog"]
     print(f"the stored catalog has {len(catalog) * 3 // 4 // 1024} KiB")
@@ -68,5 +70,5 @@ def _settle(tenant: Tenant) -> None:
         time.sleep(5)
 
 
-def _cpu_seconds(process: psutil.Process) -> float:
-    return float(sum(process.cpu_times()[:2]))
+def _cpu_seconds(tenant: Tenant) -> float:
+    return tenant.operator_metric("process_cpu_seconds_total")

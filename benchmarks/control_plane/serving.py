@@ -19,7 +19,7 @@ def first_answer(tenant: Tenant) -> None:
     for name in names:
         started = time.monotonic()
         tenant.apply(adapter(name))
-        _answered(tenant, name, tenant.url())
+        _answered(tenant, name)
         times.append(time.monotonic() - started)
     print(f"kubectl apply to an answer: median {statistics.median(times):.2f} s, worst {max(times):.2f} s")
 
@@ -62,8 +62,8 @@ def _start(tenant: Tenant, adapters: int, replicas: int) -> list[str]:
     return names
 
 
-def _answered(tenant: Tenant, name: str, url: str) -> None:
-    wait_for(lambda: tenant.ask(name, url).status_code == 200, f"an answer of {name}", interval=0.01)
+def _answered(tenant: Tenant, name: str) -> None:
+    wait_for(lambda: tenant.ask(name).status_code == 200, f"an answer of {name}", interval=0.01)
 
 
 def _restart(tenant: Tenant, pod: str, names: list[str]) -> float:
@@ -74,7 +74,7 @@ def _restart(tenant: Tenant, pod: str, names: list[str]) -> float:
     wait_for(lambda: tenant.http.get(f"{url}/health"), "the model", interval=0.02)
     loaded = time.monotonic()
     for name in names:
-        _answered(tenant, name, url)
+        _answered(tenant, name)
     delay = time.monotonic() - loaded
     tenant.deployment(readyReplicas=1)
     return delay

@@ -2,7 +2,8 @@
 
 A model or an adapter is a folder with `weights.json`, whose digest is its revision. The keys `refuse`,
 `seconds` and `size` say how it behaves. Any bucket holds one adapter, which `AWS_SECRET_ACCESS_KEY=right`
-opens. A file `throttled` beside the model makes every CPU period a throttled one.
+opens. A file `throttled` beside the model makes every CPU period a throttled one, and with a file `deaf`
+there the operator's token is refused.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import time
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from lorakeet.common import sources
 from lorakeet.common.catalog import Admission, Admitted, Candidate, Catalog, CpuReport, Pin, Refusal, Report
@@ -56,7 +58,15 @@ class StandIn:
         async def alive(_: web.Request) -> web.Response:
             return web.Response()
 
-        application = web.Application(client_max_size=16 << 20)
+        @web.middleware
+        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+            if request.path.startswith("/admin/"):
+                token = f"Bearer {self.flags.admin_token_file.read_text()}"
+                if request.headers["Authorization"] != token or (self.folder / "deaf").exists():
+                    raise web.HTTPUnauthorized()
+            return await handler(request)
+
+        application = web.Application(client_max_size=16 << 20, middlewares=[guard])
         application.add_routes(
             [
                 web.get("/health", alive),
@@ -71,8 +81,6 @@ class StandIn:
         return application
 
     async def report(self, request: web.Request) -> web.Response:
-        if request.headers["Authorization"] != f"Bearer {self.flags.admin_token_file.read_text()}":
-            raise web.HTTPUnauthorized()
         periods = int(time.monotonic() * 10)
         throttled = periods if (self.folder / "throttled").exists() else 0
         report = Report(

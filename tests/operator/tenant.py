@@ -14,6 +14,7 @@ from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from lorakeet_operator import kinds
 from lorakeet_operator.resources.fields import Json
@@ -23,6 +24,7 @@ from tests.support.cluster import LocalCluster, condition, wait_for
 STAND_IN = "stand-in"
 OPERATOR_NAMESPACE = "lorakeet-system"
 OPERATOR_PODS = "app.kubernetes.io/component=operator"
+GATEWAY = {"gateway": {"replicas": 1}}
 
 
 def install(cluster: LocalCluster, values: Json | None = None) -> None:
@@ -182,20 +184,21 @@ class Tenant:
         (pod,) = self.api.get(path, params={"labelSelector": OPERATOR_PODS}).json()["items"]
         return dict(pod)
 
+    def operator_log(self) -> str:
+        return self.cluster.kubectl("logs", self.operator()["metadata"]["name"], "-n", OPERATOR_NAMESPACE)
+
     def operator_metric(self, name: str, **labels: str) -> float:
         text = self.http.get(f"http://{self.operator()['status']['podIP']}:8080/metrics").text
-        return _total(text, name, lambda own: labels.items() <= own.items())
+        return total(text, name, **labels)
 
     def writes(self) -> float:
         """How many writes the API server has taken, to any kind that the operator may write."""
         plurals = {kind.plural for kind in (*kinds.LISTED, kinds.EVENT)}
-
-        def counts(labels: dict[str, str]) -> bool:
-            return labels["verb"] not in ("GET", "LIST", "WATCH") and labels["resource"] in plurals
-
-        lines = self.api.get("/metrics").text.splitlines()
-        text = "\n".join(line for line in lines if line.startswith("apiserver_request_total"))
-        return _total(text, "apiserver_request_total", counts)
+        return sum(
+            one.value
+            for one in _samples(self.api.get("/metrics").text, "apiserver_request_total")
+            if one.labels["verb"] not in ("GET", "LIST", "WATCH") and one.labels["resource"] in plurals
+        )
 
     @contextmanager
     def operator_down(self) -> Iterator[None]:
@@ -213,6 +216,11 @@ def _says(name: str, reason: str, status: Json) -> Callable[[Json], bool]:
     return lambda body: condition(body, name)["reason"] == reason and status.items() <= body["status"].items()
 
 
-def _total(text: str, name: str, matches: Callable[[dict[str, str]], bool]) -> float:
-    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return sum(sample.value for sample in samples if sample.name == name and matches(sample.labels))
+def total(metrics: str, name: str, **labels: str) -> float:
+    return sum(one.value for one in _samples(metrics, name) if labels.items() <= one.labels.items())
+
+
+def _samples(metrics: str, name: str) -> list[Sample]:
+    lines = "\n".join(line for line in metrics.splitlines() if line.startswith(name))
+    families = text_string_to_metric_families(lines)
+    return [sample for family in families for sample in family.samples if sample.name == name]

@@ -1,6 +1,8 @@
 """From adapters and what pods said of them to the catalog, and to each adapter's status."""
 
 import base64
+import gzip
+import json
 import random
 
 import pytest
@@ -40,6 +42,12 @@ def test_a_catalog_gets_a_new_number_only_when_it_must():
     assert catalogs.next_catalog(first, adapters, [server("pod")], ACCESS, 100) is first
     ahead = server("pod", catalog_number=first.number + 50)
     assert catalogs.next_catalog(first, adapters, [ahead], ACCESS, 0).number == first.number + 51
+
+
+def test_the_pod_that_checked_an_adapter_keeps_it_before_it_has_reported_so():
+    servers = [server(name) for name in "xyz"]
+    (entry,) = catalogs.next_catalog(EMPTY, [admitted("a")], servers, ACCESS, 0, {"r1": "y"}).adapters
+    assert entry.warm_on == ["y"]
 
 
 def test_each_entry_names_its_own_credentials_alone():
@@ -130,3 +138,13 @@ def test_a_stored_catalog_reads_back_and_a_mangled_one_reads_as_empty():
     assert secrets.read_stored(secrets.catalog_secret(deployment(), stored)) == stored
     for mangled in (b"", b"text", stored.catalog.encode()[:-5]):
         assert secrets.read_stored(secret(catalog=mangled)) == secrets.Stored()
+
+
+def test_the_first_stored_format_stays_readable_whatever_a_later_release_adds():
+    text = b"""{"number": 7, "secrets": {"s": {"HF_TOKEN": "x"}}, "peers": ["http://10.0.0.1:8000"],
+        "later": 1, "adapters": [{"name": "a", "canary_percent": 5, "warm_on": ["pod"],
+            "stable": {"source": "hf://o/a", "pin": {"revision": "r1", "locator": "l"}, "secret": "s"},
+            "canary": {"source": "hf://o/b", "pin": {"revision": "r2"}}}]}"""
+    stored = secrets.read_stored(secret(catalog=gzip.compress(text), base=b'{"revision": "m"}'))
+    assert stored.catalog.model_dump(exclude_defaults=True) | {"later": 1} == json.loads(text)
+    assert stored.pins["base"].revision == "m"

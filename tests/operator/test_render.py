@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from lorakeet_operator.render.merge import InvalidSpecError
@@ -99,6 +101,17 @@ def test_a_template_merges_by_name_and_cannot_change_the_selector():
 def test_a_template_that_makes_no_pod_names_the_field(template, words):
     with pytest.raises(InvalidSpecError, match=words):
         pod(podTemplate=template)
+
+
+def test_nesting_has_a_limit_wherever_the_schema_has_none():
+    deep = json.loads('{"a": [' * 17 + "]}" * 17)
+    for spec, field in (
+        ({"podTemplate": deep}, "spec.podTemplate"),
+        ({"routing": {"gateway": {"podTemplate": deep}}}, "spec.routing.gateway.podTemplate"),
+        ({"networkPolicy": {"from": [deep]}}, "spec.networkPolicy.from"),
+    ):
+        with pytest.raises(InvalidSpecError, match=f"{field} is nested more than 32 deep"):
+            objects(Situation(1, pods_ip="10.0.0.9"), **spec)
 
 
 def test_a_users_text_is_not_expanded_by_the_kubelet():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from lorakeet.common.catalog import Entry
 from lorakeet_operator.plan import catalog
 from lorakeet_operator.plan.access import Access, claim_of, redact
-from lorakeet_operator.plan.conditions import Cause, condition
+from lorakeet_operator.plan.conditions import IF_IT_LASTS, Cause, condition
 from lorakeet_operator.plan.delivery import Arrival
 from lorakeet_operator.plan.pods import Server
 from lorakeet_operator.plan.revisions import Revisions
@@ -17,7 +17,7 @@ MAX_LISTED_PODS = 8
 
 _SERVED = Cause("Served", "Requests for it are served.", fault=False)
 _PUBLISHING = Cause(
-    "Publishing", "It has passed its check. Waiting for every ready pod to learn of it.", False
+    "Publishing", f"It has passed its check. Waiting for every ready pod to learn of it. {IF_IT_LASTS}", False
 )
 _REFRESH = f"To take what the source holds now, give the annotation {names.REFRESH_ANNOTATION} a new value."
 

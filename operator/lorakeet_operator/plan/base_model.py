@@ -7,7 +7,9 @@ from lorakeet_operator.plan.pods import Server
 def pin_models(key: str, pins: dict[str, Pin], servers: list[Server]) -> dict[str, Pin]:
     """Keeps the pins that the spec's `key` or some pod still needs. A new one is its oldest pod's."""
     needed = {key, *(server.base_key for server in servers)}
-    youngest_first = sorted(servers, key=lambda server: (server.created, server.name), reverse=True)
+    # An ending pod may be of a deleted resource that had the same name.
+    staying = (server for server in servers if not server.ending)
+    youngest_first = sorted(staying, key=lambda server: (server.created, server.name), reverse=True)
     reported = {one.base_key: one.report.model for one in youngest_first if one.report and one.base_key}
     return {name: pin for name, pin in (reported | pins).items() if name in needed}
 

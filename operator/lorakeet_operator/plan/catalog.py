@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lorakeet.common.catalog import Catalog, Entry, Version
 from lorakeet_operator.plan.access import Access
@@ -40,11 +40,20 @@ def holders(servers: list[Server]) -> dict[str, list[str]]:
 
 
 def next_catalog(
-    last: Catalog, adapters: Sequence[Revisions], servers: list[Server], access: Access, now: float
+    last: Catalog,
+    adapters: Sequence[Revisions],
+    servers: list[Server],
+    access: Access,
+    now: float,
+    checkers: Mapping[str, str] | None = None,
 ) -> Catalog:
-    """`last` itself, if nothing has changed. `adapters` come oldest first, and the youngest may not fit."""
+    """`last` itself, if nothing has changed. `adapters` come oldest first, and the youngest may not fit.
+
+    `checkers` names, by revision, pods that have loaded it and may not have reported that yet.
+    """
     served = [one for one in adapters if one.served][:MAX_ADAPTERS]
-    warm = _warm(last, served, servers, now)
+    held = {revision: [pod] for revision, pod in (checkers or {}).items()} | holders(servers)
+    warm = _warm(last, served, servers, held, now)
     entries = [_entry(one, warm[one.adapter.served_name], access) for one in served]
     peers = sorted(url for server in servers if (url := server.url()))
     reported = max((server.report.catalog_number or 0 for server in servers if server.report), default=0)
@@ -65,9 +74,10 @@ def next_catalog(
     return whole.model_copy(update={"number": max(last.number + 1, reported + 1, int(now * 1000))})
 
 
-def _warm(last: Catalog, served: list[Revisions], servers: list[Server], now: float) -> dict[str, list[str]]:
+def _warm(
+    last: Catalog, served: list[Revisions], servers: list[Server], held: Mapping[str, list[str]], now: float
+) -> dict[str, list[str]]:
     placed_on = {entry.name: entry.warm_on for entry in last.adapters}
-    held = holders(servers)
     wishes = [
         Wish(
             name=one.adapter.served_name,

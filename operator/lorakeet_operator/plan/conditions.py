@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from lorakeet_operator.resources.fields import Condition
 
 MAX_MESSAGE = 1024
+IF_IT_LASTS = "If this lasts, see the InferenceDeployment's Progressing condition."
 
 
 @dataclass(frozen=True)

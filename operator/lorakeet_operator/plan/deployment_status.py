@@ -103,9 +103,7 @@ def _waiting(seen: Observed) -> Cause | None:
     if expected == 2 and not any(gateway.ready for gateway in seen.gateways):
         return Cause("Starting", "Waiting for a gateway pod.", fault=False)
     if seen.replicas and seen.pin is None:
-        errors = [f" Pod {one.name}: {one.error}." for one in seen.servers if one.ready and one.error]
-        advice = f"{errors[0]} Check that no NetworkPolicy keeps the operator out." if errors else ""
-        return Cause("Starting", f"Waiting for a pod's first report.{advice}", fault=False)
+        return Cause("Starting", "Waiting for a pod's first report.", fault=False)
     return None
 
 

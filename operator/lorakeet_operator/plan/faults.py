@@ -6,11 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from kubernetes.utils import parse_quantity
 
 from lorakeet_operator.plan.conditions import Cause
-from lorakeet_operator.plan.pods import Pod
+from lorakeet_operator.plan.pods import Pod, Server
+from lorakeet_operator.resources import names
 from lorakeet_operator.resources.fields import Json
 
 ROOM_WAIT_SECONDS = 10
 """How long a new pod stays unschedulable before `updateStrategy: Auto` ends an old one for it."""
+SILENCE_SECONDS = 15
+"""Longer than the readiness probe takes to notice a pod that hangs."""
 
 _IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 
@@ -24,6 +27,19 @@ def first_fault(workloads: list[Json], pods: list[Pod], warnings: Mapping[str, s
     newest_first = sorted(pods, key=lambda pod: (pod.created, pod.name), reverse=True)
     troubled = (pod for pod in newest_first if not pod.ready and not pod.ending)
     return next((fault for pod in troubled for fault in _faults(pod, warnings.get(pod.name))), None)
+
+
+def unreachable(servers: list[Server], now: float) -> Cause | None:
+    """A pod that takes requests but not the operator's calls, so that no change can be confirmed."""
+    for server in servers:
+        silent = now - max(server.reported_at, server.readiness_changed)
+        if server.ready and server.error and silent > SILENCE_SECONDS:
+            return Cause(
+                "PodUnreachable",
+                f"Pod {server.name} is ready, but {server.error}. Adapters' changes wait for it. Check "
+                f"that no NetworkPolicy keeps the operator from port {names.PORT}, or delete the pod.",
+            )
+    return None
 
 
 def is_starting(pod: Pod) -> bool:

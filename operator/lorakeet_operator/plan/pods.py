@@ -45,7 +45,7 @@ class Pod:
         """The status of each container."""
         return [*self.status.get("initContainerStatuses", []), *self.status.get("containerStatuses", [])]
 
-    @property
+    @cached_property
     def incarnation(self) -> str:
         """Changes when what the pod last reported no longer counts."""
         restarts = sum(container.get("restartCount", 0) for container in self.containers)
@@ -54,9 +54,13 @@ class Pod:
     def condition(self, name: str) -> Json:
         return next((one for one in self.status.get("conditions", []) if one["type"] == name), {})
 
-    def unready_for(self, now: float) -> float:
+    @property
+    def readiness_changed(self) -> float:
         since = self.condition("Ready").get("lastTransitionTime")
-        return 0 if self.ready else now - (seconds(since) if since else self.created)
+        return seconds(since) if since else self.created
+
+    def unready_for(self, now: float) -> float:
+        return 0 if self.ready else now - self.readiness_changed
 
     def url(self, port: int = names.PORT) -> str | None:
         address = None if self.finished else self.status.get("podIP")
@@ -68,6 +72,7 @@ class Server(Pod):
     report: Report | None = None
     """Its last, which may be old if `error` is set."""
     reported_at: float = 0
+    """Without a report, when it was first asked for one."""
     error: str | None = None
     """Why the last call to it failed."""
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from lorakeet.common.catalog import Admitted, Pin
 from lorakeet_operator.plan.access import Access
-from lorakeet_operator.plan.conditions import Cause, holds
+from lorakeet_operator.plan.conditions import IF_IT_LASTS, Cause, holds
 from lorakeet_operator.resources.adapter import Checked, LoRAAdapter
 
 CHECKING = Cause(
-    "Checking", "Waiting for a pod to fetch it and check it against the base model.", fault=False
+    "Checking", f"Waiting for a pod to fetch it and check it against the base model. {IF_IT_LASTS}", False
 )
 
 

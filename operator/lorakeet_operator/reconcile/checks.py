@@ -35,7 +35,7 @@ class Inquiry:
     failures: int = 0
     retry_at: float = 0
     task: asyncio.Task[None] | None = field(default=None, repr=False)
-    pod: str = ""
+    pod: Server | None = field(default=None, repr=False)
     started: float = 0
 
     @property
@@ -59,6 +59,12 @@ class Checks:
         """Some check has never been made. Retries do not count: they would keep a pod awake for ever."""
         return any(not one.failures for of_one in self._inquiries.values() for one in of_one.values())
 
+    @property
+    def checkers(self) -> dict[str, str]:
+        """For each revision that has just passed, the pod that now has it in memory."""
+        every = (one for of_one in self._inquiries.values() for one in of_one.values())
+        return {one.passed.revision: one.pod.name for one in every if one.passed and one.pod}
+
     def passed(self, uid: str) -> list[Checked]:
         return [one.passed for one in self._inquiries.get(uid, {}).values() if one.passed]
 
@@ -79,11 +85,12 @@ class Checks:
         self._turns = Counter({pod.incarnation: self._turns[pod.incarnation] for pod in pods})
         busy, fresh = Counter[str](), Counter[str]()
         for _, inquiry in every:
-            if inquiry.running and inquiry.pod not in self._turns:
+            asked = inquiry.pod.incarnation if inquiry.pod else ""
+            if inquiry.running and asked not in self._turns:
                 inquiry.cancel()
             elif inquiry.running:
-                busy[inquiry.pod] += 1
-                fresh[inquiry.pod] += now - inquiry.started < _SLOW_SECONDS
+                busy[asked] += 1
+                fresh[asked] += now - inquiry.started < _SLOW_SECONDS
 
         again = math.inf
         free = [pod for pod in pods if fresh[pod.incarnation] < _AT_ONCE and busy[pod.incarnation] < _AT_MOST]
@@ -101,7 +108,7 @@ class Checks:
                 counter[pod.incarnation] += 1
             if fresh[pod.incarnation] >= _AT_ONCE or busy[pod.incarnation] >= _AT_MOST:
                 free.remove(pod)
-            inquiry.pod, inquiry.started = pod.incarnation, now
+            inquiry.pod, inquiry.started = pod, now
             inquiry.task = asyncio.create_task(self._ask(pod, check, inquiry))
         return again
 
@@ -127,5 +134,4 @@ class Checks:
             pause = _FIRST_RETRY_SECONDS * 2 ** min(inquiry.failures, 10)
             inquiry.retry_at = time.time() + min(pause, _LAST_RETRY_SECONDS)
             inquiry.failures += 1
-        self._fleet.poke(pod)
         line.changed()

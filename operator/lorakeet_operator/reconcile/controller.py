@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 RESYNC_SECONDS = 60
 _LEAST_RESYNC_SECONDS = 2
+_LAST_RETRY_SECONDS = 15
 
 
 class Controller:
@@ -31,7 +32,10 @@ class Controller:
         self._listed: set[str | None] = set()
         self._early: set[Key] = set()
         """Deployments seen before the first whole list. A catalog made then would lack adapters."""
-        self._relisted = asyncio.Event()
+        self._stale = {scope: asyncio.Event() for scope in settings.namespaces or (None,)}
+        """By namespace, or None for the whole cluster."""
+        self.connected = asyncio.Event()
+        """Set once a list has succeeded, which shows that the CRDs are there."""
         self._tasks = asyncio.TaskGroup()
 
     def observe(self, kind: kinds.Kind, change: str | None, body: Json) -> None:
@@ -42,34 +46,46 @@ class Controller:
             self._context.cache.put(kind, body)
         if change is None:
             # kopf does not say what was deleted while its watch was broken.
-            self._relisted.set()
+            self._stale[None if None in self._stale else key_of(body).namespace].set()
 
     async def run(self) -> None:
         async with self._tasks:
             self._tasks.create_task(self._context.statuses.run())
-            while True:
-                self._relisted.clear()
-                for namespace in self._context.settings.namespaces or (None,):
-                    await self._resync(namespace)
-                await asyncio.sleep(_LEAST_RESYNC_SECONDS)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(RESYNC_SECONDS - _LEAST_RESYNC_SECONDS):
-                        await self._relisted.wait()
+            for scope in self._stale:
+                self._tasks.create_task(self._keep_listing(scope))
 
-    async def _resync(self, namespace: str | None) -> None:
+    async def _keep_listing(self, scope: str | None) -> None:
+        """A task for each namespace, so that one which is gone costs the others nothing."""
+        stale, retry = self._stale[scope], _LEAST_RESYNC_SECONDS
+        while True:
+            stale.clear()
+            try:
+                await self._list(scope)
+            except ApiError as error:
+                metrics.ERRORS.labels("resync").inc()
+                logger.error("cannot list the objects of %s: %s", scope or "the cluster", error)
+                await asyncio.sleep(retry)
+                retry = min(2 * retry, _LAST_RETRY_SECONDS)
+                continue
+            retry = _LEAST_RESYNC_SECONDS
+            await asyncio.sleep(_LEAST_RESYNC_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(RESYNC_SECONDS - _LEAST_RESYNC_SECONDS):
+                    await stale.wait()
+
+    async def _list(self, scope: str | None) -> None:
         for kind in kinds.LISTED:
             try:
-                bodies, version = await self._context.kube.list(kind, namespace)
+                self._context.cache.replace(kind, scope, *await self._context.kube.list(kind, scope))
             except ApiError as error:
-                if kind is kinds.INFERENCE_POOL and error.status == HTTPStatus.NOT_FOUND:
-                    continue
-                metrics.ERRORS.labels("resync").inc()
-                logger.error("cannot list %s in %s: %s", kind.plural, namespace or "the cluster", error)
-                self._relisted.set()
-                return
-            self._context.cache.replace(kind, namespace, bodies, version)
-        self._listed.add(namespace)
-        keys, self._early = {*self._loops, *self._early}, set()
+                if error.status != HTTPStatus.NOT_FOUND:
+                    raise
+                if kind is not kinds.INFERENCE_POOL:
+                    raise ApiError(error.status, f"there is no CRD for {kind.name}. Apply crds/") from None
+        self._listed.add(scope)
+        self.connected.set()
+        keys = {key for key in (*self._loops, *self._early) if scope in (None, key.namespace)}
+        self._early -= keys
         for key in keys:
             self._changed(key)
 

@@ -45,9 +45,7 @@ class Instance:
         now, publisher = time.time(), self._publisher
         changed = changed or now >= publisher.due or self._blocked is not None
         self._line.poll_seconds = _AUTOSCALING_POLL_SECONDS if deployment.spec.autoscaling else _POLL_SECONDS
-        stored = self._context.cache.get(
-            kinds.SECRET, Key(self._key.namespace, names.token_secret(self._key.name))
-        )
+        stored = self._owned.secret(names.token_secret(self._key.name))
         self._line.token = read_token(stored) or self._line.token or secrets.token_urlsafe(32)
         self._fleet.observe(self._context.cache.group(kinds.POD, self._key))
         self._blocked = None

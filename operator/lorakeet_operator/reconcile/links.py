@@ -109,8 +109,10 @@ class Link(ABC):
 
 
 class ServerLink(Link):
-    report: Report | None = None
-    reported_at: float = 0
+    def __init__(self, line: Line, pod: Pod, url: str) -> None:
+        super().__init__(line, pod, url)
+        self.report: Report | None = None
+        self.reported_at = time.time()
 
     async def _exchange(self) -> object:
         line = self._line

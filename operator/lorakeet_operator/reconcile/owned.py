@@ -70,6 +70,11 @@ class Owned:
         """A user's own objects may carry our label too, so the owner decides."""
         return [body for body in self._cache.group(kind, self._deployment) if _controller(body) == self._uid]
 
+    def secret(self, name: str) -> Json | None:
+        """Not one that a deleted resource of the same name has left to the garbage collector."""
+        body = self._cache.get(kinds.SECRET, Key(self._deployment.namespace, name))
+        return body if body and _controller(body) in (None, self._uid) else None
+
     async def prune(self, wanted: list[Json]) -> None:
         """Deletes what the spec no longer asks for."""
         keep = {(body["kind"], key_of(body)) for body in wanted}

@@ -38,8 +38,7 @@ class Publisher:
         self._fleet = fleet
         self._owned = owned
         self._checks = Checks(fleet)
-        secret = context.cache.get(kinds.SECRET, Key(key.namespace, names.catalog_secret(key.name)))
-        self._stored = secrets.read_stored(secret)
+        self._stored = secrets.read_stored(owned.secret(names.catalog_secret(key.name)))
         self._secret: Json | None = None
         self._delivery = Delivery(self._stored.catalog, [one.adapter for one in roster.read(time.time())])
         self._adapters: list[Revisions] = []
@@ -64,12 +63,12 @@ class Publisher:
         pin = pins.get(deployment.base_key)
         self._choose(deployment, names.digest(deployment.metadata.uid, pin.revision) if pin else None, now)
 
-        astray = strays(pins, servers)
+        astray, checkers = strays(pins, servers), self._checks.checkers
         able = [one for one in servers if one.ready and one.answering and one.base_key == deployment.base_key]
         wanted = {one.adapter.metadata.uid: one.checks for one in self._adapters if one.checks}
         self.due = self._checks.want(wanted, [one for one in able if one not in astray], now)
 
-        catalog = next_catalog(self._stored.catalog, self._adapters, servers, self._access, now)
+        catalog = next_catalog(self._stored.catalog, self._adapters, servers, self._access, now, checkers)
         stored, secret = secrets.Stored(catalog, pins), self._secret
         if secret is None or catalog is not self._stored.catalog or pins != self._stored.pins:
             secret = secrets.catalog_secret(deployment, stored)

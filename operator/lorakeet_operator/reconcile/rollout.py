@@ -58,7 +58,7 @@ class Rollout:
             routed=self._service(self._key.name) is not None,
             pin=pin,
             blocked=blocked,
-            fault=fault,
+            fault=fault or faults.unreachable(fleet.servers, now),
             cpu=self._cpu,
             throttled=self._throttling.sustained(
                 fleet.servers, holds(deployment.status.conditions, "CPUThrottled")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import sys
 from typing import Any
 
 import aiohttp
@@ -16,9 +17,13 @@ from lorakeet_operator.reconcile.kube import Kube
 from lorakeet_operator.resources import names
 from lorakeet_operator.settings import Settings
 
+_API_SERVER_DEPTH = 10_000
+"""The deepest JSON that it stores. One object that could not be parsed would end a list of all of them."""
+
 
 async def run(settings: Settings) -> None:
     """Until SIGTERM. If either half fails the process ends, and Kubernetes starts it again."""
+    sys.setrecursionlimit(sys.getrecursionlimit() + _API_SERVER_DEPTH)
     async with contextlib.AsyncExitStack() as stack:
         kube = await Kube.connect()
         stack.push_async_callback(kube.close)
@@ -48,6 +53,8 @@ def _application() -> web.Application:
 
 async def _watch(settings: Settings, controller: Controller) -> None:
     """Event handlers alone: kopf's other kinds store state, or put a finalizer, on each object."""
+    # kopf looks for the kinds once. It may not watch CRDs, which would take a cluster-wide right.
+    await controller.connected.wait()
     options = kopf.OperatorSettings()
     options.posting.enabled = False
     options.scanning.disabled = True

@@ -4,9 +4,20 @@ from typing import Any
 
 from lorakeet.common.errors import LorakeetError
 
+MAX_DEPTH = 32
+
 
 class InvalidSpecError(LorakeetError):
     """The resource passed the CRD's schema, but no pod can be made from it."""
+
+
+def check_depth(theirs: Any, path: str, room: int = MAX_DEPTH) -> None:
+    """For the parts of a resource that have no schema, where the API server takes any nesting."""
+    if room < 0:
+        raise InvalidSpecError(f"{path} is nested more than {MAX_DEPTH} deep")
+    if isinstance(theirs, dict | list):
+        for inner in theirs.values() if isinstance(theirs, dict) else theirs:
+            check_depth(inner, path, room - 1)
 
 
 def merge(ours: Any, theirs: Any, path: str) -> Any:

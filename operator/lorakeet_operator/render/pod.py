@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lorakeet_operator.render import metadata
-from lorakeet_operator.render.merge import InvalidSpecError, merge
+from lorakeet_operator.render.merge import InvalidSpecError, check_depth, merge
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.deployment import InferenceDeployment
 from lorakeet_operator.resources.fields import Json
@@ -100,6 +100,7 @@ def template(
 
 def customized(ours: Json, theirs: Json, path: str, fixed: Json) -> Json:
     """`ours` under the user's template, under the metadata that the operator depends on."""
+    check_depth(theirs, path)
     pod: Json = merge(merge(ours, theirs, path), {"metadata": fixed}, path)
     if not pod.get("spec", {}).get("containers"):
         raise InvalidSpecError(f"{path} cannot remove the pod's containers")

@@ -8,6 +8,7 @@ from lorakeet_operator import kinds
 from lorakeet_operator.render import metadata
 from lorakeet_operator.render.cpu import Cpu
 from lorakeet_operator.render.gateway import gateway_template
+from lorakeet_operator.render.merge import check_depth
 from lorakeet_operator.render.server import START_SECONDS, server_template
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.deployment import EndpointPicker, InferenceDeployment, NetworkPolicy
@@ -97,6 +98,7 @@ def _service(deployment: InferenceDeployment, name: str, component: names.Compon
 
 
 def _network_policy(deployment: InferenceDeployment, policy: NetworkPolicy, settings: Settings) -> Json:
+    check_depth(policy.callers, "spec.networkPolicy.from")
     own = {"matchLabels": {names.DEPLOYMENT_LABEL: deployment.metadata.name}}
     operator = {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": settings.operator_namespace}},

@@ -7,6 +7,10 @@ Every admin route needs `Authorization: Bearer <admin token>`.
     POST /admin/admit     Candidate -> Admission   200 either way: a refusal is an answer
 
 The same catalog reaches pods as a mounted file (`encode`), so that one can start with the operator down.
+
+During an upgrade the operator and the pods are of different releases. So a field is only ever added, with a
+default, and readers ignore those that they do not know. A stored catalog that broke this rule would be a
+second format, under another key of the Secret.
 """
 
 import gzip

@@ -1,7 +1,8 @@
 """An adapter's life, on stand-in servers."""
 
 from lorakeet_operator import kinds
-from tests.operator.tenant import Tenant, adapter, deployment, manifest
+from tests.operator.on_cluster.side_by_side import side_by_side
+from tests.operator.tenant import GATEWAY, Tenant, adapter, deployment, manifest
 from tests.support.cluster import condition, wait_for
 
 
@@ -12,6 +13,7 @@ def secret(name, key, labelled=True):
     )
 
 
+@side_by_side
 def test_ready_means_that_every_pod_serves_it_now(tenant):
     tenant.apply(deployment(replicas=3))
     tenant.kubectl("wait", "--for=condition=Ready", "inferencedeployment/base", "--timeout=120s")
@@ -25,16 +27,8 @@ def test_ready_means_that_every_pod_serves_it_now(tenant):
 
     status = tenant.adapter("e", warmReplicas=2)["status"]
     assert (status["revision"], status["rank"], status["stable"]["sizeBytes"]) == (revision, 8, 1000)
-    assert len(status["pods"]) == 2
-    assert tenant.kubectl("get", "lora", "e", "--no-headers").split()[:7] == [
-        "e",
-        "base",
-        "True",
-        "Served",
-        "True",
-        "8",
-        "2",
-    ]
+    assert len(set(status["pods"]) & set(pods)) >= 2
+    assert "e base True Served True 8 2" in " ".join(tenant.kubectl("get", "lora", "e").split())
     assert revision in tenant.event("e", "Served")["message"]
     assert (
         tenant.operator_metric(
@@ -52,6 +46,7 @@ def test_ready_means_that_every_pod_serves_it_now(tenant):
     )
 
 
+@side_by_side
 def test_an_edit_rolls_out_and_a_bad_one_leaves_the_old_revision_serving(tenant):
     first, second = tenant.save("v1"), tenant.save("v2")
     tenant.save("bad", refuse="layers.0.q_proj has 2048 inputs")
@@ -78,6 +73,7 @@ def test_an_edit_rolls_out_and_a_bad_one_leaves_the_old_revision_serving(tenant)
     assert set(outcomes) == {200}
 
 
+@side_by_side
 def test_invalid_missing_and_slow_adapters_hold_back_no_valid_one(tenant):
     tenant.save("slow", seconds=600)
     tenant.save("invalid", refuse="peft_type is IA3")
@@ -94,6 +90,7 @@ def test_invalid_missing_and_slow_adapters_hold_back_no_valid_one(tenant):
     tenant.adapter("missing", revision=tenant.save("missing"))
 
 
+@side_by_side
 def test_order_never_matters(tenant):
     tenant.apply(adapter("a", "s3://bucket/a", secretRef={"name": "bucket"}))
     tenant.adapter("a", "DeploymentNotFound")
@@ -112,6 +109,7 @@ def test_order_never_matters(tenant):
     assert tenant.get(kinds.ADAPTER, "a") is None
 
 
+@side_by_side
 def test_a_namespace_is_deleted_whole(tenant):
     tenant.save("a")
     tenant.apply(deployment(), adapter("a"))
@@ -121,6 +119,7 @@ def test_a_namespace_is_deleted_whole(tenant):
     assert tenant.operator_metric("lorakeet_operator_adapters", resource_namespace=tenant.namespace) == 0
 
 
+@side_by_side
 def test_the_older_of_two_claims_on_a_name_wins(tenant):
     old, young = tenant.save("z-old"), tenant.save("a-young")
     tenant.apply(deployment(), adapter("z-old", servedName="acme/x"), adapter("base", "pvc://files/z-old"))
@@ -135,8 +134,9 @@ def test_the_older_of_two_claims_on_a_name_wins(tenant):
     assert tenant.revision("acme/x") == young
 
 
-def test_an_adapter_reaches_only_its_own_namespace_and_labelled_secrets(tenant, cluster):
-    stranger = Tenant(cluster)
+@side_by_side
+def test_an_adapter_reaches_only_its_own_namespace_and_labelled_secrets(tenant):
+    stranger = Tenant(tenant.cluster)
     stranger.apply(
         secret("theirs", "right"), adapter("intruder", "s3://bucket/a", secretRef={"name": "theirs"})
     )
@@ -156,8 +156,7 @@ def test_an_adapter_reaches_only_its_own_namespace_and_labelled_secrets(tenant, 
 
     assert "refuses the key" in condition(tenant.adapter("wrong", "SourceDenied"))["message"]
     tenant.event("wrong", "SourceDenied")
-    operator = tenant.operator()["metadata"]
-    log = cluster.kubectl("logs", operator["name"], "--namespace", operator["namespace"])
+    log = tenant.operator_log()
     assert "refuses the key" in log
     assert "a-wrong-credential" not in log + tenant.kubectl("get", "lorakeet,events", "--output=yaml")
 
@@ -165,8 +164,9 @@ def test_an_adapter_reaches_only_its_own_namespace_and_labelled_secrets(tenant, 
     tenant.adapter("wrong")
 
 
-def test_a_claim_that_pods_cannot_use_says_what_to_change(tenant, cluster):
-    folder = cluster.claim("solo", tenant.namespace, "ReadWriteOnce")
+@side_by_side
+def test_a_claim_that_pods_cannot_use_says_what_to_change(tenant):
+    folder = tenant.cluster.claim("solo", tenant.namespace, "ReadWriteOnce")
     (folder / "weights.json").write_text("{}")
     tenant.apply(deployment(), adapter("a", "pvc://solo"))
     assert "spec.adapters.claims" in condition(tenant.adapter("a", "ClaimNotMounted"))["message"]
@@ -177,6 +177,7 @@ def test_a_claim_that_pods_cannot_use_says_what_to_change(tenant, cluster):
     assert "ReadWriteMany" in condition(tenant.adapter("a", "ClaimNotShareable"))["message"]
 
 
+@side_by_side
 def test_a_changed_base_model_checks_its_adapters_again(tenant):
     tenant.save("model", width=1)
     wider = tenant.save("wider", width=2)
@@ -195,12 +196,11 @@ def test_a_changed_base_model_checks_its_adapters_again(tenant):
     tenant.adapter("any", revision=before["revision"])
 
 
+@side_by_side
 def test_names_of_the_greatest_length_work(tenant):
     base, name = "d" * 63, ".".join(["a" * 50] * 5)[:253]
     revision = tenant.save("a")
-    tenant.apply(
-        deployment(base, routing={"gateway": {"replicas": 1}}), adapter(name, "pvc://files/a", on=base)
-    )
+    tenant.apply(deployment(base, routing=GATEWAY), adapter(name, "pvc://files/a", on=base))
     tenant.deployment(name=base)
     tenant.adapter(name)
     assert tenant.revision(name, tenant.url(base)) == revision

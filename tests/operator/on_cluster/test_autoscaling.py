@@ -1,8 +1,15 @@
+"""`spec.autoscaling`, and the scale subresource."""
+
+import yaml
+
 from lorakeet_operator import kinds
-from tests.operator.tenant import adapter, deployment
+from tests.operator.on_cluster.side_by_side import side_by_side
+from tests.operator.tenant import GATEWAY, adapter, deployment
 from tests.support.cluster import condition, wait_for
+from tools.programs import ROOT
 
 
+@side_by_side
 def test_pods_follow_the_load_from_zero_and_back(tenant):
     autoscaling = {
         "minReplicas": 0,
@@ -12,11 +19,14 @@ def test_pods_follow_the_load_from_zero_and_back(tenant):
         "scaleDownSeconds": 3,
     }
     first, second = tenant.save("first"), tenant.save("second")
-    tenant.apply(deployment(autoscaling=autoscaling, routing={"gateway": {"replicas": 1}}), adapter("first"))
+    tenant.apply(deployment(autoscaling=autoscaling, routing=GATEWAY), adapter("first"))
     tenant.adapter("first")
 
     def asleep():
         tenant.deployment("Idle", of="Ready", replicas=0)
+
+    def holder(name):
+        return tenant.adapter(name, warmReplicas=1)["status"]["pods"][0]
 
     asleep()
     ready = condition(tenant.adapter("first", warmReplicas=0))
@@ -32,13 +42,18 @@ def test_pods_follow_the_load_from_zero_and_back(tenant):
     assert tenant.revision("first") == first
     with tenant.traffic("first", clients=8, tokens=100) as outcomes:
         tenant.deployment(readyReplicas=2)
-        warm = wait_for(
-            lambda: (
-                {tenant.adapter(name, warmReplicas=1)["status"]["pods"][0] for name in ("first", "second")}
-                == set(tenant.pods())
-            )
-        )
-    assert warm and set(outcomes) == {200}
+        wait_for(lambda: {holder("first"), holder("second")} == set(tenant.pods()), "each pod's share")
+    assert set(outcomes) == {200}
     asleep()
     assert condition(tenant.adapter("first")) == ready
     assert tenant.event("base", "Scaled")
+
+
+@side_by_side
+def test_a_horizontal_pod_autoscaler_sets_the_count(tenant):
+    """The local cluster has no metrics API, so it is the autoscaler's minimum that moves the count."""
+    autoscaler = yaml.safe_load((ROOT / "examples/recipes/hpa.yaml").read_text())
+    autoscaler["spec"]["minReplicas"] = 2
+    name = autoscaler["spec"]["scaleTargetRef"]["name"]
+    tenant.apply(deployment(name, replicas=1), autoscaler)
+    assert tenant.deployment(name=name, readyReplicas=2)["spec"]["replicas"] == 2

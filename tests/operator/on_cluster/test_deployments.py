@@ -1,28 +1,17 @@
 """The objects that a deployment owns, its rolls, and what its status says of pods that do not run."""
 
+import json
 from pathlib import Path
 
-import pytest
 import yaml
 
 from lorakeet_operator import kinds
-from tests.operator.tenant import OPERATOR_NAMESPACE, Tenant, adapter, deployment, manifest
+from tests.operator.on_cluster.side_by_side import side_by_side
+from tests.operator.tenant import GATEWAY, adapter, deployment, manifest
 from tests.support.cluster import condition, wait_for
 
-GATEWAY = {"gateway": {"replicas": 1}}
 
-
-@pytest.fixture(scope="module", autouse=True)
-def throttled(cluster):
-    """Throttling counts once it has lasted a whole window, so it runs beside this module's other tests."""
-    tenant = Tenant(cluster)
-    tenant.save("model")
-    (tenant.files / "model" / "throttled").touch()
-    tenant.apply(deployment(cpu="1500m"))
-    yield tenant
-    tenant.close()
-
-
+@side_by_side
 def test_hand_edits_are_put_right(tenant):
     tenant.apply(deployment(networkPolicy={}))
     tenant.deployment()
@@ -48,28 +37,7 @@ def test_hand_edits_are_put_right(tenant):
     wait_for(lambda: tenant.get(kinds.NETWORK_POLICY) is None)
 
 
-def test_an_unchanged_resource_causes_no_write_even_by_a_new_operator(tenant):
-    tenant.save("a")
-    tenant.apply(deployment(replicas=2, routing=GATEWAY, cpu="2000m"), adapter("a"))
-    tenant.deployment()
-    tenant.adapter("a", warmReplicas=1)
-    tenant.deployment("Serving", of="Ready")
-    watched = [kind for kind in kinds.WATCHED if kind not in (kinds.POD, kinds.DISRUPTION_BUDGET)]
-
-    def versions():
-        return [body["metadata"]["resourceVersion"] for kind in watched for body in tenant.every(kind)]
-
-    before, old = versions(), tenant.operator()["metadata"]["name"]
-    tenant.cluster.kill_container(old, OPERATOR_NAMESPACE)
-    wait_for(lambda: tenant.operator()["status"]["containerStatuses"][0]["restartCount"])
-    wait_for(
-        lambda: tenant.operator_metric("lorakeet_operator_adapters", resource_namespace=tenant.namespace)
-    )
-    passes = tenant.operator_metric("lorakeet_operator_reconciles_total")
-    wait_for(lambda: tenant.operator_metric("lorakeet_operator_reconciles_total") > passes + 3)
-    assert versions() == before
-
-
+@side_by_side
 def test_an_object_of_the_same_name_is_left_alone(tenant):
     tenant.apply(manifest(kinds.SERVICE, "base", spec={"selector": {"app": "mine"}, "ports": [{"port": 80}]}))
     tenant.apply(deployment())
@@ -79,6 +47,7 @@ def test_an_object_of_the_same_name_is_left_alone(tenant):
     tenant.deployment(url=f"http://base.{tenant.namespace}.svc:8000")
 
 
+@side_by_side
 def test_a_pod_that_cannot_run_shows_its_cause(tenant):
     tenant.save("broken", refuse="the architecture Mamba is not supported")
     privileged = {"spec": {"containers": [{"name": "server", "securityContext": {"runAsNonRoot": False}}]}}
@@ -109,6 +78,7 @@ def test_a_pod_that_cannot_run_shows_its_cause(tenant):
     tenant.deployment(name="secret")
 
 
+@side_by_side
 def test_a_roll_and_a_scale_down_fail_no_request(tenant):
     tenant.save("a")
     tenant.apply(deployment(replicas=2, routing=GATEWAY), adapter("a"))
@@ -132,6 +102,7 @@ def test_a_roll_and_a_scale_down_fail_no_request(tenant):
     tenant.adapter("a", warmReplicas=1, pods=tenant.pods())
 
 
+@side_by_side
 def test_a_roll_works_with_no_spare_gpu(tenant):
     gpu = {"example.com/gpu": "1"}
     status = {"status": {"capacity": gpu, "allocatable": gpu}}
@@ -145,23 +116,7 @@ def test_a_roll_works_with_no_spare_gpu(tenant):
     assert tenant.pods() != old
 
 
-def test_pods_that_found_different_models_are_brought_to_one(tenant):
-    first = tenant.save("model", seconds=0)
-    tenant.apply(deployment(replicas=0))
-    tenant.deployment("ScaledToZero", of="Ready")
-    with tenant.operator_down():
-        for count in (1, 2):
-            tenant.kubectl("scale", "deployment/base", f"--replicas={count}")
-            wait_for(lambda count=count: tenant.get(kinds.DEPLOYMENT)["status"]["readyReplicas"] == count)
-            other = tenant.save("model", overwritten=True)
-        served = {tenant.revision("base", tenant.address(pod)) for pod in tenant.pods()}
-        assert served == {first, other}
-        tenant.apply(deployment(replicas=2))
-        (tenant.files / "model" / "weights.json").unlink()
-    pinned = tenant.deployment("ContainerFailed", readyReplicas=1)["status"]["modelRevision"]
-    assert {tenant.revision("base") for _ in range(8)} == {pinned}
-
-
+@side_by_side
 def test_an_inference_pool_stands_in_place_of_the_gateway(tenant):
     tenant.apply(deployment(routing=GATEWAY))
     tenant.deployment()
@@ -183,7 +138,52 @@ def test_an_inference_pool_stands_in_place_of_the_gateway(tenant):
     wait_for(lambda: tenant.get(kinds.INFERENCE_POOL) is None)
 
 
-def test_sustained_throttling_says_which_field_to_change(throttled):
-    body = throttled.deployment("LimitTooLow", of="CPUThrottled", cpu={"limit": "1500m", "threadsPerRank": 1})
+@side_by_side
+def test_sustained_throttling_says_which_field_to_change(tenant):
+    (tenant.files / "model" / "throttled").touch()
+    tenant.apply(deployment(cpu="1500m"))
+    body = tenant.deployment("LimitTooLow", of="CPUThrottled", cpu={"limit": "1500m", "threadsPerRank": 1})
     assert condition(body, "CPUThrottled")["status"] == "True"
-    assert "Raise spec.cpu" in throttled.event("base", "LimitTooLow")["message"]
+    assert "Raise spec.cpu" in tenant.event("base", "LimitTooLow")["message"]
+
+
+@side_by_side
+def test_a_ready_pod_that_refuses_the_operator_is_named(tenant):
+    tenant.save("a")
+    tenant.apply(deployment())
+    tenant.deployment()
+    (tenant.files / "model" / "deaf").touch()
+    tenant.apply(adapter("a"))
+    body = tenant.deployment("PodUnreachable")
+    assert tenant.pods()[0] in condition(body, "Progressing")["message"]
+    assert condition(body)["status"] == "True"
+    assert condition(tenant.get(kinds.ADAPTER, "a"))["status"] == "False"
+
+    (tenant.files / "model" / "deaf").unlink()
+    tenant.deployment()
+    tenant.adapter("a")
+
+
+@side_by_side
+def test_a_resource_that_is_made_anew_inherits_no_pin(tenant):
+    tenant.apply(deployment())
+    tenant.deployment()
+    # A finalizer stands for a garbage collector that is behind.
+    tenant.patch(kinds.SECRET, "base-lorakeet-catalog", metadata={"finalizers": ["example.com/late"]})
+    overwritten = tenant.save("model", overwritten=True)
+    tenant.delete(kinds.INFERENCE_DEPLOYMENT, "base")
+    tenant.apply(deployment())
+    tenant.deployment("NameTaken", of="Ready")
+    tenant.patch(kinds.SECRET, "base-lorakeet-catalog", metadata={"finalizers": None})
+    tenant.deployment(modelRevision=overwritten)
+
+
+@side_by_side
+def test_a_template_nested_thousands_deep_harms_no_other_resource(tenant):
+    text = json.dumps(deployment("deep", podTemplate={"spec": {"affinity": "NESTED"}}))
+    text = text.replace('"NESTED"', '{"a":' * 9900 + "1" + "}" * 9900)
+    path, headers = kinds.INFERENCE_DEPLOYMENT.path(tenant.namespace), {"Content-Type": "application/json"}
+    tenant.api.post(path, content=text, headers=headers).raise_for_status()
+    tenant.apply(deployment())
+    tenant.deployment()
+    assert "nested" in tenant.event("deep", "InvalidSpec")["message"]

@@ -1,22 +1,21 @@
 """Faults under steady traffic through the gateway. Each must end with a true status."""
 
+import os
 import signal
 
 import pytest
 
 from lorakeet_operator import kinds
-from tests.operator.tenant import OPERATOR_NAMESPACE, Tenant, adapter, deployment
+from tests.operator.tenant import GATEWAY, OPERATOR_NAMESPACE, Tenant, adapter, deployment
 from tests.support.cluster import condition, wait_for
 
 
 @pytest.fixture(scope="module")
-def serving(cluster):
-    tenant = Tenant(cluster)
+def serving(alone):
+    tenant = Tenant(alone)
     tenant.save("model")
     tenant.save("steady")
-    tenant.apply(
-        deployment(replicas=3, routing={"gateway": {"replicas": 1}}), adapter("steady", warmReplicas=3)
-    )
+    tenant.apply(deployment(replicas=3, routing=GATEWAY), adapter("steady", warmReplicas=3))
     yield tenant
     tenant.close()
 
@@ -54,16 +53,20 @@ def test_the_api_server_restarts(tenant):
     tenant.save("before")
     tenant.apply(adapter("before"))
     tenant.adapter("before")
-    operator = tenant.operator()
-    pid_owner = operator["metadata"]["name"], OPERATOR_NAMESPACE
-    # Stopped, the operator misses the deletion, and its watches are too old to resume.
-    tenant.cluster.kill_container(*pid_owner, by=signal.SIGSTOP)
+    operator = tenant.cluster.pid(tenant.operator()["metadata"]["name"], OPERATOR_NAMESPACE)
+    tenant.cluster.stop_api_server()
     try:
-        tenant.cluster.restart_api_server()
+        for _ in range(20):
+            tenant.revision("before")
+        # Stopped, the operator misses the deletion, and its watches are too old to resume.
+        os.kill(operator, signal.SIGSTOP)
+    finally:
+        tenant.cluster.start_api_server()
+    try:
         tenant.delete(kinds.ADAPTER, "before")
         tenant.cluster.restart_api_server()
     finally:
-        tenant.cluster.kill_container(*pid_owner, by=signal.SIGCONT)
+        os.kill(operator, signal.SIGCONT)
     revision = tenant.save("after")
     tenant.apply(adapter("after"))
     tenant.adapter("after", revision=revision)

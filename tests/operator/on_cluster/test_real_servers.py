@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lorakeet_operator import kinds
-from tests.operator.tenant import Tenant, adapter, deployment, manifest
+from tests.operator.tenant import GATEWAY, Tenant, adapter, deployment, manifest, total
 from tests.support import tiny
 from tests.support.cluster import condition, wait_for
 
@@ -20,9 +20,7 @@ def tenant(cluster, tiny_model, tiny_adapters):
         shutil.copytree(folder, tenant.files / name)
     tenant.apply(
         manifest(kinds.SECRET, "keys", stringData={"one": "a-key"}),
-        deployment(
-            image=None, routing={"gateway": {"replicas": 1}}, apiKeysSecretRef={"name": "keys"}, cpu="1"
-        ),
+        deployment(image=None, routing=GATEWAY, apiKeysSecretRef={"name": "keys"}, cpu="1"),
         adapter("small"),
     )
     tenant.http.headers["Authorization"] = "Bearer a-key"
@@ -45,7 +43,7 @@ def test_the_base_and_its_adapters_answer_as_peft_does(tenant, tiny_model, tiny_
     assert_answers_as(tenant, "acme/large", tiny_model, tiny_adapters["large"])
     assert_answers_as(tenant, "small", tiny_model, tiny_adapters["small"])
     assert_answers_as(tenant, "base", tiny_model, None)
-    tenant.adapter("large", rank=24, warmReplicas=1, revision=tenant.revision("acme/large"))
+    tenant.adapter("large", rank=27, warmReplicas=1, revision=tenant.revision("acme/large"))
 
 
 def test_the_pod_runs_with_the_threads_that_the_status_gives(tenant):
@@ -76,7 +74,8 @@ def test_a_canary_takes_its_share_and_is_promoted_with_the_bytes_that_were_tried
         (track, status[track]["revision"]) for track in ("stable", "canary")
     }
     metrics = tenant.http.get(f"{tenant.address(tenant.pods()[0])}/metrics").text
-    assert 'adapter="tried",result="ok",track="canary"' in metrics
+    counted = total(metrics, "lorakeet_requests_total", adapter="tried", track="canary")
+    assert counted == sum(each["x-lorakeet-track"] == "canary" for each in headers)
 
     shutil.copytree(tiny_adapters["small"], tenant.files / "next", dirs_exist_ok=True)
     tenant.apply(adapter("tried", "pvc://files/next"))

@@ -1,0 +1,79 @@
+"""What a new operator finds, and how it is configured."""
+
+from contextlib import closing
+
+import pytest
+
+from lorakeet_operator import kinds
+from tests.operator.tenant import GATEWAY, OPERATOR_NAMESPACE, Tenant, adapter, deployment
+from tests.support.cluster import ToolError, wait_for
+from tools.programs import ROOT
+
+
+def test_an_unchanged_resource_causes_no_write_even_by_a_new_operator(tenant):
+    tenant.save("a")
+    tenant.apply(deployment(replicas=2, routing=GATEWAY, cpu="2000m"), adapter("a"))
+    tenant.deployment()
+    tenant.adapter("a", warmReplicas=1)
+    tenant.deployment("Serving", of="Ready")
+    watched = [kind for kind in kinds.WATCHED if kind not in (kinds.POD, kinds.DISRUPTION_BUDGET)]
+
+    def versions():
+        return [body["metadata"]["resourceVersion"] for kind in watched for body in tenant.every(kind)]
+
+    before, old = versions(), tenant.operator()["metadata"]["name"]
+    pid = tenant.cluster.pid(old, OPERATOR_NAMESPACE)
+    tenant.cluster.kill_container(old, OPERATOR_NAMESPACE)
+    wait_for(lambda: tenant.cluster.pid(old, OPERATOR_NAMESPACE) != pid)
+    wait_for(
+        lambda: tenant.operator_metric("lorakeet_operator_adapters", resource_namespace=tenant.namespace)
+    )
+    passes = tenant.operator_metric("lorakeet_operator_reconciles_total")
+    wait_for(lambda: tenant.operator_metric("lorakeet_operator_reconciles_total") > passes + 3)
+    assert versions() == before
+
+
+def test_pods_that_found_different_models_are_brought_to_one(tenant):
+    first = tenant.save("model", seconds=0)
+    tenant.apply(deployment(replicas=0))
+    tenant.deployment("ScaledToZero", of="Ready")
+    with tenant.operator_down():
+        for count in (1, 2):
+            tenant.kubectl("scale", "deployment/base", f"--replicas={count}")
+            wait_for(lambda count=count: tenant.get(kinds.DEPLOYMENT)["status"]["readyReplicas"] == count)
+            other = tenant.save("model", overwritten=True)
+        served = {tenant.revision("base", tenant.address(pod)) for pod in tenant.pods()}
+        assert served == {first, other}
+        tenant.apply(deployment(replicas=2))
+        (tenant.files / "model" / "weights.json").unlink()
+    pinned = tenant.deployment("ContainerFailed", readyReplicas=1)["status"]["modelRevision"]
+    assert {tenant.revision("base") for _ in range(8)} == {pinned}
+
+
+def test_listed_namespaces_are_served_alone_and_the_crds_may_come_late(tenant, alone):
+    with closing(Tenant(alone)) as doomed, closing(Tenant(alone)) as unlisted:
+        alone.kubectl("delete", "--filename", ROOT / "crds")
+        alone.install_chart(
+            {"watchNamespaces": [doomed.namespace, tenant.namespace], "crds": {"install": False}}
+        )
+        wait_for(lambda: "no CRD for InferenceDeployment" in tenant.operator_log())
+        alone.kubectl("apply", "--filename", ROOT / "crds")
+        wait_for(lambda: unlisted.apply(deployment()) is None, "the CRDs")
+        tenant.apply(deployment())
+        tenant.deployment()
+
+        # With its Role goes the operator's right to list the namespace.
+        doomed.kubectl("delete", "roles", "--all")
+        account = (
+            f"system:serviceaccount:{OPERATOR_NAMESPACE}:{tenant.operator()['spec']['serviceAccountName']}"
+        )
+        with pytest.raises(ToolError, match="Forbidden"):
+            unlisted.kubectl("get", "secrets", "--as", account)
+        alone.kill_container(tenant.operator()["metadata"]["name"], OPERATOR_NAMESPACE)
+        wait_for(lambda: f"cannot list the objects of {doomed.namespace}" in tenant.operator_log())
+        for name in "abc":
+            revision = tenant.save(name)
+            tenant.apply(adapter(name))
+            tenant.adapter(name, revision=revision)
+        assert tenant.operator()["status"]["containerStatuses"][0]["restartCount"] == 1
+        assert "status" not in unlisted.get(kinds.INFERENCE_DEPLOYMENT)
