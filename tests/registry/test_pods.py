@@ -1,8 +1,9 @@
 """Real servers, driven as the operator, a gateway and their siblings drive them."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from threading import Event
 
 import pytest
@@ -37,9 +38,9 @@ class Pod(Server):
     def mount(self, *entries, peers=()):
         self._catalog.write_bytes(Catalog(number=0, adapters=entries, peers=peers).encode())
 
-    def put(self, *entries):
+    def put(self, *entries, **catalog):
         self._number += 1
-        body = Catalog(number=self._number, adapters=entries).model_dump()
+        body = Catalog(number=self._number, adapters=entries, **catalog).model_dump()
         return Report.model_validate(self.http.put("/admin/catalog", json=body, headers=ADMIN).json())
 
     def report(self):
@@ -50,7 +51,28 @@ class Pod(Server):
         return self.http.post("/v1/completions", json=body | {"ignore_eos": True})
 
     def logprobs(self, model):
-        return self.ask(model).raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"]
+        return logprobs_in(self.ask(model))
+
+
+def logprobs_in(answer):
+    return answer.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"]
+
+
+@contextmanager
+def traffic(ask):
+    answers, done = [], Event()
+
+    def client():
+        while not done.is_set():
+            answers.append(ask())
+
+    with ThreadPoolExecutor(4) as clients:
+        running = [clients.submit(client) for _ in range(4)]
+        try:
+            yield answers
+        finally:
+            done.set()
+    assert [client.exception() for client in running] == [None] * 4
 
 
 @pytest.fixture(scope="module")
@@ -138,25 +160,52 @@ def test_a_warm_adapter_shows_in_the_report_and_to_gateways(pod):
 
 
 def test_replacing_under_traffic_gives_one_revisions_answer_and_frees_the_other(pod, expected):
-    answers, done = [], Event()
-
-    def client():
-        while not done.is_set():
-            answers.append(pod.logprobs("moving"))
-
     pod.put(Entry(name="moving", stable=pod.version("pvc://claim/small")))
-    with ThreadPoolExecutor(4) as clients:
-        running = [clients.submit(client) for _ in range(4)]
-        try:
-            for name in ["large", "small"] * 4:
-                pod.put(Entry(name="moving", stable=pod.version(f"pvc://claim/{name}")))
-                assert pod.logprobs("moving") == expected[name]
-        finally:
-            done.set()
-    assert [client.exception() for client in running] == [None] * 4
+    with traffic(lambda: pod.logprobs("moving")) as answers:
+        for name in ["large", "small"] * 4:
+            pod.put(Entry(name="moving", stable=pod.version(f"pvc://claim/{name}")))
+            assert pod.logprobs("moving") == expected[name]
     assert answers
     assert all(answer in expected.values() for answer in answers)
     pod.put()
+    wait_until(lambda: pod.metric("lorakeet_adapter_bytes") == 0)
+
+
+def test_a_private_bucket_is_served_with_its_keys_alone_and_they_show_nowhere(pod, root, s3, expected):
+    source, alice, bob = (
+        s3.upload(root / "claim/large", "alice", "large"),
+        *map(s3.credentials, ("alice", "bob")),
+    )
+    pin = pod.admit(source, credentials=alice).admitted.pin
+    entry = Entry(name="private", stable=Version(source=source, pin=pin, secret="keys"))
+    pod.put(entry, secrets={"keys": alice})
+    refused = pod.admit(source, credentials=bob)
+    assert refused.refusal.reason == "SourceDenied"
+
+    pod.put()
+    pod.put(entry, secrets={"keys": bob})
+    denied = pod.ask("private")
+    assert (denied.status_code, pod.report().failed[pin.revision].reason) == (503, "SourceDenied")
+    shown = [refused.model_dump_json(), denied.text, pod.report().model_dump_json()]
+    pod.put(entry, secrets={"keys": alice})
+    assert pod.logprobs("private") == expected["large"]
+
+    shown += [pod.http.get(path).text for path in ("/metrics", "/v1/models")]
+    kept = [
+        file.read_bytes() for file in (root / "old").rglob("*") if file.is_file()
+    ]  # the log and the cache
+    assert not re.search(rb"of-(alice|bob)", "".join(shown).encode() + b"".join(kept))
+
+
+def test_unloading_under_traffic_ends_each_request_rightly_or_as_unknown(pod, expected):
+    entry = Entry(name="passing", stable=pod.version("pvc://claim/small"))
+    with traffic(lambda: pod.ask("passing")) as answers:
+        for entries, status in [([entry], 200), ([], 404)] * 4:
+            pod.put(*entries)
+            assert pod.ask("passing").status_code == status
+    assert {answer.status_code for answer in answers} <= {200, 404}
+    served = [logprobs_in(answer) for answer in answers if answer.is_success]
+    assert served == [expected["small"]] * max(1, len(served))
     wait_until(lambda: pod.metric("lorakeet_adapter_bytes") == 0)
 
 

@@ -1,8 +1,9 @@
-"""A real server under a real CPU quota."""
+"""The CPU budget in a real server."""
 
 import asyncio
 import os
 import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -10,6 +11,13 @@ import pytest
 from lorakeet.common.cpu import budget
 from tests.support.server import Server, wait_until
 from tools.local_cluster.node.cgroup import Cgroup
+
+
+def test_nothing_that_sizes_a_pool_is_imported_before_the_budget_is_set():
+    code = "import sys, lorakeet.cli, lorakeet.commands.startup; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "lorakeet.api.threads" in imported
+    assert not {"torch", "numpy", "tokenizers", "obstore", "hf_xet"}.intersection(imported)
 
 
 @pytest.fixture
@@ -28,7 +36,7 @@ def test_threads_follow_a_quota_as_it_changes_and_throttling_shows(cgroup, tiny_
     with Server(tiny_model, folder=tmp_path, env=from_the_operator) as server:
 
         def seen():
-            server.openai.completions.create(model="base", prompt="Hello", max_tokens=64)
+            server.http.post("/v1/completions", json={"prompt": "Hello", "model": "base", "max_tokens": 64})
             return server.metric("lorakeet_cpu_limit_cores"), server.metric(
                 "lorakeet_threads", pool="intra_op"
             )
