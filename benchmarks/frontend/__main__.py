@@ -20,6 +20,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from transformers import AutoTokenizer
+
 from benchmarks.frontend.paced_engine import STEP_SECONDS
 
 STREAMS = 256
@@ -66,6 +68,12 @@ def load_adapters(connection: http.client.HTTPConnection, folder: Path) -> None:
     for number in range(ADAPTERS):
         (folder / "adapter_model.safetensors").write_text(str(number))
         call(connection, "/v1/load_lora_adapter", {"lora_name": f"tenant-{number}", "lora_path": str(folder)})
+
+
+def save_tokenizer(model: str, folder: Path) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save_pretrained(folder)
 
 
 def cpu_seconds(pid: int) -> float:
@@ -139,13 +147,17 @@ def main() -> None:
     model = parser.parse_args().model
     with tempfile.TemporaryDirectory() as name, serving(model, Path(name)) as (port, server):
         connection = http.client.HTTPConnection("127.0.0.1", port)
-        load_adapters(connection, Path(name) / "adapter")
+        adapter = Path(name) / "adapter"
+        load_adapters(connection, adapter)
         each_once = bench(port, "--requests", ADAPTERS, "--prompt-tokens=8", "--output-tokens=2")
         subprocess.run(each_once, check=True, stdout=subprocess.DEVNULL)
         scrapes(connection)
         stall(port, "a prompt of 8 MB", "/v1/completions", {"prompt": "word " * 1_600_000})
         stall(port, "a prompt of 1M token ids", "/v1/completions", {"prompt": [12345] * 1_000_000})
         stall(port, "/tokenize of 2 MB", "/tokenize", {"prompt": "word " * 400_000})
+        save_tokenizer(model, adapter)
+        own = {"lora_name": "own", "lora_path": str(adapter)}
+        stall(port, "an adapter with an added token", "/v1/load_lora_adapter", own)
         for endpoint in ("completions", "chat"):
             streaming(port, server, endpoint, Path(name) / "figures.json")
 

@@ -88,6 +88,22 @@ def test_a_random_model_is_held_to_a_schema(server, seed):
     assert (whole.finish_reason, whole.message.content) == ("stop", streamed.message.content)
 
 
+@pytest.mark.parametrize(
+    ("form", "allowed"),
+    [
+        ({"choice": ['"yes" | /no/', "東京\n\\ 🦜"]}, {'"yes" | /no/', "東京\n\\ 🦜"}),
+        ({"regex": r"^[ab]/\.\n$"}, {"a/.\n", "b/.\n"}),
+        ({"json": CITY}, {'{"city": "Oslo"}', '{"city": "東京"}'}),
+        ({"json": '{"type": "boolean"}'}, {"true", "false"}),
+    ],
+)
+def test_vllms_structured_outputs_hold_too(server, form, allowed):
+    answer = chat(
+        server, "Hm", "small", n=24, seed=0, temperature=20, extra_body={"structured_outputs": form}
+    )
+    assert {choice.message.content for choice in answer.choices} == allowed
+
+
 def test_json_mode_opens_an_object(server):
     answer = chat(server, "greet", response_format={"type": "json_object"}, max_tokens=5)
     assert answer.choices[0].message.content.startswith("{")

@@ -4,7 +4,7 @@ import pytest
 from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
 
-from lorakeet.api.bodies import Function, ResponseFormat
+from lorakeet.api.bodies import Function, StructuredOutputs
 from lorakeet.api.errors import ApiError
 from lorakeet.api.text.grammar import for_choice
 from lorakeet.api.text.tool_calls import FORMATS, CallReader
@@ -12,7 +12,7 @@ from tests.api.script import CITY
 from tests.support import tiny
 
 FUNCTIONS = [Function(name="sky", parameters=CITY, strict=True), Function(name="loose", parameters=CITY)]
-JSON_MODE = ResponseFormat(type="json_object")
+JSON_MODE = StructuredOutputs(json={"type": "object"})
 
 
 def written(format, *calls):

@@ -122,13 +122,22 @@ def test_a_template_alone_is_used_with_the_base_models_tokenizer(server, copy, f
 @pytest.mark.parametrize(
     ("file", "content", "reason"),
     [
-        ("tokenizer.json", "{", "tokenizer"),
+        ("tokenizer.json", "{", "tokenizer.json: "),
+        ("tokenizer_config.json", '{"eos_token": "a",}', "tokenizer_config.json: "),
+        ("chat_template.jinja", "\n", "template is empty"),
         ("generation_config.json", '{"top_p": 7}', "top_p"),
-        ("chat_template.jinja", "{{ raise_exception('no users here') }}", "no users here"),
+        ("chat_template.jinja", "Hello\n{% endif %}", "error in line 2"),
     ],
 )
-def test_an_adapters_broken_text_files_are_a_400(server, copy, file, content, reason):
+def test_an_adapter_with_a_broken_text_file_is_not_loaded(server, copy, file, content, reason):
     (copy / file).write_text(content)
-    load(server, "own", copy)
-    response = server.http.post("/v1/chat/completions", json={"model": "own", "messages": user("?")})
+    response = load(server, "own", copy)
     assert (response.status_code, reason in response.text) == (400, True)
+    assert server.http.get("/v1/models/own").status_code == 404
+
+
+def test_what_a_template_has_against_a_conversation_is_a_400(server, copy):
+    (copy / "chat_template.jinja").write_text("{{ raise_exception('no users here') }}")
+    assert load(server, "own", copy).is_success
+    response = server.http.post("/v1/chat/completions", json={"model": "own", "messages": user("?")})
+    assert (response.status_code, "no users here" in response.text) == (400, True)

@@ -7,6 +7,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    Json,
     StringConstraints,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -104,6 +105,20 @@ class ResponseFormat(Body):
         return self
 
 
+class StructuredOutputs(Body):
+    """vLLM's form, which can also hold an answer to a regular expression or to one of some strings."""
+
+    content: Json[dict[str, Any]] | dict[str, Any] | None = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: Annotated[Items[str], Field(min_length=1)] | None = None
+
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if len(self.model_fields_set) != 1:
+            raise ValueError("give one of json, regex and choice")
+        return self
+
+
 StopString = Annotated[str, StringConstraints(max_length=limits.STOP_CHARACTERS)]
 
 
@@ -135,10 +150,27 @@ class Generation(Body):
     skip_special_tokens: bool = True
     return_tokens_as_token_ids: bool = False
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     cache_salt: Name | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str = ""
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if self.structured_outputs and self.response_format and self.response_format.type != "text":
+            raise ValueError("give response_format or structured_outputs, not both")
+        return self
+
+    @property
+    def form(self) -> StructuredOutputs | None:
+        """What the answer is held to, in whichever way that was asked."""
+        format = self.response_format
+        if not format or format.type == "text":
+            return self.structured_outputs
+        return StructuredOutputs(
+            json=format.json_schema.content if format.json_schema else {"type": "object"}
+        )
 
     @property
     def stop_strings(self) -> list[str]:
@@ -200,6 +232,12 @@ class Message(Lenient):
     tool_call_id: str | None = None
     function_call: None = None
     audio: None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if "content" not in self.model_fields_set and self.role not in ("assistant", "tool"):
+            raise ValueError(f"a {self.role} message needs content")
+        return self
 
 
 class Function(Body):

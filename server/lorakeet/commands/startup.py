@@ -119,7 +119,7 @@ async def _run(
         store = stack.enter_context(
             closing(AdapterStore(places, args.adapter_disk, threads.budget.front_end))
         )
-        registry = Registry(client, store, names, args.pod_name, token)
+        registry = Registry(client, store, names, args.pod_name, token, inspect=library.of)
         stack.push_async_callback(registry.close)
         application = app.create_app(
             Service(

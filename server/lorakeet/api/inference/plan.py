@@ -76,7 +76,8 @@ def check_tokens(tokens: Iterable[int], bounds: Bounds, param: str) -> None:
 
 def _plan_completion(body: Completion, conventions: Conventions, bounds: Bounds) -> Plan:
     tokenizer = conventions.tokenizer
-    sampling = _sampling(body, conventions, bounds, _answer_grammar(body), body.logprobs)
+    rules = grammar.for_answer(form) if (form := body.form) else None
+    sampling = _sampling(body, conventions, bounds, rules, body.logprobs)
     if body.echo:
         sampling = msgspec.structs.replace(sampling, prompt_logprobs=body.logprobs)
     prompts = []
@@ -103,28 +104,33 @@ def _plan_completion(body: Completion, conventions: Conventions, bounds: Bounds)
 
 
 def _plan_chat(body: Chat, conventions: Conventions, bounds: Bounds) -> Plan:
-    rules, call_format = _answer_grammar(body), None
-    if forced := _forced_tools(body):
-        several = body.tool_choice == "required" and body.parallel_tool_calls
-        rules, call_format = grammar.for_calls(forced, several), tool_calls.FORCED
-    elif body.tools and body.tool_choice == "auto":
-        call_format = conventions.call_format
-        if not call_format:
-            raise ApiError(
-                "tool_choice: this model's format for calls is not known, so it cannot choose by itself. "
-                'Ask for "required" or for one tool, or serve it with --tool-call-parser',
-                "tool_choice",
-            )
-        functions = [tool.function for tool in body.tools]
-        if rules or any(function.strict for function in functions):
-            answer = body.response_format if rules else None
-            token_id = conventions.tokenizer.token_id
-            rules = grammar.for_choice(functions, call_format, token_id, answer, body.parallel_tool_calls)
+    rules, call_format = _chat_rules(body, conventions)
     sampling = _sampling(body, conventions, bounds, rules, body.top_logprobs if body.logprobs else None)
     text = chat.render(body, conventions)
     tokens = _encode(text, body.add_special_tokens, conventions.tokenizer, bounds, "messages")
     usual = conventions.defaults.max_new_tokens or bounds.context
     return Plan([_prompt(tokens, body, sampling, usual, bounds, "messages")], call_format)
+
+
+def _chat_rules(body: Chat, conventions: Conventions) -> tuple[str | None, tool_calls.CallFormat | None]:
+    """The answer's grammar, if it needs one, and the format of the calls that it may hold."""
+    if forced := _forced_tools(body):
+        several = body.tool_choice == "required" and body.parallel_tool_calls
+        return grammar.for_calls(forced, several), tool_calls.FORCED
+    form, format = body.form, conventions.call_format
+    if not body.tools or body.tool_choice == "none":
+        return grammar.for_answer(form) if form else None, None
+    if not format:
+        raise ApiError(
+            "tool_choice: this model's format for calls is not known, so it cannot choose by itself. "
+            'Ask for "required" or for one tool, or serve it with --tool-call-parser',
+            "tool_choice",
+        )
+    functions = [tool.function for tool in body.tools]
+    if not form and not any(function.strict for function in functions):
+        return None, format
+    token_id = conventions.tokenizer.token_id
+    return grammar.for_choice(functions, format, token_id, form, body.parallel_tool_calls), format
 
 
 def _forced_tools(body: Chat) -> list[Function]:
@@ -136,11 +142,6 @@ def _forced_tools(body: Chat) -> list[Function]:
     if not functions:
         raise ApiError("tool_choice asks for a tool that is not in tools", "tool_choice")
     return functions
-
-
-def _answer_grammar(body: Generation) -> str | None:
-    format = body.response_format
-    return grammar.for_answer(format) if format and format.type != "text" else None
 
 
 def _encode(
@@ -203,8 +204,12 @@ def _sampling(
 
     check_tokens(body.logit_bias, bounds, "logit_bias")
     check_tokens(body.stop_token_ids, bounds, "stop_token_ids")
-    if rules and (body.ignore_eos or body.min_tokens):
-        param = "ignore_eos" if body.ignore_eos else "min_tokens"
+    meddling = {
+        "ignore_eos": body.ignore_eos,
+        "min_tokens": body.min_tokens,
+        "stop_token_ids": set(body.stop_token_ids) - conventions.stop_tokens,
+    }
+    if rules and (param := next((name for name, given in meddling.items() if given), None)):
         raise ApiError(f"{param} cannot be honoured where a schema decides when the answer ends", param)
     stops = set(body.stop_token_ids) | (set() if body.ignore_eos else conventions.stop_tokens)
     temperature, top_p, top_k = chosen("temperature", 1.0), chosen("top_p", 1.0), int(chosen("top_k", 0))

@@ -53,6 +53,8 @@ def render(conversation: Conversation, conventions: Conventions) -> str:
 
 def check_syntax(template: str, tokenizer: Tokenizer) -> None:
     """Raises ValueError for a template that no conversation could get through."""
+    if not template.strip():
+        raise ValueError("the chat template is empty")
     try:
         tokenizer.hf.apply_chat_template([{"role": "user"}], chat_template=template, tokenize=False)
     except Exception as error:  # any other is about this conversation

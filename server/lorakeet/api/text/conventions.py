@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
-from lorakeet.api.bodies import Share, TokenId
+from lorakeet.api.bodies import Count, Share
 from lorakeet.api.text.tokenizer import Tokenizer
 from lorakeet.api.text.tool_calls import CallFormat
 
@@ -19,7 +19,7 @@ class Defaults(BaseModel, frozen=True):
     min_p: Share | None = None
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     max_new_tokens: int | None = Field(default=None, ge=1)
-    eos_token_id: TokenId | list[TokenId] | None = None
+    eos_token_id: Count | list[Count] | None = None
 
     @classmethod
     def read(cls, file: Path) -> "Defaults":

@@ -1,13 +1,13 @@
-"""llguidance grammars for JSON answers and forced tool calls."""
+"""llguidance grammars for answers of a given form, and for tool calls."""
 
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, regex_to_lark
 
 from lorakeet.api import limits
-from lorakeet.api.bodies import Function, ResponseFormat
+from lorakeet.api.bodies import Function, StructuredOutputs
 from lorakeet.api.errors import ApiError
 from lorakeet.api.text.tool_calls import CallFormat
 
@@ -17,8 +17,8 @@ _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _ANY_TEXT = "/(?s:.*)/"
 
 
-def for_answer(format: ResponseFormat) -> str:
-    return _checked(f"start: {_answer(format)}", "response_format")
+def for_answer(form: StructuredOutputs) -> str:
+    return _checked(f"start: {_answer(form)}", "response_format")
 
 
 def for_calls(functions: Sequence[Function], several: bool) -> str:
@@ -31,7 +31,7 @@ def for_choice(
     functions: Sequence[Function],
     format: CallFormat,
     token_id: Callable[[str], int | None],
-    answer: ResponseFormat | None,
+    answer: StructuredOutputs | None,
     several: bool,
 ) -> str:
     """The model chooses between an answer and calls in its own format. Strict tools' schemas then hold."""
@@ -48,7 +48,7 @@ def for_choice(
     if format.listed:
         calls = f'" "? "[" {calls} "]"'
     if answer and format.bare:
-        message = "response_format: this model's calls are JSON too, and cannot be told from an answer"
+        message = "response_format: this model's calls have no marker, and cannot be told from an answer"
         raise ApiError(f"{message}. Leave it out, or set tool_choice", "response_format")
     if answer:
         start = f"{_answer(answer)} | {opening} calls"
@@ -62,8 +62,12 @@ def for_choice(
     return _checked(f"start: {start}\ncalls: {calls}\ncall: {call}", "tools")
 
 
-def _answer(format: ResponseFormat) -> str:
-    return _json(format.json_schema.content if format.json_schema else {"type": "object"}, "response_format")
+def _answer(form: StructuredOutputs) -> str:
+    if form.regex is not None:
+        return f"/{regex_to_lark(form.regex)}/"
+    if form.choice:
+        return " | ".join(json.dumps(each, ensure_ascii=False) for each in form.choice)
+    return _json(form.content or {}, "response_format")
 
 
 def _call(functions: Sequence[Function], key: str, enforced: Callable[[Function], bool]) -> str:

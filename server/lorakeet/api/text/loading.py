@@ -5,6 +5,7 @@ nearly always has the base model's vocabulary, with at most some tokens added. S
 vocabulary in memory, and takes only added tokens, their names and templates from its own files.
 """
 
+import codecs
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ class Tokenizers:
             for names in (_VOCABULARY_FILES, _SETTINGS_FILES)
         )
         if file := vocabulary.get("tokenizer.json"):
-            parts = _members(file.read_bytes())
+            parts = _read(file, dict[str, msgspec.Raw])
             if _core(parts) in self._cores and (shared := self._share(parts["added_tokens"], settings)):
                 return shared
         with tempfile.TemporaryDirectory() as name:
@@ -64,10 +65,7 @@ class Tokenizers:
         added = {token.pop("id"): token for token in msgspec.json.decode(added_tokens)}
         backend.add_tokens([tokenizers.AddedToken(**added[id]) for id in sorted(added)])
 
-        config, names, more = (
-            msgspec.json.decode(files[name].read_text("utf-8-sig")) if name in files else {}
-            for name in _SETTINGS_FILES
-        )
+        config, names, more = (_read(files[name]) if name in files else {} for name in _SETTINGS_FILES)
         ids = {text: int(id) for text, id in more.items()}
         for id, token in (config.get("added_tokens_decoder", {}) | added).items():
             ids[token["content"]] = int(id)
@@ -87,6 +85,13 @@ def digest(folder: Path) -> str:
     """Of a folder's tokenizer. Empty if it has none."""
     files = _existing(folder, _VOCABULARY_FILES + _SETTINGS_FILES)
     return " ".join(f"{file.name}:{blake3(file.read_bytes()).hexdigest()}" for file in files)
+
+
+def _read(file: Path, kind: type[dict[str, Any]] = dict) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(file.read_bytes().removeprefix(codecs.BOM_UTF8), type=kind)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise ValueError(f"{file.name}: {error}") from None
 
 
 def _load_whole(folder: Path) -> Tokenizer:
