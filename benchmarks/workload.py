@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import triton
 from safetensors.torch import save_file
 
 from lorakeet.engine.engine import Engine
-from lorakeet.engine.messages import AdapterRef, Event, Failed, Generate, Load, Sampling
+from lorakeet.engine.messages import AdapterRef, Drop, Event, Failed, Generate, Load, Sampling, Token
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
 
@@ -29,20 +28,42 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 128256,
         "max_position_embeddings": 131072,
     },
+    "phi-3-mini": {"model_type": "phi3", "sliding_window": 2047},
+    "mistral-nemo": {
+        "model_type": "mistral",
+        "num_hidden_layers": 40,
+        "hidden_size": 5120,
+        "head_dim": 128,
+        "vocab_size": 131072,
+        "sliding_window": None,
+    },
+    "gemma-2b": {
+        "model_type": "gemma",
+        "num_hidden_layers": 18,
+        "hidden_size": 2048,
+        "intermediate_size": 16384,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+    },
+    "deepseek-v2-lite": {
+        "model_type": "deepseek_v2",
+        "num_hidden_layers": 27,
+        "hidden_size": 2048,
+        "intermediate_size": 10944,
+        "moe_intermediate_size": 1408,
+        "num_attention_heads": 16,
+        "num_experts_per_tok": 6,
+        "first_k_dense_replace": 1,
+        "q_lora_rank": None,
+        "max_position_embeddings": 163840,
+    },
 }
+"""A field that is left out has transformers' default for the family, which is that model's."""
 PROMPT_TOKENS = 512
-
-# Measured on an H100 80GB HBM3: a large device-to-device copy, and a large bfloat16 product.
-BYTES_PER_SECOND = 3.03e12
-FLOPS = 798e12
 
 Adapters = Sequence[AdapterRef | None]
 """Dealt to requests in turn."""
 BASE: Adapters = [None]
-
-
-def machine() -> str:
-    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
 
 
 def write_model(folder: Path, shape: str, **changes: Any) -> Path:
@@ -51,41 +72,77 @@ def write_model(folder: Path, shape: str, **changes: Any) -> Path:
     return folder
 
 
-def write_adapters(model: Path, ranks: Sequence[int]) -> list[AdapterRef]:
-    """Random and nonzero, on every projection. Those that the model's folder has already are kept."""
-    parts = Layout(read_spec(model)).parts
+def write_adapters(
+    model: Path, ranks: Sequence[int], *, dora: bool = False, experts: bool = False, float32: bool = False
+) -> list[AdapterRef]:
+    """Random and nonzero, on every projection; on routers and routed experts only if asked."""
+    shapes = Layout(read_spec(model)).shapes
     device = "cuda" if torch.cuda.is_available() else "cpu"
     refs = []
     for index, rank in enumerate(ranks):
-        folder = model / f"adapter-{index}-rank-{rank}"
+        folder = (
+            model / f"adapter-{index}-rank-{rank}{'-dora' * dora}{'-experts' * experts}{'-float32' * float32}"
+        )
         refs.append(AdapterRef(folder.name, str(folder)))
         if folder.exists():
             continue
         folder.mkdir()
-        tensors = {}
-        for part in parts:
-            outputs, inputs = part.shape
-            for name, shape, gain in ("A", (rank, inputs), 1), ("B", (outputs, rank), 0.3):
-                values = torch.randn(shape, device=device, dtype=torch.bfloat16) * gain * shape[1] ** -0.5
-                tensors[f"base_model.model.{part.module}.lora_{name}.weight"] = values.cpu()
-        save_file(tensors, folder / "adapter_model.safetensors")
-        config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+        sizes = {}
+        for module, (outputs, inputs) in shapes.items():
+            if experts or not (".experts." in module or module.endswith(".gate")):
+                sizes |= {
+                    f"{module}.lora_A.weight": (rank, inputs),
+                    f"{module}.lora_B.weight": (outputs, rank),
+                }
+        counts = [rows * columns for rows, columns in sizes.values()]
+        dtype = torch.float32 if float32 else torch.bfloat16
+        values = (torch.randn(sum(counts), device=device, dtype=dtype) * 0.02).cpu().split(counts)
+        tensors = {name: own.view(size) for (name, size), own in zip(sizes.items(), values, strict=True)}
+        if dora:
+            tensors |= {
+                f"{module}.lora_magnitude_vector": torch.ones(shape[0]) for module, shape in shapes.items()
+            }
+        save_file(
+            {f"base_model.model.{name}": own for name, own in tensors.items()},
+            folder / "adapter_model.safetensors",
+        )
+        targets = sorted({name.split(".")[-3] for name in sizes})
+        config = {
+            "peft_type": "LORA",
+            "r": rank,
+            "lora_alpha": rank,
+            "use_dora": dora,
+            "target_modules": targets,
+        }
         (folder / "adapter_config.json").write_text(json.dumps(config))
     return refs
+
+
+def copies(adapters: Sequence[AdapterRef], count: int, name: str = "copy") -> list[AdapterRef]:
+    """To the engine each is another adapter, with memory of its own. They spare the disk."""
+    return [
+        AdapterRef(f"{name}-{n}-of-{ref.revision}", ref.folder)
+        for n, ref in zip(range(count), itertools.cycle(adapters))
+    ]
 
 
 class Driver:
     """All times are wall clock, with scheduling and sampling included."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, prompt_tokens: int = PROMPT_TOKENS) -> None:
+        self.engine, self._prompt_tokens = engine, prompt_tokens
+        self.events: list[Event] = []
+        """All but the tokens."""
         self.ids = itertools.count()
         self._random = np.random.default_rng(0)
 
     def step(self) -> list[Event]:
         events = self.engine.step()
-        if failures := [event for event in events if type(event) is Failed]:
-            raise RuntimeError(failures[0].message)
+        for event in events:
+            if type(event) is Failed:
+                raise RuntimeError(event.message)
+            if type(event) is not Token:
+                self.events.append(event)
         return events
 
     def drain(self) -> None:
@@ -99,8 +156,19 @@ class Driver:
         self.drain()
         return time.perf_counter() - start
 
+    def load_ms(self, adapters: Sequence[AdapterRef]) -> float:
+        """The median, of one at a time."""
+        return statistics.median(self.load([adapter]) for adapter in adapters) * 1e3
+
+    def drop(self, adapters: Sequence[AdapterRef]) -> None:
+        for adapter in adapters:
+            self.engine.send(Drop(adapter.revision))
+        self.drain()
+
     def requests(self, count: int, new_tokens: int, adapters: Adapters) -> list[Generate]:
-        prompts = self._random.integers(self.engine.info.vocab_size, size=(count, PROMPT_TOKENS)).tolist()
+        prompts = self._random.integers(
+            self.engine.info.vocab_size, size=(count, self._prompt_tokens)
+        ).tolist()
         return [
             Generate(next(self.ids), prompt, Sampling(max_tokens=new_tokens), adapter)
             for prompt, adapter in zip(prompts, itertools.cycle(adapters))

@@ -7,7 +7,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from tests.support import tiny
+from tests.support import interpreter, tiny
+
+interpreter.speed_up()
 
 
 def pytest_runtest_setup(item):

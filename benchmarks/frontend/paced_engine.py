@@ -67,7 +67,7 @@ class PacedEngine:
             self._generations.pop(command.id, None)
         elif isinstance(command, Load):
             self._events.append(Residency(command.adapter.revision, "host", _ADAPTER_BYTES))
-            self._events.append(Loaded(command.id, AdapterInfo(16, _ADAPTER_BYTES)))
+            self._events.append(Loaded(command.id, AdapterInfo(16, _ADAPTER_BYTES, self.info.vocab_size)))
 
     def step(self) -> list[Event]:
         events, self._events = self._events, []

@@ -50,7 +50,7 @@ class ScriptedEngine:
             self.evict(next(iter(self.memory)))
         self.memory[adapter.revision] = size
         self._tell(Residency(adapter.revision, "host", size))
-        return AdapterInfo(rank=8, size_bytes=size)
+        return AdapterInfo(rank=8, size_bytes=size, vocab_size=259)
 
     def evict(self, revision):
         self.memory.pop(revision, None)

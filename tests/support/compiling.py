@@ -1,7 +1,30 @@
-"""Compiles Triton kernels for a card that is not here. It needs a process without the interpreter."""
+"""Compiles a model's kernels for a card that is not here, and prints the shared memory that each needs.
 
+    python -m tests.support.compiling ARCHITECTURE DTYPE CONFIG_FOLDER...
+
+It needs a process without the interpreter. Tensors are on the meta device, so nothing is computed.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
+
+from lorakeet.engine.rehearsal import blank_batch
+from lorakeet.kernels.backend import Capacity, Draws, Graph
+from lorakeet.kernels.triton.backend import TritonBackend
+from lorakeet.kernels.triton.card import Card
+from lorakeet.kernels.triton.shapes import table_for
+from lorakeet.kernels.triton.transfer import read_from_host
+from lorakeet.models.layout import Layout
+from lorakeet.models.loading import load_decoder, windows
+from lorakeet.models.spec import read_spec
+from lorakeet.models.weights import RandomWeights
+
+META = torch.device("meta")
 
 
 class _AbsentCard:
@@ -12,23 +35,50 @@ class _AbsentCard:
         return GPUTarget("cuda", self._architecture, 32)
 
     def get_current_device(self):
-        return self._architecture
+        return 0
 
     def get_current_stream(self, device):
         return 0
 
 
-def compile_instead_of_launching(architecture):
-    """From now on a launch only compiles. Returns the kernels, by their hashes, as they come."""
-    kernels = {}
+def _run(card, folder, dtype):
+    layout = Layout(read_spec(folder))
+    capacity = Capacity(
+        META, dtype, layout.heads, frozenset(windows(layout, 8192)), 256, 4096, layout.entries, 64
+    )
+    backend = TritonBackend(capacity, card)
+    model = load_decoder(layout, RandomWeights(), 8192, dtype, META)
+    cache = torch.empty(layout.spec.layers, *layout.heads.cache_shape(16), dtype=dtype, device=META)
+    cases = [(blank_batch([2048], 0, True), None), (blank_batch([1]), Graph(256, "many", True))]
+    if not layout.spec.experts and not layout.spec.family.scaled_embedding:
+        cases += [(blank_batch([1]), Graph(32, load, False)) for load in ("base", "few", "many")]
+    for batch, graph in cases:
+        step = backend.begin(batch, graph)
+        x = cache.new_empty(graph.rows if graph else len(batch.tokens), layout.spec.hidden)
+        step.embed(model.embedding, 0, x)
+        model.forward(step, x, cache)
+    ones = torch.ones(len(x), device=META)
+    backend.draw(x @ model.head.T, Draws(ones, ones, ones, ones.long()))
+    card.launch(read_from_host, 1, ones.int(), ones.int(), 1, 256)
 
-    def bind(function, grid):
-        def launch(*arguments, **options):
-            kernel = function.run(*arguments, grid=grid, warmup=True, **options)
-            kernels[kernel.hash] = kernel
 
-        return launch
+def main(architecture, dtype, *folders):
+    triton.runtime.driver.set_active(_AbsentCard(int(architecture)))
+    card, needs, run = (
+        Card(int(architecture), 132, table_for(int(architecture)), launching=False),
+        {},
+        triton.JITFunction.run,
+    )
 
-    triton.runtime.driver.set_active(_AbsentCard(architecture))
-    triton.JITFunction.__getitem__ = bind
-    return kernels
+    def record(function, *arguments, **options):
+        kernel = run(function, *arguments, **options)
+        needs[kernel.name] = max(needs.get(kernel.name, 0), kernel.metadata.shared)
+
+    triton.JITFunction.run = record
+    for folder in folders:
+        _run(card, Path(folder), getattr(torch, dtype))
+    print(json.dumps(needs))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

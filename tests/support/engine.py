@@ -10,6 +10,9 @@ from lorakeet.engine.config import EngineConfig
 from lorakeet.engine.engine import Engine
 from lorakeet.engine.messages import AdapterRef, Failed, Generate, Sampling, Started, Token
 
+TRITON = {"backend": "triton", "device": "cuda" if torch.cuda.is_available() else "cpu", "dtype": "float32"}
+"""On the GPU if there is one, and else in Triton's interpreter."""
+
 _ids = itertools.count(1)
 
 
@@ -95,3 +98,11 @@ def reported(answer):
 def errors(answer, reference):
     positions, tokens, values = reported(answer)
     return (values - reference[positions, tokens]).abs()
+
+
+def mixed(folders, lengths=(37, 5, 70, 1, 18), max_tokens=4):
+    """One request for each folder, where None is the base model."""
+    return [
+        scored(prompt(length, seed), folder, max_tokens)
+        for seed, (folder, length) in enumerate(zip(folders, itertools.cycle(lengths)))
+    ]

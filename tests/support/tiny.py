@@ -9,6 +9,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from tests.support.engine import errors, reported
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHAT_TEMPLATE = (
@@ -50,7 +52,7 @@ def byte_tokenizer(size=0):
 
 def save_model(folder, model_type="llama", seed=0, **config):
     """Norms and biases are random too, so that leaving one out shows."""
-    config = AutoConfig.for_model(model_type, **SHAPE | config)
+    config = AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | config))
     torch.manual_seed(seed)
     with torch.device(DEVICE):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
@@ -71,26 +73,37 @@ def _base(folder, dtype):
     return model.to(DEVICE)
 
 
-def load_base(folder, dtype=torch.float32):
-    return copy.deepcopy(_base(str(folder), dtype))
+def load_base(folder, dtype=torch.float32, vocab=None):
+    model = copy.deepcopy(_base(str(folder), dtype))
+    if vocab:
+        model.resize_token_embeddings(vocab, mean_resizing=False)
+    return model
 
 
-def save_adapter(folder, model_folder, rank=8, seed=0, **config):
-    """PEFT starts B at zero, where an adapter does nothing: move everything that it would train."""
+def save_adapter(folder, model_folder, rank=8, seed=0, vocab=None, **config):
+    """PEFT starts B at zero, where an adapter does nothing: move everything that it would train.
+
+    With `vocab`, the model is resized first, and the adapter has a tokenizer of its own.
+    """
     config = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"} | config
     torch.manual_seed(seed)
-    model = get_peft_model(load_base(model_folder), LoraConfig(task_type="CAUSAL_LM", **config))
+    base = load_base(model_folder, vocab=vocab)
+    model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **copy.deepcopy(config)))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and "lora_A" not in name:
                 parameter.add_(torch.randn_like(parameter), alpha=0.3 * max(rank, 8) ** -0.5)
     model.save_pretrained(folder)
+    if vocab:
+        byte_tokenizer(vocab).save_pretrained(folder)
+        (Path(folder) / "resized").write_text(str(vocab))
     return Path(folder)
 
 
 def reference_logprobs(model_folder, adapter_folder, tokens, dtype=torch.float32):
     """Row i is the distribution of the token after `tokens[i]`."""
-    model = load_base(model_folder, dtype)
+    resized = adapter_folder and Path(adapter_folder, "resized")
+    model = load_base(model_folder, dtype, int(resized.read_text()) if resized and resized.exists() else None)
     if adapter_folder:
         model = PeftModel.from_pretrained(model, adapter_folder)
     with torch.no_grad():
@@ -102,3 +115,15 @@ def reference_for(answer, model_folder, with_adapter=True, **options):
     """The oracle's distributions over the very tokens of an engine's answer."""
     adapter = answer.request.adapter.folder if with_adapter and answer.request.adapter else None
     return reference_logprobs(model_folder, adapter, answer.request.prompt + answer.tokens, **options)
+
+
+def assert_matches(answers, model_folder, tolerance=1e-3):
+    """Also that each adapter moves its answer by far more than the tolerance."""
+    for answer in answers:
+        assert errors(answer, reference_for(answer, model_folder)).max() < tolerance, answer.request.adapter
+        if answer.request.adapter:
+            size = _base(str(model_folder), torch.float32).config.vocab_size
+            known = [token % size for token in answer.request.prompt + answer.tokens]
+            positions, tokens, values = reported(answer)
+            plain = reference_logprobs(model_folder, None, known)[positions, tokens % size]
+            assert (values - plain).abs().max() > 0.1, answer.request.adapter

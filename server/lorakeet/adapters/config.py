@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from lorakeet.adapters.patterns import Patterns
 from lorakeet.common.errors import AdapterError
 
 MAX_CONFIG_BYTES = 16 << 20
@@ -15,38 +16,52 @@ MAX_CONFIG_BYTES = 16 << 20
 # What the tensors in the file tell better, or what matters only in training.
 _HARMLESS = frozenset(
     """
-    auto_mapping base_model_name_or_path revision task_type inference_mode peft_version peft_type
-    target_modules exclude_modules layers_to_transform layers_pattern modules_to_save lora_dropout
-    fan_in_fan_out megatron_config megatron_core qalora_group_size runtime_config ensure_weight_tying
-    init_lora_weights bias loftq_config eva_config corda_config lora_ga_config astra_config
+    auto_mapping revision task_type inference_mode peft_version peft_type target_modules target_parameters
+    exclude_modules layers_to_transform layers_pattern lora_dropout fan_in_fan_out megatron_config
+    megatron_core qalora_group_size runtime_config ensure_weight_tying init_lora_weights bias loftq_config
+    eva_config corda_config lora_ga_config astra_config
     """.split()  # noqa: SIM905
 )
-_INITIALISATIONS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+_INITIALISATIONS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+_QUANTIZED = re.compile("bnb|[48][-_]?bit|gptq|awq|gguf|int[48]|fp8|nf4", re.IGNORECASE)
+
+Rank = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class LoraConfig(msgspec.Struct, frozen=True):
-    r: Annotated[int, msgspec.Meta(gt=0)] = 8
+class LoraConfig(msgspec.Struct, dict=True):
+    r: Rank = 8
     lora_alpha: float = 8
     use_rslora: bool = False
-    rank_pattern: dict[str, Annotated[int, msgspec.Meta(gt=0)]] = {}
+    use_dora: bool = False
+    lora_bias: bool = False
+    rank_pattern: dict[str, Rank] = {}
     alpha_pattern: dict[str, float] = {}
+    modules_to_save: list[str] = []
+    trainable_token_indices: list[int] | dict[str, list[int]] = []
+    base_model_name_or_path: str = ""
 
-    def rank(self, module: str) -> int:
-        return int(_first_match(self.rank_pattern, module, self.r))
+    def __post_init__(self) -> None:
+        self._ranks, self._alphas = Patterns(self.rank_pattern), Patterns(self.alpha_pattern)
 
-    def scale(self, module: str) -> float:
-        rank = self.rank(module)
-        alpha = _first_match(self.alpha_pattern, module, self.lora_alpha)
-        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        rank, alpha = self._ranks.get(module, self.r), self._alphas.get(module, self.lora_alpha)
+        scale = alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        if not abs(scale) < 1e30:
+            raise AdapterError(f"adapter_config.json gives {module} a lora_alpha of {alpha}")
+        return rank, scale
 
-
-def _first_match(patterns: dict[str, Any], module: str, default: float) -> float:
-    try:
-        return next(
-            (value for key, value in patterns.items() if re.match(rf"(.*\.)?({key})$", module)), default
-        )
-    except re.error as error:
-        raise AdapterError(f"adapter_config.json has a pattern that is not valid: {error}") from error
+    def doubt(self) -> str | None:
+        """The name is only a hint of the base, so it is never a reason to refuse."""
+        if _QUANTIZED.search(name := self.base_model_name_or_path):
+            return (
+                f"it was trained on {name!r}, which looks quantized, so its answers here may differ slightly"
+            )
+        if name.startswith(("/", ".", "~")) or "\\" in name:
+            return (
+                f"it names its base by a path, {name!r}, so only its shapes can be checked against this model"
+            )
+        return None
 
 
 def read_config(folder: Path) -> LoraConfig:
@@ -67,7 +82,7 @@ def _refuse_other_arithmetic(fields: dict[str, Any]) -> None:
         raise AdapterError(f"peft_type is {kind!r}, but only 'LORA' adapters can be served")
     if (bias := fields.get("bias", "none")) != "none":
         raise AdapterError(f"bias is {bias!r}, which changes the base model's biases. Only 'none' is served")
-    if (start := fields.get("init_lora_weights")) not in _INITIALISATIONS_THAT_KEEP_THE_BASE:
+    if str(start := fields.get("init_lora_weights", True)).lower() not in _INITIALISATIONS_THAT_KEEP_THE_BASE:
         raise AdapterError(
             f"init_lora_weights is {start!r}, so the adapter may assume changed base weights. Convert it to "
             "plain LoRA with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"

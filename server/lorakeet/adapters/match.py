@@ -3,64 +3,74 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
-
 from lorakeet.adapters.config import LoraConfig, read_config
-from lorakeet.adapters.tensors import read_tensors
+from lorakeet.adapters.factors import Factors, take_factors, take_fused_experts
+from lorakeet.adapters.tables import Vocabulary, take_vocabulary
+from lorakeet.adapters.tensors import Saved, Tensors, read_tensors, take
 from lorakeet.common.errors import AdapterError
-from lorakeet.models.layout import Layout, Part
+from lorakeet.models.layout import Layout
 
-
-@dataclass(frozen=True)
-class Factors:
-    """A module's weight gains scale * b @ a."""
-
-    a: Tensor
-    b: Tensor
-    scale: float
+_UNDECLARED = {
+    "lora_magnitude_vector": "use_dora",
+    "lora_B.bias": "lora_bias",
+    "tokens_delta": "trainable_token_indices",
+}
 
 
 @dataclass(frozen=True)
 class Adapter:
+    config: LoraConfig
     modules: dict[str, Factors]
-
-    @property
-    def rank(self) -> int:
-        return max(len(factors.a) for factors in self.modules.values())
+    norms: dict[str, Saved]
+    """Replacements, by the names of the base's tensors."""
+    vocabulary: Vocabulary | None
 
 
 def read_adapter(folder: Path, layout: Layout) -> Adapter:
-    config, tensors = read_config(folder), read_tensors(folder)
+    config, tensors, spec = read_config(folder), read_tensors(folder), layout.spec
     modules = {}
-    for part in layout.parts:
-        if factors := _take_factors(tensors, part, config):
-            modules[part.module] = factors
+    for module, shape in layout.shapes.items():
+        if factors := take_factors(tensors, module, shape, config):
+            if ".experts." in module and (factors.magnitude or factors.bias):
+                raise AdapterError(
+                    f"{module} is a routed expert, where use_dora and lora_bias cannot be served"
+                )
+            modules[module] = factors
+    for layer in sorted(spec.experts.layers) if spec.experts else ():
+        assert spec.experts
+        fused = take_fused_experts(
+            tensors, f"model.layers.{layer}.mlp.experts", spec.hidden, spec.experts, config
+        )
+        if twice := fused.keys() & modules.keys():
+            raise AdapterError(f"{min(twice)} is adapted twice: by itself, and among its layer's experts")
+        modules |= fused
+    adapter = Adapter(config, modules, _take_norms(tensors, layout), take_vocabulary(tensors, spec, config))
     if tensors:
-        raise AdapterError(
-            f"{min(tensors)} matches nothing that can be adapted in the base model"
-            + (f", nor do {len(tensors) - 1} more tensors" if len(tensors) > 1 else "")
-            + ". Was the adapter trained on another model?"
-        )
-    return Adapter(modules)
+        raise _unmatched(tensors)
+    if not (adapter.modules or adapter.norms or adapter.vocabulary):
+        raise AdapterError("it changes nothing, so it would answer as the base model does")
+    return adapter
 
 
-def _take_factors(tensors: dict[str, Tensor], part: Part, config: LoraConfig) -> Factors | None:
-    name, (outputs, inputs) = part.module, part.shape
-    a, b = (tensors.pop(f"{name}.lora_{letter}.weight", None) for letter in "AB")
-    if a is None and b is None:
-        return None
-    if a is None or b is None:
-        raise AdapterError(f"{name} has {'lora_B but no lora_A' if a is None else 'lora_A but no lora_B'}")
-    if a.ndim != 2 or b.ndim != 2 or not (a.is_floating_point() and b.is_floating_point()):
-        raise AdapterError(f"{name}: lora_A and lora_B must be matrices of floating-point numbers")
-    for side, found, wanted in ("inputs", a.shape[1], inputs), ("outputs", len(b), outputs):
-        if found != wanted:
-            raise AdapterError(
-                f"{name} has {found} {side}, but the base model has {wanted}. Was it trained on another model?"
+def _take_norms(tensors: Tensors, layout: Layout) -> dict[str, Saved]:
+    parameters = ("weight", "bias") if layout.spec.family.layer_norm else ("weight",)
+    sizes = {f"{norm.module}.{name}": norm.size for norm in layout.norms.values() for name in parameters}
+    return {
+        name: saved
+        for name, size in sizes.items()
+        if name in tensors and (saved := take(tensors, (size,), name))
+    }
+
+
+def _unmatched(tensors: Tensors) -> AdapterError:
+    first = min(tensors, key=lambda name: ("lora_A" not in name, name))
+    for part, field in _UNDECLARED.items():
+        if part in first:
+            return AdapterError(
+                f"{tensors[first].name} is in the file, but adapter_config.json has no {field} for it"
             )
-    if not len(a) == b.shape[1] == config.rank(name):
-        raise AdapterError(
-            f"{name} has rank {len(a)} in lora_A and {b.shape[1]} in lora_B, "
-            f"but adapter_config.json gives it r={config.rank(name)}"
-        )
-    return Factors(a, b, config.scale(name))
+    return AdapterError(
+        f"{tensors[first].name} matches nothing that can be adapted in the base model"
+        + (f", nor do {len(tensors) - 1} more tensors" if len(tensors) > 1 else "")
+        + ". Was the adapter trained on another model, or for another task?"
+    )

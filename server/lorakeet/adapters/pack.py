@@ -1,98 +1,169 @@
 """Turns one rank's share of an adapter into the form of `kernels.packed`."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from lorakeet.adapters.base import Base
+from lorakeet.adapters.contents import Contents
 from lorakeet.adapters.match import Adapter
-from lorakeet.common.errors import AdapterError
-from lorakeet.kernels.packed import ENTRY, GRAIN, UNIT, units
-from lorakeet.models.layout import Layout
+from lorakeet.adapters.pack_tables import pack_vocabulary
+from lorakeet.adapters.tensors import Saved
+from lorakeet.kernels.packed import ENTRY, GRAIN, OwnVocabulary
+from lorakeet.models.layout import Layout, NormPart, Part, Stack
+from lorakeet.models.weights import cut
 
-_CACHED_UNITS = (2 << 20) // UNIT
-"""Tensors are converted and checked this much at a time, while they are in the processor's cache."""
+Squares = dict[int, NDArray[np.float32]]
+"""DoRA: for each stack whose inputs the ranks split, by its entry, the squared lengths of its rows."""
 
 
-@dataclass(frozen=True)
-class _Piece:
-    name: str
-    values: Tensor
-    start: int
-    end: int
+class Measures(NamedTuple):
+    """The same on every rank."""
+
+    units: int
+    rank: int
+    """The largest of any module."""
+    projected_rank: int
+    """The largest that `Step.project` meets."""
+    rare: bool
+    needs_squares: bool
+    vocabulary: OwnVocabulary | None
 
 
 class Packing:
-    """Where each tensor goes. Making one reads no values, and gives the same size on every rank."""
+    """Where each tensor goes. With no base, it can be measured and checked, but lacks DoRA's true gains."""
 
-    def __init__(self, adapter: Adapter, layout: Layout, dtype: torch.dtype) -> None:
-        self._dtype, self.rank = dtype, adapter.rank
-        self._table = np.zeros(len(layout.parts), ENTRY)
-        self._pieces: list[_Piece] = []
-        self.units = units(self._table.nbytes)
-        for index, part in enumerate(layout.parts):
-            if factors := adapter.modules.get(part.module):
-                a = self._place(f"{part.module}.lora_A", factors.a[:, part.columns])
-                bulk = len(factors.a) // GRAIN * GRAIN
-                b = self._place(f"{part.module}.lora_B", factors.b[part.rows, :bulk])
-                if bulk < len(factors.a):
-                    self._place(f"{part.module}.lora_B", factors.b[part.rows, bulk:].T)
-                self._table[index] = a, b, len(factors.a), factors.scale
-        if not np.isfinite(self._table["scale"]).all():
-            raise AdapterError("lora_alpha is not a finite number")
+    def __init__(self, adapter: Adapter, layout: Layout, dtype: torch.dtype, base: Base | None) -> None:
+        self._adapter, self._layout, self._dtype, self._base = adapter, layout, dtype, base
+        self._table = np.zeros(layout.entries, ENTRY)
+        self._contents = Contents()
+        table = torch.from_numpy(self._table.view(np.uint8))
+        self._contents.put(Saved("the table", (len(table),), torch.uint8, lambda: table), torch.uint8)
+        self._shares: dict[tuple[Saved, range], int] = {}
+        self._summed: list[Stack] = []
+        self._squares: Squares = {}
+        rank = 0
+        for stack in layout.stacks.values():
+            ranks = [self._put_factors(stack, place) for place in range(len(stack.parts))]
+            rank = rank if stack.groups else max(rank, *ranks)
+        if adapter.config.use_dora or adapter.config.lora_bias:
+            for stack in layout.stacks.values():
+                self._put_vectors(stack)
+        for norm in layout.norms.values() if adapter.norms else ():
+            self._put_norm(norm)
+        vocabulary = adapter.vocabulary and pack_vocabulary(
+            adapter.vocabulary, layout, dtype, self._contents, base
+        )
+        ends = [table.a.shape for table in vocabulary[1:] if table.a] if vocabulary else []
+        self.measures = Measures(
+            units=self._contents.units,
+            rank=max([int(self._table["rank"].max()), *map(min, ends)]),
+            projected_rank=rank,
+            rare=bool(self._table["gain"].any() or self._table["shift"].any()),
+            needs_squares=bool(self._summed),
+            vocabulary=vocabulary,
+        )
 
-    def _place(self, name: str, values: Tensor) -> int:
-        start = self.units
-        self.units += units(values.numel() * self._dtype.itemsize)
-        if values.numel():
-            self._pieces.append(_Piece(name, values, start, self.units))
-        return start
+    def own_squares(self) -> Squares:
+        """To be summed over the ranks."""
+        assert self._base
+        return {
+            stack.entry: self._base.squared_lengths(stack, self._adapter.modules).numpy()
+            for stack in self._summed
+        }
 
-    def write(self, rooms: list[Tensor]) -> None:
-        """Fills stretches of bytes that together have the packed size."""
-        with _window(rooms, 0, self._table.nbytes) as window:
-            window.copy_(torch.from_numpy(self._table.view(np.uint8)))
-        for _, group in groupby(self._pieces, lambda piece: piece.start // _CACHED_UNITS):
-            pieces = list(group)
-            with _window(rooms, pieces[0].start * UNIT, pieces[-1].end * UNIT) as window:
-                self._convert(pieces, window.view(self._dtype))
+    def write(self, rooms: list[Tensor], threads: int, squares: Squares | None = None) -> None:
+        self._squares = squares or {}
+        self._contents.write(rooms, threads)
 
-    def _convert(self, pieces: list[_Piece], window: Tensor) -> None:
-        unit = UNIT // self._dtype.itemsize
-        origin = int(window.storage_offset()) - pieces[0].start * unit
-        for piece in pieces:
-            shape = piece.values.shape
-            if shape.numel() % unit:
-                window.as_strided((unit,), (1,), origin + (piece.end - 1) * unit).zero_()
-            window.as_strided(shape, (shape[1], 1), origin + piece.start * unit).copy_(piece.values)
-        if not _finite(window):
-            bad = next(piece for piece in pieces if not _finite(piece.values.to(self._dtype)))
-            if _finite(bad.values.float()):
-                raise AdapterError(f"{bad.name} has values too large for {self._dtype}. Serve in bfloat16")
-            raise AdapterError(f"{bad.name} holds NaN or infinity. Did the training diverge?")
+    def _put_factors(self, stack: Stack, place: int) -> int:
+        part = stack.parts[place]
+        if (factors := self._adapter.modules.get(part.module)) is None:
+            return 0
+        ranks = range(factors.rank)
+        a, b = factors.a.cut(ranks, part.columns), factors.b.cut(part.rows, ranks)
+        # Fused modules, and the heads of latent attention, share one A.
+        if stack.transposed:
+            key = factors.a, range(0)
+            if key not in self._shares:
+                self._shares[key] = self._put_b(a.transposed())
+            offsets = self._put(b.transposed()), self._shares[key]
+        else:
+            if (key := (factors.a, part.columns)) not in self._shares:
+                self._shares[key] = self._put(a)
+            offsets = self._shares[key], self._put_b(b)
+        self._table[stack.entry + place] = *offsets, factors.rank, factors.scale, 0, 0
+        return factors.rank
 
+    def _put(self, saved: Saved) -> int:
+        return self._contents.put(saved, self._dtype).offset
 
-@contextmanager
-def _window(rooms: list[Tensor], start: int, end: int) -> Iterator[Tensor]:
-    """The packed bytes from `start` to `end`: in place, or in a copy where they span two stretches."""
-    parts = []
-    for room in rooms:
-        if start < len(room) and end > 0:
-            parts.append(room[max(start, 0) : end])
-        start, end = start - len(room), end - len(room)
-    if len(parts) == 1:
-        yield parts[0]
-        return
-    yield (joined := torch.empty(end - start, dtype=torch.uint8))
-    for part, values in zip(parts, joined.split([len(part) for part in parts]), strict=True):
-        part.copy_(values)
+    def _put_b(self, b: Saved) -> int:
+        rows, rank = range(b.shape[0]), b.shape[1]
+        bulk = rank // GRAIN * GRAIN
+        offset = self._put(b.cut(rows, range(bulk)))
+        if bulk < rank:
+            self._put(b.cut(rows, range(bulk, rank)).transposed())
+        return offset
 
+    def _put_vector(self, entry: int, field: str, name: str, size: int, values: Callable[[], Tensor]) -> None:
+        place = self._contents.put(Saved(name, (size,), torch.float32, values), torch.float32)
+        self._table[field][entry] = place.offset
 
-def _finite(values: Tensor) -> bool:
-    """The extremes carry any NaN, and take a fraction of the time of testing each value."""
-    return all(math.isfinite(extreme) for extreme in values.aminmax())
+    def _put_vectors(self, stack: Stack) -> None:
+        """The product becomes gain * (product - bias + B's bias) + bias."""
+        modules, base, parts = self._adapter.modules, self._base, stack.parts
+        if not (adapted := [modules[part.module] for part in parts if part.module in modules]):
+            return
+        magnitude, own_bias, size = (
+            adapted[0].magnitude,
+            adapted[0].bias,
+            sum(len(part.rows) for part in parts),
+        )
+
+        def magnitudes(part: Part) -> Tensor:
+            saved = part.module in modules and modules[part.module].magnitude
+            return cut(saved.values(), part.rows).float() if saved else torch.ones(len(part.rows))
+
+        def biases(part: Part) -> Tensor:
+            saved = part.module in modules and part.columns.start == 0 and modules[part.module].bias
+            return (
+                cut(saved.values(), part.rows).float() * modules[part.module].scale
+                if saved
+                else torch.zeros(len(part.rows))
+            )
+
+        @cache
+        def gain() -> Tensor:
+            lengths = torch.cat([magnitudes(part) for part in parts])
+            if not (base and magnitude):
+                return lengths
+            if parts[0].splits_inputs:
+                return lengths * torch.from_numpy(self._squares[stack.entry]).rsqrt()
+            return lengths * base.squared_lengths(stack, modules).rsqrt()
+
+        def shift() -> Tensor:
+            bias = base.bias(stack) if base else None
+            return gain() * torch.cat([biases(part) for part in parts]) + (
+                0 if bias is None else (1 - gain()) * bias
+            )
+
+        if magnitude:
+            self._put_vector(stack.entry, "gain", magnitude.name, size, gain)
+            if parts[0].splits_inputs:
+                self._summed.append(stack)
+        # A bias on latent attention's keys adds the same to all of a query's scores, which changes nothing.
+        if (cause := own_bias or (any(part.bias for part in parts) and magnitude)) and not stack.transposed:
+            self._put_vector(stack.entry, "shift", cause.name, size, shift)
+
+    def _put_norm(self, norm: NormPart) -> None:
+        if gain := self._adapter.norms.get(f"{norm.module}.weight"):
+            offset = self._layout.spec.family.norm_offset
+            self._put_vector(norm.entry, "gain", gain.name, norm.size, lambda: gain.values().float() + offset)
+        if bias := self._adapter.norms.get(f"{norm.module}.bias"):
+            self._put_vector(norm.entry, "shift", bias.name, norm.size, bias.values)

@@ -1,5 +1,6 @@
-"""One rank's adapter memory. `cache` decides what goes where; this moves the bytes, off the step loop."""
+"""One rank's adapter memory. `AdapterCache` decides what goes where; this moves the bytes, off the loop."""
 
+import logging
 import mmap
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -7,29 +8,39 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lorakeet.adapters.base import Base
+from lorakeet.adapters.contents import compute_alone
 from lorakeet.adapters.match import read_adapter
-from lorakeet.adapters.pack import Packing
+from lorakeet.adapters.pack import Measures, Packing, Squares
 from lorakeet.adapters.space import Extent, Move
 from lorakeet.kernels.packed import UNIT
 from lorakeet.models.layout import Layout
 
+logger = logging.getLogger(__name__)
+
 _SLIDE_BYTES = 64 << 20
+_MAX_THREADS = 4
+"""More would only queue for the interpreter's lock."""
 
 
 class AdapterStore:
     def __init__(self, layout: Layout, dtype: torch.dtype, pool: Tensor, host_bytes: int) -> None:
         self._layout, self._dtype, self._pool = layout, dtype, pool
+        self.base: Base | None = None
+        """Set once the model is loaded."""
         memory = mmap.mmap(-1, host_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._host = torch.frombuffer(memory, dtype=torch.uint8)
         self._measured: dict[str, Packing] = {}
-        """The last one, which is usually the next to be packed."""
-        self._packer = ThreadPoolExecutor(1, "pack")
-        self._uploader = ThreadPoolExecutor(1, "upload")
+        """The last one, which is usually the next to be packed. Only the packer's thread uses this."""
+        torch.get_num_threads()  # Fixes this thread's count, before the others set theirs.
+        self._packer = ThreadPoolExecutor(1, "pack", compute_alone)
+        self._uploader = ThreadPoolExecutor(1, "upload", compute_alone)
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
         if pool.is_cuda:
             memory.madvise(mmap.MADV_HUGEPAGE)
-        self.pinned = self._uploader.submit(self._pin)
+        self.pinned = (pinner := ThreadPoolExecutor(1, "pin")).submit(self._pin)
         """Pinning gigabytes takes seconds, so it goes on while the model loads."""
+        pinner.shutdown(wait=False)
 
     def _pin(self) -> None:
         if self._stream:
@@ -40,20 +51,27 @@ class AdapterStore:
                     torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), len(self._host), 0)
                 )
 
-    def measure(self, folder: str) -> Future[tuple[int, int]]:
-        """Checks all but the values. Gives the largest rank, and the packed size in units."""
+    def measure(self, folder: str) -> Future[Measures]:
+        """Checks all but the values."""
 
-        def run() -> tuple[int, int]:
-            packing = self._packing(folder)
-            self._measured = {folder: packing}
-            return packing.rank, packing.units
+        def run() -> Measures:
+            self._measured.clear()
+            return self._packing(folder).measures
 
         return self._packer.submit(run)
 
-    def pack(self, folder: str, extents: list[Extent]) -> Future[None]:
-        return self._packer.submit(
-            lambda: (self._measured.pop(folder, None) or self._packing(folder)).write(self._rooms(extents))
-        )
+    def squares(self, folder: str) -> Future[Squares]:
+        return self._packer.submit(lambda: self._packing(folder).own_squares())
+
+    def pack(self, folder: str, extents: list[Extent], squares: Squares | None = None) -> Future[None]:
+        threads = min(torch.get_num_threads(), _MAX_THREADS)
+
+        def run() -> None:
+            packing = self._packing(folder)
+            self._measured.clear()
+            packing.write(self._rooms(extents), threads, squares)
+
+        return self._packer.submit(run)
 
     def upload(self, extents: list[Extent], target: Extent) -> Future[None]:
         # A step that is under way may still read the adapter that lay there.
@@ -88,7 +106,12 @@ class AdapterStore:
             torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr())
 
     def _packing(self, folder: str) -> Packing:
-        return Packing(read_adapter(Path(folder), self._layout), self._layout, self._dtype)
+        if folder not in self._measured:
+            adapter = read_adapter(Path(folder), self._layout)
+            if self._layout.rank == 0 and (doubt := adapter.config.doubt()):
+                logger.warning("Adapter %s is served, but %s", Path(folder).name, doubt)
+            self._measured = {folder: Packing(adapter, self._layout, self._dtype, self.base)}
+        return self._measured[folder]
 
     def _rooms(self, extents: list[Extent]) -> list[Tensor]:
         return [self._host[extent.start * UNIT : extent.end * UNIT] for extent in extents]

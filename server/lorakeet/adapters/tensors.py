@@ -1,7 +1,13 @@
 """An adapter's tensors, under the names that the base model gives its modules."""
 
+import math
+import mmap
 import pickle
 import re
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -10,55 +16,121 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorakeet.common.errors import AdapterError
+from lorakeet.models.families import canonical
+from lorakeet.models.weights import cut
 
-_LFS_POINTER = b"version https://git-lfs"
-_WRAPPING = re.compile(r"^(base_model\.model\.)|\.default(?=\.weight$|\.bias$|$)")
+_WRAPPING = re.compile(r"^base_model\.model\.|\.default(?=\.|$)")
+_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 
 
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+@dataclass(eq=False, slots=True)
+class Saved:
+    """A tensor that has not been read yet. Checking and sizing an adapter read none."""
+
+    name: str
+    """As the file spells it."""
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    values: Callable[[], Tensor]
+    origin: tuple[Path, int] | None = None
+    """Where its bytes lie, if they lie together in a file."""
+
+    def changed(self, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> "Saved":
+        return Saved(self.name, shape, self.dtype, lambda: change(self.values()))
+
+    def cut(self, rows: range, columns: range) -> "Saved":
+        shape = len(rows), len(columns)
+        if shape == self.shape:
+            return self
+        part = self.changed(shape, lambda values: cut(values, rows, columns))
+        if self.origin and shape[1] == self.shape[1]:
+            part.origin = self.origin[0], self.origin[1] + rows.start * shape[1] * self.dtype.itemsize
+        return part
+
+    def transposed(self) -> "Saved":
+        return self.changed(self.shape[::-1], torch.t)
 
 
-def _map_safetensors(path: Path) -> dict[str, Tensor]:
-    """The library checks the file. Its own tensors take 35 microseconds each, a third of a whole load."""
-    checked = safe_open(path, "pt")
-    data = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)
-    origin = 8 + int.from_bytes(data[:8].numpy().data, "little")
-    header = msgspec.json.decode(data[8:origin].numpy().data)
+Tensors = dict[str, Saved]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+def _read_safetensors(path: Path) -> list[Saved]:
+    """The library checks the file. Making its tensors would take as long as all the rest of a load."""
+    safe_open(path, "np")
+    with path.open("rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    first = 8 + int.from_bytes(data[:8], "little")
+    header = msgspec.json.decode(data[8:first])
     header.pop("__metadata__", None)
-    views = {name: data[: len(data) // 4 * 4].view(dtype) for name, dtype in _DTYPES.items()}
-    tensors = {}
-    for name, entry in header.items():
-        view, shape, (start, end) = views.get(entry["dtype"]), entry["shape"], entry["data_offsets"]
-        if view is not None and len(shape) == 2 and not ((origin + start) % 4 or (origin + end) % 4):
-            tensors[name] = view.as_strided(shape, (shape[1], 1), (origin + start) // view.itemsize)
-        else:
-            tensors[name] = checked.get_tensor(name)
+
+    def mapped(shape: tuple[int, ...], dtype: torch.dtype, offset: int) -> Tensor:
+        return torch.frombuffer(data, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
+
+    tensors = []
+    for name, entry in msgspec.convert(header, dict[str, _Entry]).items():
+        if (dtype := _DTYPES.get(entry.dtype)) is None:
+            raise _not_floating(name, entry.dtype)
+        offset = first + entry.data_offsets[0]
+        tensors.append(
+            Saved(name, entry.shape, dtype, partial(mapped, entry.shape, dtype, offset), (path, offset))
+        )
     return tensors
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """The tensors are mapped from the file, so their shapes cost no reading of their values."""
+def _read_pickle(path: Path) -> list[Saved]:
+    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    if not isinstance(saved, dict) or not all(isinstance(value, Tensor) for value in saved.values()):
+        raise AdapterError(f"{path.name} is not a mapping of names to tensors")
+    for name, tensor in saved.items():
+        if tensor.dtype not in _DTYPES.values():
+            raise _not_floating(name, tensor.dtype)
+    return [
+        Saved(str(name), tuple(tensor.shape), tensor.dtype, tensor.detach) for name, tensor in saved.items()
+    ]
+
+
+def _not_floating(name: str, dtype: object) -> AdapterError:
+    return AdapterError(f"{name} is {dtype}, but adapters must be float32, float16 or bfloat16")
+
+
+def read_tensors(folder: Path) -> Tensors:
     path = folder / "adapter_model.safetensors"
     if not path.exists():
         path = path.with_suffix(".bin")
     try:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise AdapterError(f"{path.name} is a Git LFS pointer, not the weights. Run `git lfs pull`")
-        if path.suffix == ".bin":
-            saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        else:
-            saved = _map_safetensors(path)
+        saved = _read_pickle(path) if path.suffix == ".bin" else _read_safetensors(path)
     except pickle.UnpicklingError as error:
         raise AdapterError(f"{path.name} holds more than tensors. Save it as safetensors") from error
-    except (OSError, SafetensorError, RuntimeError) as error:
+    except (OSError, SafetensorError, RuntimeError, EOFError) as error:
         raise AdapterError(f"{path.name} cannot be read. Was it cut short? ({error})") from error
-    if not isinstance(saved, dict) or not all(isinstance(value, Tensor) for value in saved.values()):
-        raise AdapterError(f"{path.name} is not a mapping of names to tensors")
     if not saved:
         raise AdapterError(f"{path.name} holds no tensor, so it would answer as the base model does")
-    tensors: dict[str, Tensor] = {}
-    for key, tensor in saved.items():
-        if tensors.setdefault(name := _WRAPPING.sub("", str(key)), tensor) is not tensor:
-            raise AdapterError(f"{path.name} holds {name} twice, under different spellings")
+    tensors: Tensors = {}
+    for tensor in saved:
+        tensor.name = _WRAPPING.sub("", tensor.name)
+        if tensors.setdefault(canonical(tensor.name), tensor) is not tensor:
+            raise AdapterError(f"{path.name} holds {tensor.name} twice, under different spellings")
+    # With a resized vocabulary, PEFT saves a replaced table twice, and beside it the one that it replaces.
+    for name in [name for name in tensors if ".modules_to_save." in name]:
+        tensors.setdefault(name.replace(".modules_to_save.", "."), tensors.pop(name))
+    for name in [name for name in tensors if ".original_module." in name]:
+        if name.replace(".original_module.", ".") in tensors:
+            del tensors[name]
     return tensors
+
+
+def take(tensors: Tensors, shape: tuple[int, ...], *names: str) -> Saved | None:
+    """Removes the first that there is of these, which must have that shape."""
+    found = next((tensors.pop(name) for name in names if name in tensors), None)
+    if found and found.shape != shape:
+        raise AdapterError(
+            f"{found.name} is {list(found.shape)}, but {list(shape)} would fit the base model. "
+            "Was it trained on another model?"
+        )
+    return found

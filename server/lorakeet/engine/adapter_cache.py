@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from lorakeet.adapters.pack import Measures, Squares
 from lorakeet.adapters.space import Extent, Move, Space
 from lorakeet.common.errors import AdapterError
 from lorakeet.engine.messages import AdapterInfo, AdapterRef, Event, Failed, Loaded, Residency, Staged, Tier
@@ -20,12 +21,15 @@ from lorakeet.kernels.packed import UNIT
 
 logger = logging.getLogger(__name__)
 
+_UNMEASURED = Measures(0, 0, 0, False, False, None)
+
 
 class Store(Protocol):
     """`AdapterStore`, on all ranks at once."""
 
-    def measure(self, folder: str) -> Future[tuple[int, int]]: ...
-    def pack(self, folder: str, extents: list[Extent]) -> Future[None]: ...
+    def measure(self, folder: str) -> Future[Measures]: ...
+    def squares(self, folder: str) -> Future[Squares]: ...
+    def pack(self, folder: str, extents: list[Extent], squares: Squares | None) -> Future[None]: ...
     def upload(self, extents: list[Extent], target: Extent) -> Future[None]: ...
     def slide(self, moves: list[Move]) -> None: ...
 
@@ -36,8 +40,8 @@ class Slot:
 
     revision: str
     folder: str
-    rank: int = 0
-    units: int = 0
+    measures: Measures = _UNMEASURED
+    squares: Squares | None = None
     host: list[Extent] | None = None
     device: Extent | None = None
     on_device: bool = False
@@ -48,13 +52,23 @@ class Slot:
     loads: list[int] = field(default_factory=list)
     dropped: bool = False
 
+    @property
+    def units(self) -> int:
+        return self.measures.units
+
 
 class AdapterCache:
     def __init__(
-        self, store: Store, host_bytes: int, device_bytes: int, ranks: int, emit: Callable[[Event], None]
+        self,
+        store: Store,
+        host_bytes: int,
+        device_bytes: int,
+        ranks: int,
+        vocab: int,
+        emit: Callable[[Event], None],
     ) -> None:
         """The budgets are those of one rank."""
-        self._store, self._ranks, self._emit = store, ranks, emit
+        self._store, self._ranks, self._vocab, self._emit = store, ranks, vocab, emit
         self._spaces = {"host": Space(host_bytes // UNIT), "device": Space(device_bytes // UNIT)}
         self._slots: OrderedDict[str, Slot] = OrderedDict()
         """The least recently used first."""
@@ -78,6 +92,9 @@ class AdapterCache:
     @property
     def wanted(self) -> set[Slot]:
         return set(self._requests.values())
+
+    def vocab_size(self, slot: Slot | None) -> int:
+        return slot.measures.vocabulary.size if slot and slot.measures.vocabulary else self._vocab
 
     def request(self, request: int, ref: AdapterRef) -> Slot:
         """`advance` returns the request once its adapter is on the device, where it stays until `release`."""
@@ -149,10 +166,13 @@ class AdapterCache:
             return True
         if not slot.units:
             self._start(slot, self._store.measure(slot.folder), self._measured)
+        elif slot.host is None and slot.measures.needs_squares and not slot.squares:
+            self._start(slot, self._store.squares(slot.folder), self._summed)
         elif slot.host is None:
             if self._evict("host", slot.units):
                 slot.host = self._spaces["host"].take_pieces(slot.units)
-                self._start(slot, self._store.pack(slot.folder, slot.host), self._packed)
+                self._start(slot, self._store.pack(slot.folder, slot.host, slot.squares), self._packed)
+                slot.squares = None
         elif not slot.holders and self._spaces["device"].free < slot.units:
             return True
         elif self._evict("device", slot.units) and (extent := self._place(slot.units)):
@@ -205,7 +225,9 @@ class AdapterCache:
     def _settle(self, slot: Slot) -> None:
         del self._unsettled[slot]
         for command in slot.loads:
-            self._emit(Loaded(command, AdapterInfo(slot.rank, self._size(slot))))
+            self._emit(
+                Loaded(command, AdapterInfo(slot.measures.rank, self._size(slot), self.vocab_size(slot)))
+            )
         slot.loads.clear()
         if slot.dropped and not (slot.holders or slot.queued):
             self._free(slot, "host")
@@ -226,16 +248,19 @@ class AdapterCache:
             logger.exception("Loading adapter %s has failed", slot.revision)
             self._fail(slot, f"it cannot be loaded: {error!r}")
 
-    def _measured(self, slot: Slot, measures: tuple[int, int]) -> None:
-        rank, units = measures
+    def _measured(self, slot: Slot, measures: Measures) -> None:
+        units = measures.units
         for tier, space in self._spaces.items():
             if units > space.capacity:
                 raise AdapterError(
-                    f"it needs {units * UNIT / 2**20:,.1f} MiB on each rank, but the {tier} budget for adapters "
-                    f"is {space.capacity * UNIT / 2**20:,.1f} MiB. Raise --adapter-{tier}-memory "
+                    f"it needs {units * UNIT / 2**20:,.1f} MiB on each rank, but the {tier} budget for "
+                    f"adapters is {space.capacity * UNIT / 2**20:,.1f} MiB. Raise --adapter-{tier}-memory "
                     f"(spec.adapters.{tier}Memory)"
                 )
-        slot.rank, slot.units = rank, units
+        slot.measures = measures
+
+    def _summed(self, slot: Slot, squares: Squares) -> None:
+        slot.squares = squares
 
     def _packed(self, slot: Slot, _: None) -> None:
         self._emit(Staged(slot.revision, "pack", time.perf_counter() - slot.since))

@@ -1,6 +1,7 @@
 """Divides one rank's memory among weights, adapters and the KV cache, before any of it is taken."""
 
 import logging
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,8 +54,9 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
 
     host = (config.memory_limit_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) // ranks
     weights = layout.parameters * dtype.itemsize
-    row = (3 * spec.intermediate // ranks + 8 * spec.hidden) * dtype.itemsize
-    scratch = 2 * max_tokens * row + 12 * max(max_sequences, 256) * spec.vocab
+    scratch = (
+        2 * max_tokens * _widest_row(layout) * dtype.itemsize + 12 * max(max_sequences, 256) * spec.vocab
+    )
     if cuda:
         free, memory = torch.cuda.mem_get_info(0)
         # Beside the tensors lie the graphs, the libraries' workspaces and NCCL's buffers.
@@ -64,18 +66,18 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
         memory, usable = host, host - GIB // 2 - GIB // 2 // ranks
     spare = usable - weights - scratch
     adapters = config.adapter_device_bytes or max(min(spare // 8, 16 * GIB if cuda else GIB), 0)
-    adapters = max(units(adapters), units(len(layout.parts) * ENTRY.itemsize)) * UNIT
+    adapters = max(units(adapters), units(layout.entries * ENTRY.itemsize)) * UNIT
     staged = max((config.adapter_host_bytes or 0) // ranks or min(2 * adapters, host // 4), UNIT)
     spare -= adapters if cuda else adapters + staged
 
-    page = 2 * spec.layers * layout.heads.kv * PAGE * spec.head_size * dtype.itemsize
+    page = spec.layers * math.prod(layout.heads.cache_shape(1)) * dtype.itemsize
     cache = config.kv_cache_bytes or (spare if cuda else min(spare, 4 * GIB))
     pages = min(cache // page, (max_sequences + 16) * -(-longest // PAGE))
     if pages < 2:
         raise ModelError(
-            f"the model does not fit: on each rank its weights take {weights / GIB:.1f} GiB in {dtype}, a step "
-            f"{scratch / GIB:.1f} GiB and adapters {adapters / GIB:.1f} GiB, and {usable / GIB:.1f} GiB of "
-            f"{memory / GIB:.1f} GiB can be used. "
+            f"the model does not fit: on each rank its weights take {weights / GIB:.1f} GiB in {dtype}, "
+            f"a step {scratch / GIB:.1f} GiB and adapters {adapters / GIB:.1f} GiB, and "
+            f"{usable / GIB:.1f} GiB of {memory / GIB:.1f} GiB can be used. "
             + (
                 "Use more GPUs (--tensor-parallel-size)"
                 if cuda
@@ -94,6 +96,16 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
         *("cuda" if cuda else "cpu", dtype, memory, weights, adapters, staged),
         *(page, pages, longest, max_sequences, max_tokens),
     )
+
+
+def _widest_row(layout: Layout) -> int:
+    """The most numbers that a forward pass holds at once for one token."""
+    spec, heads = layout.spec, layout.heads
+    widths = [5 * spec.intermediate // layout.ranks, 3 * heads.queries * heads.size]
+    if experts := spec.experts:
+        routed = experts.routing.chosen * (3 * experts.width // layout.ranks + 2 * spec.hidden)
+        widths.append(routed + 5 * experts.shared_width // layout.ranks)
+    return max(widths) + 6 * spec.hidden
 
 
 def _wants_cuda(config: EngineConfig) -> bool:

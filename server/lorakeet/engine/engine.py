@@ -34,19 +34,25 @@ class Engine:
 
     @torch.no_grad()
     def __init__(self, config: EngineConfig) -> None:
-        self._folder = Path(config.model)
         layout, budget = plan(config)
+        self._grammars = Grammars(Path(config.model), layout.spec.vocab, layout.spec.config.eos_token_id)
         self.ranks = Ranks(config, layout, budget)
         self._events: list[Event] = []
         self._adapters = AdapterCache(
-            self.ranks, budget.adapter_host_bytes, budget.adapter_device_bytes, layout.ranks, self._emit
+            self.ranks,
+            budget.adapter_host_bytes,
+            budget.adapter_device_bytes,
+            layout.ranks,
+            layout.spec.vocab,
+            self._emit,
         )
         pages = Pages(budget.pages, config.prefix_cache)
-        self._scheduler = Scheduler(pages, budget.max_sequences, budget.max_tokens)
+        self._scheduler = Scheduler(
+            pages, budget.max_sequences, budget.max_tokens, layout.spec.rotaries[0].switch
+        )
         self.stepper = Stepper(self.ranks, self._emit, self._end)
-        self._grammars = Grammars()
         self._sequences: dict[int, Sequence] = {}
-        self._compiling: dict[Future[Grammar], tuple[Sequence, Generate]] = {}
+        self._compiling: dict[Future[Grammar], Sequence] = {}
         self._trace: Trace | None = None
         self._gauges: Gauges | None = None
         self._changed = True
@@ -133,37 +139,45 @@ class Engine:
             arrived=time.perf_counter(),
             scope=blake2b(msgspec.msgpack.encode(scope), digest_size=16).digest(),
         )
-        if sampling.grammar is None:
-            self._enqueue(sequence, command)
-        else:
-            task = self._grammars.compile(
-                sampling.grammar, self._folder, self.info.vocab_size, sampling.stop_token_ids
-            )
-            self._compiling[task] = sequence, command
-
-    def _enqueue(self, sequence: Sequence, command: Generate) -> None:
         if command.adapter:
             sequence.adapter = self._adapters.request(sequence.id, command.adapter)
         else:
+            self._prepare(sequence)
+
+    def _prepare(self, sequence: Sequence) -> None:
+        """What needs its vocabulary, which is known once its adapter is."""
+        sampling, size = sequence.sampling, self._adapters.vocab_size(sequence.adapter)
+        tokens = [min(sequence.tokens), max(sequence.tokens), *sampling.logit_bias, *sampling.stop_token_ids]
+        if outside := [token for token in tokens if not 0 <= token < size]:
+            self._refuse(sequence, f"token {outside[0]} is outside the vocabulary of {size:,}")
+        elif sampling.grammar is None:
             self._scheduler.add(sequence)
+        else:
+            folder = sequence.adapter.folder if sequence.adapter else None
+            self._compiling[
+                self._grammars.compile(sampling.grammar, folder, size, sampling.stop_token_ids)
+            ] = sequence
 
     def _admit(self) -> None:
-        """Hands the scheduler the sequences whose grammar and adapter are ready."""
+        """Hands the scheduler the sequences whose adapter and grammar are ready."""
+        ready, refused = self._adapters.advance()
+        for request in ready:
+            self._prepare(self._sequences[request])
+        for request in refused:
+            self._end(self._sequences[request])
         for task in [task for task in self._compiling if task.done()]:
-            sequence, command = self._compiling.pop(task)
+            sequence = self._compiling.pop(task)
             if sequence.ended:
                 continue
             if error := task.exception():
-                self._emit(Failed(sequence.id, "request", str(error)))
-                self._end(sequence)
+                self._refuse(sequence, str(error))
             else:
                 sequence.grammar = task.result()
-                self._enqueue(sequence, command)
-        ready, refused = self._adapters.advance()
-        for request in ready:
-            self._scheduler.add(self._sequences[request])
-        for request in refused:
-            self._end(self._sequences[request])
+                self._scheduler.add(sequence)
+
+    def _refuse(self, sequence: Sequence, problem: str) -> None:
+        self._emit(Failed(sequence.id, "request", problem))
+        self._end(sequence)
 
     def _end(self, sequence: Sequence) -> None:
         sequence.ended, sequence.grammar = True, None
@@ -198,9 +212,6 @@ def _problem(command: Generate, info: EngineInfo) -> str | None:
             f"the prompt has {len(prompt):,} tokens, which leaves no room for an answer "
             f"in a context of {info.max_model_len:,}"
         )
-    tokens = [min(prompt), max(prompt), *sampling.logit_bias, *sampling.stop_token_ids]
-    if outside := [token for token in tokens if not 0 <= token < info.vocab_size]:
-        return f"token {outside[0]} is outside the vocabulary of {info.vocab_size:,}"
     numbers = [value for value in msgspec.structs.astuple(sampling) if isinstance(value, float)]
     if not all(map(math.isfinite, [*numbers, *sampling.logit_bias.values()])):
         return "a sampling parameter is not a finite number"

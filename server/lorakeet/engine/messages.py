@@ -44,7 +44,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How many alternatives to report for each new token, up to MAX_LOGPROBS."""
     prompt_logprobs: int | None = None
     grammar: str | None = None
-    """An llguidance grammar, over the tokenizer in the model's folder."""
+    """An llguidance grammar, over the tokenizer in the adapter's folder, or else in the model's."""
 
 
 class Generate(Message):
@@ -136,6 +136,8 @@ class AdapterInfo(Struct, frozen=True):
     """The largest of its modules."""
     size_bytes: int
     """In the memory of all ranks together."""
+    vocab_size: int
+    """The base's, unless it adds tokens."""
 
 
 class Loaded(Message):
@@ -145,13 +147,6 @@ class Loaded(Message):
 
 class Profiled(Message):
     id: int
-
-
-class Lookup(Message):
-    """Where a generation's adapter was when it arrived. None: it had to be read from its folder."""
-
-    id: int
-    tier: Tier | None
 
 
 class Staged(Message):
@@ -190,4 +185,4 @@ class Gauges(Message):
     threads: int
 
 
-Event = Started | Token | Failed | Loaded | Profiled | Lookup | Staged | Residency | Stepped | Gauges
+Event = Started | Token | Failed | Loaded | Profiled | Staged | Residency | Stepped | Gauges

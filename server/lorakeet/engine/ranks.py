@@ -10,15 +10,18 @@ import multiprocessing
 import os
 import tempfile
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from lorakeet.adapters.pack import Measures, Squares
 from lorakeet.adapters.space import Extent, Move
 from lorakeet.common import logs
 from lorakeet.engine.budget import Budget
@@ -28,6 +31,8 @@ from lorakeet.kernels.batch import Batch
 from lorakeet.models.layout import Layout
 
 logger = logging.getLogger(__name__)
+
+_Merge = Callable[[list[Any]], Any]
 
 
 def _join(layout: Layout, budget: Budget, meeting: str) -> None:
@@ -51,9 +56,9 @@ def _follow(config: EngineConfig, layout: Layout, budget: Budget, meeting: str, 
     _join(layout, budget, meeting)
     runner, lock = Runner(config, layout, budget), threading.Lock()
 
-    def answer(ticket: int, task: Future[None]) -> None:
+    def answer(ticket: int, task: Future[Any]) -> None:
         with lock:
-            pipe.send((ticket, task.exception()))
+            pipe.send((ticket, layout.rank, _outcome(task)))
 
     distributed.barrier()
     with contextlib.suppress(EOFError):
@@ -64,23 +69,28 @@ def _follow(config: EngineConfig, layout: Layout, budget: Budget, meeting: str, 
                 result.add_done_callback(lambda task, ticket=ticket: answer(ticket, task))
 
 
+def _outcome(task: Future[Any]) -> Any:
+    return task.exception() or task.result()
+
+
 class _Gathering:
-    """A task that ends when every rank's has, with the first error of any."""
+    """A task that ends when every rank's has: with the first error of any, or with their results merged."""
 
-    def __init__(self, ranks: int) -> None:
-        self.future: Future[None] = Future()
-        self._errors: list[BaseException | None] = []
-        self._ranks, self._lock = ranks, threading.Lock()
+    def __init__(self, ranks: int, merge: _Merge) -> None:
+        self.future: Future[Any] = Future()
+        self._outcomes: dict[int, Any] = {}
+        self._ranks, self._merge, self._lock = ranks, merge, threading.Lock()
 
-    def arrive(self, error: BaseException | None) -> None:
+    def arrive(self, rank: int, outcome: Any) -> None:
         with self._lock:
-            self._errors.append(error)
-            if len(self._errors) < self._ranks:
+            self._outcomes[rank] = outcome
+            if len(self._outcomes) < self._ranks:
                 return
-        if first := next(filter(None, self._errors), None):
-            self.future.set_exception(first)
+        outcomes = [self._outcomes[rank] for rank in range(self._ranks)]
+        if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
+            self.future.set_exception(errors[0])
         else:
-            self.future.set_result(None)
+            self.future.set_result(self._merge(outcomes))
 
 
 class Ranks:
@@ -124,7 +134,7 @@ class Ranks:
             for pipe in wait(self._pipes):
                 assert isinstance(pipe, Connection)
                 try:
-                    ticket, error = pipe.recv()
+                    ticket, rank, outcome = pipe.recv()
                 except (EOFError, OSError):
                     if self._closing:
                         return
@@ -133,19 +143,19 @@ class Ranks:
                         "Rank %d has died, and the engine ends with it", self._pipes.index(pipe) + 1
                     )
                     os._exit(1)
-                self._gatherings[ticket].arrive(error)
+                self._gatherings[ticket].arrive(rank, outcome)
 
     def _call(self, method: str, *arguments: object, ticket: int | None = None) -> Any:
         for pipe in self._pipes:
             pipe.send((method, arguments, ticket))
         return attrgetter(method)(self.first)(*arguments)
 
-    def _gather(self, method: str, *arguments: object) -> Future[None]:
+    def _gather(self, method: str, *arguments: object, merge: _Merge = lambda _: None) -> Future[Any]:
         ticket = next(self._tickets)
-        gathering = self._gatherings[ticket] = _Gathering(len(self._pipes) + 1)
+        gathering = self._gatherings[ticket] = _Gathering(len(self._pipes) + 1, merge)
         gathering.future.add_done_callback(lambda _: self._gatherings.pop(ticket))
-        own: Future[None] = self._call(method, *arguments, ticket=ticket)
-        own.add_done_callback(lambda task: task.cancelled() or gathering.arrive(task.exception()))
+        own: Future[Any] = self._call(method, *arguments, ticket=ticket)
+        own.add_done_callback(lambda task: task.cancelled() or gathering.arrive(0, _outcome(task)))
         return gathering.future
 
     def forward(self, batch: Batch) -> None:
@@ -158,11 +168,17 @@ class Ranks:
     def set_threads(self, threads: int) -> None:
         self._call("set_threads", threads)
 
-    def measure(self, folder: str) -> Future[tuple[int, int]]:
+    def measure(self, folder: str) -> Future[Measures]:
         return self.first.store.measure(folder)
 
-    def pack(self, folder: str, extents: list[Extent]) -> Future[None]:
-        return self._gather("store.pack", folder, extents)
+    def squares(self, folder: str) -> Future[Squares]:
+        def add(shares: list[Squares]) -> Squares:
+            return {entry: np.sum([share[entry] for share in shares], axis=0) for entry in shares[0]}
+
+        return self._gather("store.squares", folder, merge=add)
+
+    def pack(self, folder: str, extents: list[Extent], squares: Squares | None) -> Future[None]:
+        return self._gather("store.pack", folder, extents, squares)
 
     def upload(self, extents: list[Extent], target: Extent) -> Future[None]:
         return self._gather("store.upload", extents, target)

@@ -111,7 +111,11 @@ class Sampler:
         }
         if allowed:
             rows = self._send(list(allowed), torch.int64)
-            words = self._backend.upload(torch.from_numpy(np.stack(list(allowed.values()))))
+            # Adapters with tokens of their own make the masks, and the logits, differ in width.
+            masks = np.zeros((len(allowed), -(-logits.shape[1] // 32)), np.int32)
+            for mask, own in zip(masks, allowed.values(), strict=True):
+                mask[: len(own)] = own[: len(mask)]
+            words = self._backend.upload(torch.from_numpy(masks))
             bits = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=words.device) & 1
             # What the grammar allows must outrank what it forbids, even a stop token that came too early.
             kept = logits[rows].clamp_(min=torch.finfo(logits.dtype).min)

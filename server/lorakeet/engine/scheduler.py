@@ -23,8 +23,9 @@ class Chunk(NamedTuple):
 class Scheduler:
     """First come, first served. When the cache is full, the youngest sequence gives up its pages."""
 
-    def __init__(self, pages: Pages, max_sequences: int, max_tokens: int) -> None:
-        self.pages = pages
+    def __init__(self, pages: Pages, max_sequences: int, max_tokens: int, switch: int = 0) -> None:
+        """`switch` is that of the model's `Rotary`."""
+        self.pages, self._switch = pages, switch
         self._max_sequences, self._max_tokens = max_sequences, max_tokens
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -43,6 +44,11 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
         budget, preemptions = self._max_tokens, self.preemptions
+        # A sequence that outgrows its rotary frequencies needs all of its keys made again.
+        outgrown = [sequence for sequence in self.running if self._outgrown(sequence)] if self._switch else []
+        for sequence in outgrown:
+            self.remove(sequence)
+            self.add(sequence)
         # Preemption shortens the list from its end while this walks it from its start.
         for sequence in self.running:
             length = sequence.length
@@ -51,11 +57,15 @@ class Scheduler:
                 if self._find_room(sequence, sequence.computed + size):
                     chunks.append(self._take(sequence, size))
                     budget -= size
-        while budget and preemptions == self.preemptions and (admitted := self._admit()):
+        # One that has just been put back may still lack the token of the step under way.
+        while budget and preemptions == self.preemptions and not outgrown and (admitted := self._admit()):
             size = min(admitted.length - admitted.computed, budget)
             chunks.append(self._take(admitted, size))
             budget -= size
         return chunks
+
+    def _outgrown(self, sequence: Sequence) -> bool:
+        return 0 < self._switch < sequence.length < sequence.max_length and not sequence.rotary_shift
 
     def _find_room(self, sequence: Sequence, length: int) -> bool:
         while length > len(sequence.pages) * PAGE and not self.pages.grow(sequence, length):
@@ -72,6 +82,8 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._max_sequences:
             return None
         sequence = self.waiting[0]
+        if self._outgrown(sequence):
+            sequence.rotary_shift, sequence.scope = self._switch, sequence.scope + b"long"
         self.pages.reuse(sequence)
         if not self.pages.grow(sequence, sequence.length):
             self.pages.release(sequence)
@@ -105,13 +117,20 @@ def describe(chunks: list[Chunk]) -> Batch:
             tokens.append(-1 - sequence.drawing)
         pages += sequence.pages[: -(-(start + size) // PAGE)]
     sequences, starts, sizes = zip(*chunks, strict=True)
+    addresses = [_address(sequence) for sequence in sequences]
+    own = {address: s.adapter.measures for address, s in zip(addresses, sequences, strict=True) if s.adapter}
     return Batch(
         tokens=np.array(tokens, np.int32),
         counts=np.array(sizes, np.int32),
         cached=np.array(starts, np.int32),
-        adapters=np.array([_address(sequence) for sequence in sequences], np.int32),
+        adapters=np.array(addresses, np.int32),
         ranks=np.array(
-            [sequence.adapter.rank if sequence.adapter else 0 for sequence in sequences], np.int32
+            [own[address].projected_rank if address in own else 0 for address in addresses], np.int32
         ),
         pages=np.frombuffer(pages, np.int32),
+        rare=any(measures.rare for measures in own.values()),
+        vocabularies={
+            address: measures.vocabulary for address, measures in own.items() if measures.vocabulary
+        },
+        rotary_shifts=np.array([sequence.rotary_shift for sequence in sequences], np.int32),
     )

@@ -19,7 +19,8 @@ class Sequence:
     seed: int
     arrived: float
     scope: bytes
-    """Only sequences of one scope share cached prefixes: it stands for the adapter's revision and the salt."""
+    """Only sequences of one scope share cached prefixes. It stands for the adapter and the salt."""
+    rotary_shift: int = 0
     adapter: Slot | None = None
     grammar: Grammar | None = None
     pages: "array[int]" = field(default_factory=lambda: array("i"))

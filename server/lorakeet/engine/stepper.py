@@ -66,7 +66,7 @@ class Stepper:
         for place, sequence in enumerate(sequences):
             sequence.drawing = place
         landed = torch.cuda.current_stream().record_event() if self._cuda else None
-        self._flight = _Flight(drawn, landed, started, prefill, batch.has_lora)
+        self._flight = _Flight(drawn, landed, started, prefill, batch.has_adapter)
         if not self.runs_ahead:
             self._land()
 

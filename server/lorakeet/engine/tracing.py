@@ -13,6 +13,7 @@ _LABELS = {
     "base product + LoRA": re.compile("base_product_with_lora"),
     "LoRA": re.compile("^lora_"),
     "attention": re.compile("^attention_"),
+    "routing": re.compile("choose_experts|sort_pairs"),
     "base product": re.compile("base_product|nvjet|gemm|gemv|cutlass|splitKreduce"),
 }
 

@@ -1,12 +1,14 @@
 """The one interface behind which the Triton kernels and their PyTorch counterparts stand."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.batch import Batch
+from lorakeet.kernels.batch import PAGE, Batch
 
 Addends = Tensor
 """[n, rows, width]: a matrix product as n terms, which the step that reads it next adds up.
@@ -20,11 +22,28 @@ class Linear:
     """Up to three of the model's linear modules that share an input, stacked into one matrix."""
 
     weight: Tensor
+    """[outputs, inputs], or [groups, outputs, inputs] with modules of their own for each group."""
     bias: Tensor | None
     widths: tuple[int, ...]
     """The outputs of each module."""
     module: int
     """The first module's place in an adapter's table. The others follow it."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm; or, with a bias, a layer norm. The vectors are float32."""
+
+    gain: Tensor
+    bias: Tensor | None
+    eps: float
+    module: int
+
+
+class Activation(NamedTuple):
+    function: Literal["silu", "gelu", "gelu_tanh"]
+    gated: bool
+    """The input is a gate and then as many values, which the activated gate multiplies."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +54,38 @@ class Heads:
     kv: int
     size: int
     scale: float
+    cap: float = 0.0
+    """Scores are softly bounded by this, unless it is 0."""
+    latent: int = 0
+    """Unless this is 0, a value is the first `latent` numbers of its key, and is not stored again."""
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.size
+
+    def cache_shape(self, pages: int) -> tuple[int, ...]:
+        """Of one layer: keys, then values."""
+        return (1 if self.latent else 2, pages, self.kv, PAGE, self.size)
+
+
+class Routing(NamedTuple):
+    """Each row goes to its `chosen` likeliest experts, weighted by their probabilities."""
+
+    chosen: int
+    normalised: bool
+    scale: float
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Pairs of a row and a group (an expert, or a head). Row r's pairs start at r * `per_row`."""
+
+    per_row: int
+    of_pair: Tensor
+    order: Tensor
+    """The pairs, by group and then by row."""
+    bounds: Tensor
+    """Where each group starts in `order`, and where the last one ends."""
 
 
 @dataclass(frozen=True)
@@ -49,25 +100,62 @@ class Draws:
 
 
 class Step(Protocol):
-    """The operations of a forward pass, bound to one batch."""
+    """The operations of a forward pass, bound to one batch. Each applies each row's own adapter."""
 
-    def embed(self, table: Tensor, first_token: int) -> Tensor:
+    def embed(self, table: Tensor, first_token: int, out: Tensor) -> None:
         """Looks up the batch's tokens in a table that starts at `first_token`. Others give zeros."""
 
-    def project(self, x: Tensor, linear: Linear) -> Addends:
-        """The base product, and each row's own adapter."""
+    def project(self, x: Tensor, linear: Linear) -> Addends: ...
 
-    def add_norm(self, update: Addends, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Adds the update to the residual, in place, and returns the residual's RMS norm."""
+    def project_groups(self, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
+        """[pairs, outputs], before `rescale`. x has one row for each pair, or for each row of the batch."""
 
-    def attend(self, qkv: Addends, rotary: Tensor, cache: Tensor, heads: Heads) -> Tensor:
-        """Rotates queries and keys, stores keys and values, and attends causally.
+    def rescale(self, product: Addends, linear: Linear) -> Addends:
+        """Applies the gains and shifts of `packed`. `project` has done so already."""
 
-        `rotary` is [positions, size], cosines then sines; `cache` is [2, pages, heads.kv, PAGE, size].
+    def add_norm(
+        self, updates: Sequence[Addends], residual: Tensor, norm: Norm, update_norm: Norm | None = None
+    ) -> Tensor:
+        """Adds up to two updates to the residual, in place, and returns the residual's norm."""
+
+    def activate(self, product: Addends, activation: Activation, weights: Tensor | None = None) -> Tensor:
+        """`weights` has a factor for each row of the product."""
+
+    def attend(
+        self, qkv: Addends, rotary: Tensor, cache: Tensor, window: int, norms: tuple[Norm, Norm] | None
+    ) -> Tensor:
+        """Norms and rotates queries and keys, stores keys and values, and attends causally.
+
+        `rotary` is [positions, n], cosines then sines, for the first n numbers of a head. A token sees the
+        last `window` tokens, itself included, or with 0 all.
         """
 
-    def activate(self, gate_up: Addends) -> Tensor:
-        """silu(gate) * up."""
+    def store_latent(
+        self, product: Addends, rotary: Tensor, cache: Tensor, norm: Norm
+    ) -> tuple[Tensor, Tensor]:
+        """The product is the queries and then one key, each ending in its rotary part, in adjacent pairs.
+
+        Stores the key, and returns the queries' plain and rotated parts, each [rows, heads, size].
+        """
+
+    def attend_latent(self, queries: Tensor, rotated: Tensor, cache: Tensor) -> Tensor:
+        """The queries and the result are [rows, heads, latent]."""
+
+    def route(self, logits: Addends, routing: Routing) -> tuple[Groups, Tensor]:
+        """Also returns each pair's weight."""
+
+    @property
+    def by_head(self) -> Groups:
+        """Pairs each row with each query head."""
+
+
+class Graph(NamedTuple):
+    """A class of decode batches that all launch the same kernels, on tables at fixed addresses."""
+
+    rows: int
+    load: Literal["base", "few", "many"]
+    """How much LoRA work there is."""
+    rare: bool
 
 
 class Backend(Protocol):
@@ -76,11 +164,15 @@ class Backend(Protocol):
     """The previous step's tokens, which a batch can refer to before the host has seen them."""
     pool: Tensor
     """The bytes of the resident adapters."""
+    graphs: Sequence[Graph]
 
-    def begin(self, batch: Batch, graph_rows: int | None = None) -> Step:
-        """With `graph_rows`, the batch is padded to that size, and its tables lie at fixed addresses."""
+    def graph_for(self, batch: Batch) -> Graph | None: ...
 
-    def fits_graph(self, batch: Batch) -> bool: ...
+    def begin(self, batch: Batch, graph: Graph | None = None) -> Step:
+        """With a graph, the batch is padded to its rows."""
+
+    def compiling(self, threads: int) -> AbstractContextManager[None]:
+        """Within this, kernels are compiled side by side, and not run."""
 
     def upload(self, values: Tensor) -> Tensor:
         """Brings a small tensor to the device without waiting for the device."""
@@ -95,6 +187,7 @@ class Capacity:
     device: torch.device
     dtype: torch.dtype
     heads: Heads
+    windows: frozenset[int]
     sequences: int
     pages: int
     """The most that one batch can name."""

@@ -1,10 +1,12 @@
 """One step's work, as the host describes it to a back end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
+
+from lorakeet.kernels.packed import OwnVocabulary
 
 Ints = NDArray[np.int32]
 
@@ -37,16 +39,22 @@ class Batch:
     adapters: Ints
     """For each sequence, where its adapter starts in the pool (see `packed`), or NO_ADAPTER."""
     ranks: Ints
-    """For each sequence, its adapter's largest rank."""
+    """For each sequence, the largest rank that `Step.project` will meet in its adapter."""
     pages: Ints
     """The sequences' pages, end to end: just enough to hold `cached + counts` tokens each."""
+    rare: bool = False
+    """Some adapter has gains or shifts."""
+    vocabularies: dict[int, OwnVocabulary] = field(default_factory=dict)
+    """By address, the adapters that change the embedding or the head."""
+    rotary_shifts: Ints | None = None
+    """For each sequence, the row of the rotary table that stands for its first position."""
 
     @cached_property
     def decodes(self) -> int:
         return int((self.counts == 1).sum())
 
     @cached_property
-    def has_lora(self) -> bool:
+    def has_adapter(self) -> bool:
         return bool((self.adapters != NO_ADAPTER).any())
 
     @cached_property
@@ -62,10 +70,15 @@ class Batch:
         return starts(-(-self.lengths // PAGE))
 
     def places(self) -> tuple[Ints, Ints]:
-        """For each row, its position in its sequence and its slot in the KV cache."""
+        """For each row, its row of the rotary table and its slot in the KV cache."""
         owners, offsets = spread(self.counts)
         positions = self.cached[owners] + offsets
-        return positions, self.pages[self.first_pages[owners] + positions // PAGE] * PAGE + positions % PAGE
+        slots = self.pages[self.first_pages[owners] + positions // PAGE] * PAGE + positions % PAGE
+        return positions if self.rotary_shifts is None else positions + self.rotary_shifts[owners], slots
+
+    @cached_property
+    def row_adapters(self) -> Ints:
+        return np.repeat(self.adapters, self.counts)
 
     def runs(self) -> tuple[Ints, Ints, Ints, Ints]:
         """Stretches of rows with one adapter, or with none: their first rows, counts, adapters and ranks."""

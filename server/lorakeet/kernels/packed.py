@@ -4,22 +4,66 @@ It is one contiguous buffer, which starts with a table of its own contents. The 
 the start of the buffer, so the buffer can lie anywhere in the pool, and a batch names an adapter by its
 address alone. That is why no CUDA graph depends on which adapters are resident.
 
-The table has one `ENTRY` for each linear module of the base model. A is [rank, inputs] and B is
-[outputs, rank], as PEFT saves them and at their true rank, so packing is little more than copying.
+The table has one `ENTRY` for each linear module and each norm of the base model. A is [rank, inputs] and B
+is [outputs, rank], as PEFT saves them and at their true rank, so packing is little more than copying.
 One exception keeps every load wide with no padding: B's ranks past the last multiple of GRAIN follow it,
 from the next unit, as [rest, outputs].
+
+`gain` and `shift` are float32 vectors. Those of a norm replace its weight and its bias. Those of a stack's
+first module span the whole stack, whose product they scale and then add to: DoRA, and B's bias.
 """
 
+from typing import NamedTuple
+
 import numpy as np
+import torch
+from torch import Tensor
 
 UNIT = 64
 """Addresses and offsets count in this many bytes, so that an int32 spans 128 GiB."""
 
 GRAIN = 8
 
-ENTRY = np.dtype([("a", np.int32), ("b", np.int32), ("rank", np.int32), ("scale", np.float32)])
-"""A rank of 0 leaves the module alone."""
+ENTRY = np.dtype([("a", "i4"), ("b", "i4"), ("rank", "i4"), ("scale", "f4"), ("gain", "i4"), ("shift", "i4")])
+"""A rank of 0, or an offset of 0, leaves the module alone."""
 
 
 def units(size_bytes: int) -> int:
     return -(-size_bytes // UNIT)
+
+
+class Place(NamedTuple):
+    """Where a tensor lies in an adapter's buffer."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def view(self, pool: Tensor, address: int) -> Tensor:
+        start = (address + self.offset) * UNIT
+        size = torch.Size(self.shape).numel() * self.dtype.itemsize
+        return pool[start : start + size].view(self.dtype).view(self.shape)
+
+
+class OwnTable(NamedTuple):
+    """What an adapter does to the embedding or to the head, in this order. Only `share` is split by rank."""
+
+    share: Place | None = None
+    """Replaces the rank's rows of the base's table."""
+    tokens: Place | None = None
+    """In rising order, those whose `rows` are replaced or added."""
+    rows: Place | None = None
+    a: Place | None = None
+    b: Place | None = None
+    scale: float = 0.0
+    gain: Place | None = None
+    bias: Place | None = None
+    """Replaces the head's."""
+
+
+class OwnVocabulary(NamedTuple):
+    """The host applies these outside the graphs, so it keeps their places itself."""
+
+    size: int
+    embedding: OwnTable
+    head: OwnTable

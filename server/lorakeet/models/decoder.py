@@ -1,108 +1,64 @@
-"""The decoder. It knows nothing of adapters: each row's own is applied inside `Step.project`."""
+"""The decoder: one rank's share of the model."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, distributed
-from tqdm import tqdm
 
-from lorakeet.kernels.backend import Addends, Linear, Step
-from lorakeet.models.layout import Layout, Part
-from lorakeet.models.rotary import rotary_table
-from lorakeet.models.weights import Weights
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    mlp_norm: Tensor
-    qkv: Linear
-    out: Linear
-    gate_up: Linear
-    down: Linear
+from lorakeet.kernels.backend import Addends, Linear, Norm, Step
+from lorakeet.models.layers import Layer
+from lorakeet.models.layout import Layout
 
 
 @dataclass(frozen=True)
 class Decoder:
     layout: Layout
     embedding: Tensor
-    rotary: Tensor
     layers: list[Layer]
-    final_norm: Tensor
+    final_norm: Norm
     head: Tensor
+    head_bias: Tensor | None
+    """Whole, on every rank."""
+    linears: dict[int, Linear]
+    """By their stacks' entries."""
 
-    def forward(self, step: Step, cache: Tensor) -> Tensor:
-        """Returns each row's last hidden state. `cache` has one entry for each layer."""
-        eps, heads = self.layout.spec.norm_eps, self.layout.heads
-        update = self._joined(step.embed(self.embedding, self.layout.vocab.start)[None])
-        residual = self.embedding.new_zeros(update.shape[1:])
+    @property
+    def embedding_scale(self) -> float:
+        """Rounded as transformers rounds it."""
+        spec = self.layout.spec
+        return (
+            torch.tensor(spec.hidden**0.5, dtype=self.embedding.dtype).item()
+            if spec.family.scaled_embedding
+            else 1
+        )
+
+    def forward(self, step: Step, residual: Tensor, cache: Tensor) -> Tensor:
+        """From each row's embedding, which is overwritten, to its last hidden state."""
+        updates: list[Addends] = []
+        update_norm = None
         for layer, layer_cache in zip(self.layers, cache, strict=True):
-            x = step.add_norm(update, residual, layer.attention_norm, eps)
-            x = step.attend(step.project(x, layer.qkv), self.rotary, layer_cache, heads)
-            x = step.add_norm(self._joined(step.project(x, layer.out)), residual, layer.mlp_norm, eps)
-            x = step.activate(step.project(x, layer.gate_up))
-            update = self._joined(step.project(x, layer.down))
-        return step.add_norm(update, residual, self.final_norm, eps)
+            x = step.add_norm(updates, residual, layer.attention_norm, update_norm)
+            updates = [layer.attention(step, x, layer_cache)]
+            if layer.mlp_norm:
+                x = step.add_norm(self._joined(updates), residual, layer.mlp_norm, layer.after_attention)
+                updates = []
+            updates, update_norm = self._joined(updates + layer.mlp(step, x)), layer.after_mlp
+        return step.add_norm(updates, residual, self.final_norm, update_norm)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        share = hidden @ self.head.T
+    def gathered(self, share: Tensor) -> Tensor:
+        """Logits, from each rank's share of the vocabulary."""
         if self.layout.ranks == 1:
             return share
         shares = [torch.empty_like(share) for _ in range(self.layout.ranks)]
         distributed.all_gather(shares, share)
         return torch.cat(shares, dim=1)[:, : self.layout.spec.vocab].contiguous()
 
-    def _joined(self, partial: Addends) -> Addends:
+    def _joined(self, updates: list[Addends]) -> list[Addends]:
         """Sums over the ranks. LoRA's terms are among the addends, so it needs no collective of its own."""
         if self.layout.ranks == 1:
-            return partial
-        total = partial.sum(0, keepdim=True, dtype=partial.dtype).to(self.embedding.dtype)
-        distributed.all_reduce(total)
-        return total
-
-
-def load_decoder(
-    layout: Layout, weights: Weights, positions: int, dtype: torch.dtype, device: torch.device
-) -> Decoder:
-    spec = layout.spec
-
-    def zeros(*shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=device)
-
-    def norm(name: str) -> Tensor:
-        weights.read(f"{name}.weight", (spec.hidden,), (), gain := zeros(spec.hidden))
-        return gain
-
-    def table(name: str) -> Tensor:
-        rows = zeros(layout.vocab_share, spec.hidden)
-        held = layout.vocab.stop - layout.vocab.start
-        weights.read(f"{name}.weight", (spec.vocab, spec.hidden), (layout.vocab,), rows[:held])
-        return rows
-
-    def linear(parts: tuple[Part, ...]) -> Linear:
-        widths = tuple(part.outputs for part in parts)
-        weight, bias = zeros(sum(widths), parts[0].inputs), zeros(sum(widths))
-        for part, rows, shifts in zip(parts, weight.split(widths), bias.split(widths), strict=True):
-            weights.read(f"{part.module}.weight", part.shape, (part.rows, part.columns), rows)
-            # Of the ranks that split a module's inputs, one adds its bias.
-            if part.bias and part.columns.start == 0:
-                weights.read(f"{part.module}.bias", part.shape[:1], (part.rows,), shifts)
-        return Linear(weight, bias if parts[0].bias else None, widths, layout.parts.index(parts[0]))
-
-    def layer(index: int) -> Layer:
-        return Layer(
-            norm(f"model.layers.{index}.input_layernorm"),
-            norm(f"model.layers.{index}.post_attention_layernorm"),
-            *map(linear, layout.projections[4 * index : 4 * index + 4]),
+            return updates
+        total = (
+            updates[0] if len(updates) == len(updates[0]) == 1 else torch.cat(updates).sum(0, keepdim=True)
         )
-
-    embedding = table("model.embed_tokens")
-    progress = tqdm(range(spec.layers), "Loading weights", unit="layer", disable=None, leave=False)
-    return Decoder(
-        layout,
-        embedding,
-        rotary_table(spec, positions, device),
-        [layer(index) for index in progress],
-        norm("model.norm"),
-        embedding if spec.tied else table("lm_head"),
-    )
+        distributed.all_reduce(total)
+        return [total]

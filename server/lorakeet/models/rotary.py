@@ -1,22 +1,62 @@
 """The table of rotary angles."""
 
+from dataclasses import dataclass
+from typing import Any, Self
+
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from lorakeet.common.errors import ModelError
-from lorakeet.models.spec import ModelSpec
 
 
-def rotary_table(spec: ModelSpec, positions: int, device: torch.device) -> Tensor:
-    """[positions, head size] in float32: cosines, then sines."""
-    parameters = dict(spec.config.rope_parameters or {})
-    kind, gain = parameters["rope_type"], 1.0
-    if kind == "default":
-        frequencies = 1 / parameters["rope_theta"] ** (torch.arange(0, spec.head_size, 2) / spec.head_size)
-    elif kind in ROPE_INIT_FUNCTIONS:
-        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](spec.config)
-    else:
-        raise ModelError(f"the model's rope_type, {kind!r}, is not supported")
-    angles = torch.outer(torch.arange(positions, device=device).float(), frequencies.to(device))
-    return torch.cat([angles.cos(), angles.sin()], dim=-1) * gain
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]
+    gain: float
+    max_positions: int
+    switch: int = 0
+    """longrope: a sequence longer than this takes `long_frequencies`, at all of its positions."""
+    long_frequencies: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig, layer_type: str, head_size: int) -> Self:
+        given: dict[str, Any] = dict(config.rope_parameters or {})
+        rope = given.get(layer_type, given)
+        kind, longest = rope["rope_type"], config.max_position_embeddings
+        if kind == "default":
+            turned = int(head_size * rope.get("partial_rotary_factor", 1))
+            return cls(
+                tuple((1 / rope["rope_theta"] ** (torch.arange(0, turned, 2) / turned)).tolist()), 1, longest
+            )
+        if kind not in ROPE_INIT_FUNCTIONS:
+            raise ModelError(f"the model's rope_type, {kind!r}, is not supported")
+
+        def derive(length: int | None) -> tuple[tuple[float, ...], float]:
+            named = None if rope is given else layer_type
+            frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=named)
+            return tuple(frequencies.tolist()), gain
+
+        original = rope.get("original_max_position_embeddings", longest)
+        if kind == "longrope":
+            return cls(*derive(None), longest, original, derive(original + 1)[0])
+        # These two are switched on in a config whose own limit is left as it was.
+        if kind in ("linear", "yarn") and rope is given:
+            longest = max(longest, int(original * (rope["factor"] or 1)))
+        return cls(*derive(None), longest)
+
+    def table(self, positions: int, device: torch.device) -> Tensor:
+        """Cosines, then sines, in float32. The rows of long sequences start at `switch`."""
+        stretches = [(self.frequencies, positions)]
+        if 0 < self.switch < positions:
+            stretches = [(self.frequencies, self.switch), (self.long_frequencies, positions)]
+        angles = torch.cat(
+            [
+                torch.outer(
+                    torch.arange(length, device=device).float(), torch.tensor(frequencies, device=device)
+                )
+                for frequencies, length in stretches
+            ]
+        )
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.gain

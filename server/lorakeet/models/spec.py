@@ -1,62 +1,192 @@
-"""What a model's `config.json` says about its shape."""
+"""What a model's `config.json` says about its shape and its arithmetic."""
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from lorakeet.common.errors import ModelError
+from lorakeet.kernels.backend import Activation, Routing
+from lorakeet.models.families import FAMILIES, MODULES, Family
+from lorakeet.models.rotary import Rotary
 
-FAMILIES = ("llama",)
+_FUNCTIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+MAX_HEAD = 256
+MAX_LATENT, MAX_LATENT_ROTARY = 512, 64
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """Keys and values are cached as `size` numbers, from which each head has its own."""
+
+    size: int
+    key: int
+    """Of a head, without the rotary part."""
+    value: int
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    width: int
+    shared_width: int
+    routing: Routing
+    layers: frozenset[int]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     config: PreTrainedConfig
+    family: Family
+    modules: dict[str, str]
+    """By role."""
+    biased: frozenset[str]
     layers: int
     hidden: int
     intermediate: int
     query_heads: int
     kv_heads: int
     head_size: int
+    """With latent attention, the rotary part alone."""
     vocab: int
-    max_positions: int
-    norm_eps: float
     tied: bool
-    attention_bias: bool
-    mlp_bias: bool
+    norm_eps: float
+    activation: Activation
+    attention_scale: float
+    attention_cap: float
+    logit_cap: float
+    windows: tuple[int, ...]
+    """For each layer. 0 is none."""
+    rotaries: tuple[Rotary, ...]
+    """For each layer."""
+    latent: LatentSpec | None
+    experts: ExpertsSpec | None
+
+    @property
+    def max_positions(self) -> int:
+        return min(rotary.max_positions for rotary in self.rotaries)
 
 
 def read_spec(folder: Path) -> ModelSpec:
     """Needs `config.json` alone, so a model can be refused before its weights are fetched."""
     try:
         fields = json.loads((folder / "config.json").read_bytes())
-        family = fields.pop("model_type", None)
-    except (OSError, ValueError, AttributeError, TypeError) as error:
+        kind = str(fields.pop("model_type", None))
+    except (OSError, ValueError, AttributeError, TypeError, RecursionError) as error:
         raise ModelError(f"the model's config.json cannot be read: {error}") from error
-    if family not in FAMILIES:
-        raise ModelError(f"model type {family!r} is not supported. These are: {', '.join(FAMILIES)}")
-    if fields.get("quantization_config"):
+    if kind not in FAMILIES:
+        raise ModelError(f"model type {kind!r} is not supported. These are: {', '.join(FAMILIES)}")
+    if fields.get("quantization_config") or fields.get("quantization"):
         raise ModelError("the model is quantized, which is not supported. Serve its 16-bit original")
     try:
-        config = AutoConfig.for_model(family, **fields)
-    except Exception as error:
+        whole = AutoConfig.for_model(kind, **fields)
+        return _checked(_describe(whole.get_text_config(), FAMILIES[kind]))
+    except ModelError:
+        raise
+    except Exception as error:  # transformers raises whatever its validators do
         raise ModelError(f"the model's config.json is not valid: {error}") from error
-    if config.hidden_act != "silu":
-        raise ModelError(f"the model's activation, {config.hidden_act!r}, is not supported")
+
+
+class _Fields:
+    """A config keeps any key of its file, but the family's code reads only those that its class declares."""
+
+    def __init__(self, config: PreTrainedConfig, family: Family) -> None:
+        self._config, self._fixed = config, family.fixed
+
+    def __call__(self, *names: str, default: Any = None) -> Any:
+        for name in names:
+            if name in self._fixed:
+                return self._fixed[name] or default
+            if hasattr(type(self._config), name):
+                return getattr(self._config, name) or default
+        return default
+
+
+def _describe(config: PreTrainedConfig, family: Family) -> ModelSpec:
+    field, layers = _Fields(config, family), config.num_hidden_layers
+    for name, value in family.required.items():
+        if field(name) != (value or None):
+            raise ModelError(f"the model has {name}={field(name)!r}, and only {value!r} is supported")
+    if (function := field("hidden_activation", "hidden_act")) not in _FUNCTIONS:
+        raise ModelError(f"the model's activation, {function!r}, is not supported")
+    modules = {role: name for role, name in {**MODULES, **family.modules}.items() if name}
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kinds = field("layer_types", default=["sliding_attention"] * layers)
+    rotaries = {kind: Rotary.of(config, kind, head_size) for kind in kinds}
+    scale, latent = field("query_pre_attn_scalar", default=head_size) ** -0.5, None
+    if field("kv_lora_rank"):
+        latent = LatentSpec(config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim)
+        scale = (latent.key + head_size) ** -0.5 * _yarn_sharpening(dict(config.rope_parameters or {}))
     return ModelSpec(
         config=config,
-        layers=config.num_hidden_layers,
+        family=family,
+        modules=modules,
+        biased=family.biased.union(
+            "qkvo" if field("attention_bias") else (), ["gate", "up", "down"] if field("mlp_bias") else ()
+        ),
+        layers=layers,
         hidden=config.hidden_size,
         intermediate=config.intermediate_size,
         query_heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_size=config.head_dim,
+        kv_heads=1 if latent else config.num_key_value_heads,
+        head_size=head_size,
         vocab=config.vocab_size,
-        max_positions=config.max_position_embeddings,
-        norm_eps=config.rms_norm_eps,
         tied=config.tie_word_embeddings,
-        attention_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
+        norm_eps=float(field("rms_norm_eps", "layer_norm_eps", default=0)),
+        activation=Activation(_FUNCTIONS[function], gated="gate" in modules),
+        attention_scale=scale,
+        attention_cap=float(field("attn_logit_softcapping", default=0)),
+        logit_cap=float(field("final_logit_softcapping", default=0)),
+        windows=tuple(field("sliding_window", default=0) * (kind == "sliding_attention") for kind in kinds),
+        rotaries=tuple(rotaries[kind] for kind in kinds),
+        latent=latent,
+        experts=_experts(field, layers),
     )
+
+
+def _yarn_sharpening(rope: dict[str, Any]) -> float:
+    if rope["rope_type"] == "default" or not rope.get("mscale_all_dim") or rope["factor"] <= 1:
+        return 1.0
+    return float(1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])) ** 2
+
+
+def _experts(field: _Fields, layers: int) -> ExpertsSpec | None:
+    sparse = frozenset(
+        layer
+        for layer in range(field("first_k_dense_replace", default=0), layers)
+        if layer not in field("mlp_only_layers", default=())
+        and (layer + 1) % field("decoder_sparse_step", default=1) == 0
+    )
+    if not (sparse and (count := field("n_routed_experts", "num_local_experts", "num_experts"))):
+        return None
+    width = field("moe_intermediate_size", "intermediate_size")
+    scale = float(field("routed_scaling_factor", default=1))
+    routing = Routing(field("num_experts_per_tok", default=0), bool(field("norm_topk_prob")), scale)
+    return ExpertsSpec(count, width, width * field("n_shared_experts", default=0), routing, sparse)
+
+
+def _checked(spec: ModelSpec) -> ModelSpec:
+    if min(spec.layers, spec.hidden, spec.intermediate, spec.vocab, spec.kv_heads, spec.head_size) < 1:
+        raise ValueError("a size is not positive")
+    if spec.query_heads % spec.kv_heads:
+        raise ValueError(f"{spec.query_heads} attention heads cannot share {spec.kv_heads} KV heads")
+    if spec.experts and not 0 < spec.experts.routing.chosen <= spec.experts.count:
+        raise ValueError(f"num_experts_per_tok must be from 1 to {spec.experts.count}")
+    if spec.head_size > (MAX_LATENT_ROTARY if spec.latent else MAX_HEAD) or (
+        spec.latent and spec.latent.size > MAX_LATENT
+    ):
+        raise ModelError(
+            f"the model's attention heads are too large. The limit is {MAX_HEAD}, "
+            f"or {MAX_LATENT} + {MAX_LATENT_ROTARY} with latent attention"
+        )
+    return spec

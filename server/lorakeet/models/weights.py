@@ -1,47 +1,111 @@
 """Where a model's tensors come from."""
 
 import json
+import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorakeet.common.errors import ModelError
+from lorakeet.models.families import canonical
+from lorakeet.models.layout import EMBEDDING, HEAD
+from lorakeet.models.spec import ModelSpec
+
+
+def cut(values: Tensor, *share: range) -> Tensor:
+    return values[tuple(slice(part.start, part.stop) for part in share)]
 
 
 class Weights(Protocol):
-    def read(self, name: str, shape: tuple[int, ...], share: tuple[slice, ...], into: Tensor) -> None:
+    def whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """In host memory."""
+
+    def read(self, name: str, shape: tuple[int, ...], share: tuple[range, ...], into: Tensor) -> None:
         """Fills `into` with a share of the tensor, which must have that shape as a whole."""
 
 
 class Checkpoint:
-    """Safetensors files. They are mapped, so a rank reads only the pages of its own share."""
+    """The files are mapped, so a rank reads only the pages of its own share."""
 
-    def __init__(self, folder: Path) -> None:
-        index = folder / "model.safetensors.index.json"
+    def __init__(self, folder: Path, spec: ModelSpec) -> None:
         try:
-            names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else None
-            files = [safe_open(folder / name, "pt") for name in set(names or ["model.safetensors"])]
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise ModelError(f"the model's safetensors weights cannot be read: {error}") from error
-        self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+            self._tensors = {
+                name: values
+                for path in _files(folder)
+                for key, saved in _mapped(path).items()
+                for name, values in _unfused(canonical(key), saved)
+            }
+        except (
+            OSError,
+            ValueError,
+            KeyError,
+            RuntimeError,
+            SafetensorError,
+            pickle.UnpicklingError,
+        ) as error:
+            raise ModelError(f"the model's weights cannot be read: {error}") from error
+        head = self._tensors.get(f"{HEAD}.weight") if spec.tied else None
+        if head is not None and not torch.equal(head, self._tensors.setdefault(f"{EMBEDDING}.weight", head)):
+            raise ModelError(
+                f"the model's {HEAD} differs from its embedding, but its config.json ties the two. "
+                "Set tie_word_embeddings to false there"
+            )
 
-    def read(self, name: str, shape: tuple[int, ...], share: tuple[slice, ...], into: Tensor) -> None:
-        if name not in self._files:
+    def whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if (tensor := self._tensors.get(name)) is None:
             raise ModelError(f"the model's weights have no {name}, which its config.json calls for")
-        tensor = self._files[name].get_tensor(name)
+        if not (tensor.is_floating_point() and tensor.element_size() > 1):
+            raise ModelError(f"the model's {name} is {tensor.dtype}. Quantized models are not supported")
         if tensor.shape != shape:
             raise ModelError(
                 f"the model's {name} is {list(tensor.shape)}, but its config.json calls for {list(shape)}"
             )
-        into.copy_(tensor[share])
+        return tensor
+
+    def read(self, name: str, shape: tuple[int, ...], share: tuple[range, ...], into: Tensor) -> None:
+        into.copy_(cut(self.whole(name, shape), *share))
+
+
+def _files(folder: Path) -> list[Path]:
+    for name in "model.safetensors", "pytorch_model.bin":
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            return [folder / shard for shard in set(json.loads(index.read_bytes())["weight_map"].values())]
+    raise FileNotFoundError("there is no model.safetensors or pytorch_model.bin, nor an index of either")
+
+
+def _mapped(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".bin":
+        return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
+    file = safe_open(path, "pt")
+    return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def _unfused(name: str, values: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """transformers can save all of a layer's experts in two tensors."""
+    prefix, _, last = name.rpartition(".")
+    if not prefix.endswith(".experts"):
+        yield name, values
+        return
+    roles = last.split("_")[:-1]
+    for index, expert in enumerate(values):
+        for role, part in zip(roles, expert.chunk(len(roles)), strict=True):
+            yield f"{prefix}.{index}.{role}_proj.weight", part
 
 
 class RandomWeights:
     """For benchmarks. Scaled so that activations stay of order one, as in a trained model."""
 
-    def read(self, name: str, shape: tuple[int, ...], share: tuple[slice, ...], into: Tensor) -> None:
+    def whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        self.read(name, shape, (), values := torch.empty(shape))
+        return values
+
+    def read(self, name: str, shape: tuple[int, ...], share: tuple[range, ...], into: Tensor) -> None:
         if len(shape) == 1:
             into.normal_(0 if name.endswith("bias") else 1, 0.1)
         else:

@@ -10,20 +10,22 @@ from lorakeet.kernels.batch import PAGE, Batch, Ints
 
 
 def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """x is [rows, heads, size]; angles is [rows, size], cosines then sines."""
+    """x is [rows, heads, size]; angles is [rows, n], cosines then sines, for the first n of a head."""
     cos, sin = angles[:, None].chunk(2, dim=-1)
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
+    half = cos.shape[-1]
+    first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
 
 
 class PagedAttention:
     """Works out once, for all layers, which cache rows each group of sequences gathers."""
 
-    def __init__(self, batch: Batch, heads: Heads, device: torch.device) -> None:
+    def __init__(self, batch: Batch, heads: Heads, window: int, device: torch.device) -> None:
         self._batch, self._heads, self._device = batch, heads, device
+        self._window = window or int(batch.lengths.max())
         self._written = self._cache_rows(batch.places()[1][:, None]).flatten()
         # Decodes are padded to the longest of their group, so a group's lengths are within a factor of two.
-        sizes = np.log2(np.maximum(batch.lengths[: batch.decodes], 64)).astype(int)
+        sizes = np.log2(np.maximum(batch.lengths[: batch.decodes].clip(max=self._window), 64)).astype(int)
         groups = [np.flatnonzero(sizes == size).astype(np.int32) for size in np.unique(sizes)]
         groups += [np.array([index], np.int32) for index in range(batch.decodes, len(batch.counts))]
         self._groups = [self._group(members) for members in groups]
@@ -37,11 +39,13 @@ class PagedAttention:
     def _group(self, members: Ints) -> tuple[Tensor, Tensor, Tensor]:
         batch = self._batch
         offsets = np.arange(batch.counts[members[0]])
-        keys = np.arange(batch.lengths[members].max())
+        earliest = np.maximum(batch.cached[members] - self._window + 1, 0)
+        keys = earliest[:, None] + np.arange((batch.lengths[members] - earliest).max())
         # Padding repeats a sequence's own last token: stale memory might hold a NaN, which no mask hides.
         held = np.minimum(keys, batch.lengths[members, None] - 1)
         slots = batch.pages[batch.first_pages[members, None] + held // PAGE] * PAGE + held % PAGE
-        visible = keys <= (batch.cached[members, None] + offsets)[:, None, :, None]
+        ages = (batch.cached[members, None] + offsets)[:, None, :, None] - keys[:, None, None]
+        visible = (ages >= 0) & (ages < self._window)
         rows = batch.first_rows[members, None] + offsets
         return (
             torch.from_numpy(rows).to(self._device),
@@ -49,25 +53,32 @@ class PagedAttention:
             torch.from_numpy(visible).to(self._device),
         )
 
-    def store(self, keys: Tensor, values: Tensor, cache: Tensor) -> None:
-        for half, new in zip(cache, (keys, values), strict=True):
+    def store(self, cache: Tensor, *keys_and_values: Tensor) -> None:
+        for half, new in zip(cache, keys_and_values, strict=True):
             half.view(-1, self._heads.size).index_copy_(0, self._written, new.flatten(0, 1))
 
     def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
         heads = self._heads
-        out = torch.empty_like(queries)
+        out = queries.new_empty(len(queries), heads.queries, heads.value_size)
         for rows, gathered, visible in self._groups:
-            keys, values = (
+            halves = [
                 half.view(-1, heads.size).index_select(0, gathered).view(len(rows), heads.kv, -1, heads.size)
                 for half in cache
-            )
+            ]
+            keys, values = halves[0], halves[-1][..., : heads.value_size]
             grouped = queries[rows].transpose(1, 2)
-            shape = grouped.shape
+            shape = (*grouped.shape[:-1], heads.value_size)
             if rows.shape[1] == 1:
                 # The queries that share a KV head pose as one head's rows, so that its keys are read once.
                 grouped = grouped.reshape(len(rows), heads.kv, -1, heads.size)
-            mixed = scaled_dot_product_attention(
-                grouped, keys, values, visible, scale=heads.scale, enable_gqa=True
-            )
-            out[rows] = mixed.reshape(shape).transpose(1, 2)
+            out[rows] = self._mix(grouped, keys, values, visible).reshape(shape).transpose(1, 2)
         return out
+
+    def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        scale, cap = self._heads.scale, self._heads.cap
+        if not cap:
+            return scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
+        products = queries.unflatten(1, (self._heads.kv, -1)) @ keys[:, :, None].mT
+        scores = (products.float() * (scale / cap)).tanh() * cap
+        weights = scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
+        return weights.to(values.dtype) @ values[:, :, None]

@@ -1,56 +1,83 @@
-"""Paged attention: one kernel for sequences that add many tokens, and one for those that add one."""
+"""Paged attention: one kernel for sequences that add many tokens, and one for those that add one.
 
-import math
+A value has VALUE numbers, padded to WIDTH. A key has as many; or, where it is its own value, a tail as well,
+so that 576 is a tile of 512 and one of 64. Sizes that need no padding get no mask.
+"""
 
-import numpy as np
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from lorakeet.kernels.backend import Heads
-from lorakeet.kernels.batch import PAGE, Batch, Ints, spread, starts
-from lorakeet.kernels.triton.card import Card
 from lorakeet.kernels.triton.chain import admit_next, await_inputs
-from lorakeet.kernels.triton.shapes import Shape
+from lorakeet.kernels.triton.rotary import PAGE
 
-LOG2_E = math.log2(math.e)
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def load_columns(lines: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    column = tl.arange(0, WIDTH)[None, :]
+    if SIZE == WIDTH:
+        return tl.load(lines[:, None] + column)
+    else:  # noqa: RET505
+        return tl.load(lines[:, None] + column, column < SIZE, other=0.0)
+
+
+@triton.jit
+def load_queries(
+    queries: tl.tensor,
+    tails: tl.tensor,
+    index: tl.tensor,
+    SIZE: tl.constexpr,
+    VALUE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> tl.tuple:
+    main = load_columns(queries + index * VALUE, VALUE, WIDTH)
+    if SIZE == VALUE:
+        return main, main
+    else:  # noqa: RET505
+        return main, load_columns(tails + index * (SIZE - VALUE), SIZE - VALUE, TAIL)
 
 
 @triton.jit
 def fold_keys(
     state: tl.tuple,
-    q: tl.tensor,
-    last_visible: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    pages: tl.tensor,
+    q: tl.tuple,
+    source: tl.tuple,
     begin: tl.tensor,
     end: tl.tensor,
-    scale: tl.tensor,
+    last_visible: tl.tensor,
     KV: tl.constexpr,
     SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
+    VALUE: tl.constexpr,
+    CAP: tl.constexpr,
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> tl.tuple:
     """Folds the keys from `begin` to `end` into a running softmax: its sum of values, peak and mass."""
     mixed, peak, mass = state
-    column = tl.arange(0, q.shape[1])[None, :]
+    keys, values, pages, scale = source
     for start in range(begin, end, KEYS):
         position = start + tl.arange(0, KEYS)
         # Past the end, read the last token again: stale memory might hold a NaN, which no weight hides.
         held = tl.minimum(position, end - 1) if MASKED else position
-        page = tl.load(pages + held // PAGE).to(tl.int64)
-        offsets = ((page * (KV * PAGE) + held % PAGE) * SIZE)[:, None] + column
-        if q.shape[1] == SIZE:
-            k = tl.load(keys + offsets)
-            v = tl.load(values + offsets)
+        offsets = (tl.load(pages + held // PAGE).to(tl.int64) * (KV * PAGE) + held % PAGE) * SIZE
+        k = load_columns(keys + offsets, VALUE, q[0].shape[1])
+        v = load_columns(values + offsets, VALUE, q[0].shape[1]) if SIZE == VALUE else k
+        scores = tl.dot(q[0], tl.trans(k), input_precision="ieee")
+        if SIZE > VALUE:
+            tail = load_columns(keys + VALUE + offsets, SIZE - VALUE, q[1].shape[1])
+            scores = tl.dot(q[1], tl.trans(tail), scores, input_precision="ieee")
+        if CAP > 0:
+            scores = (2 * tl.sigmoid(scores * (2 * scale / CAP)) - 1) * (CAP * LOG2_E)
         else:
-            k = tl.load(keys + offsets, column < SIZE, other=0.0)
-            v = tl.load(values + offsets, column < SIZE, other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+            scores *= scale * LOG2_E
         if MASKED:
-            scores = tl.where(position[None, :] <= last_visible, scores, -float("inf"))
+            visible = position[None, :] <= last_visible
+            if WINDOW > 0:
+                visible &= position[None, :] > last_visible - WINDOW
+            scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - higher[:, None])
         fade = tl.exp2(peak - higher)
@@ -70,10 +97,20 @@ def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def store_mean(
+    out: tl.tensor, index: tl.tensor, present: tl.tensor, state: tl.tuple, VALUE: tl.constexpr
+) -> None:
+    column = tl.arange(0, state[0].shape[1])[None, :]
+    mean = state[0] / state[2][:, None]
+    tl.store(out + index[:, None] * VALUE + column, mean, present[:, None] & (column < VALUE))
+
+
+@triton.jit
 def attention_extend(
     tiles: tl.tensor,
     pages: tl.tensor,
     queries: tl.tensor,
+    tails: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
@@ -81,66 +118,55 @@ def attention_extend(
     QUERIES: tl.constexpr,
     KV: tl.constexpr,
     SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
+    VALUE: tl.constexpr,
     WIDTH: tl.constexpr,
+    TAIL: tl.constexpr,
+    CAP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     """One program takes one query head of up to ROWS rows of one sequence, over all that they can see."""
     head = tl.program_id(0) % QUERIES
     tile = tiles + tl.program_id(0) // QUERIES * 4
-    first_row, count, position, first_page = (
-        tl.load(tile),
-        tl.load(tile + 1),
-        tl.load(tile + 2),
-        tl.load(tile + 3),
-    )
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
-    offsets = ((first_row + row).to(tl.int64) * QUERIES + head) * SIZE + column
-    inside = (row < count) & (column < SIZE)
-    q = tl.load(queries + offsets, inside, other=0.0)
+    first_row, count, position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    row = tl.minimum(tl.arange(0, ROWS), count - 1)
+    index = (first_row + row).to(tl.int64) * QUERIES + head
+    q = load_queries(queries, tails, index, SIZE, VALUE, WIDTH, TAIL)
     shift = head // (QUERIES // KV) * PAGE * SIZE
-    keys, values, pages = keys + shift, values + shift, pages + first_page
-    # Keys before the tile's first row are visible to all of its rows, and need no mask.
-    diagonal = position // KEYS * KEYS
+    source = (keys + shift, values + shift, pages + tl.load(tile + 3), scale)
     state = empty_softmax(ROWS, WIDTH)
-    state = fold_keys(state, q, 0, keys, values, pages, 0, diagonal, scale, KV, SIZE, PAGE, KEYS, False)
-    mixed, _, mass = fold_keys(
-        state,
-        q,
-        position + row,
-        keys,
-        values,
-        pages,
-        diagonal,
-        position + count,
-        scale,
-        KV,
-        SIZE,
-        PAGE,
-        KEYS,
-        True,
-    )
-    tl.store(out + offsets, mixed / mass[:, None], inside)
+    if WINDOW > 0:
+        begin = tl.maximum(position - WINDOW + 1, 0) // KEYS * KEYS
+    else:
+        # Keys before the tile's first row are visible to all of its rows, and need no mask.
+        begin = position // KEYS * KEYS
+        state = fold_keys(state, q, source, 0, begin, 0, KV, SIZE, VALUE, CAP, KEYS, False, 0)
+    end, last = position + count, position + row[:, None]
+    state = fold_keys(state, q, source, begin, end, last, KV, SIZE, VALUE, CAP, KEYS, True, WINDOW)
+    store_mean(out, index, tl.arange(0, ROWS) < count, state, VALUE)
 
 
 @triton.jit
 def attention_decode(
     pieces: tl.tensor,
-    pages: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    out: tl.tensor,
     partial: tl.tensor,
     partial_mass: tl.tensor,
     arrivals: tl.tensor,
+    pages: tl.tensor,
+    queries: tl.tensor,
+    tails: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
     scale: tl.tensor,
     QUERIES: tl.constexpr,
     KV: tl.constexpr,
     SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
+    VALUE: tl.constexpr,
     WIDTH: tl.constexpr,
+    TAIL: tl.constexpr,
+    CAP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     MERGED_ROWS: tl.constexpr,
@@ -154,48 +180,30 @@ def attention_decode(
     """
     admit_next(CHAINED)
     GROUP: tl.constexpr = QUERIES // KV
-    index, head = tl.program_id(0) // KV, tl.program_id(0) % KV
-    piece = pieces + index * 8
+    number, head = tl.program_id(0) // KV, tl.program_id(0) % KV
+    piece = pieces + number * 8
     row, first_page, begin, end = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2), tl.load(piece + 3)
     first, siblings = tl.load(piece + 4), tl.load(piece + 5)
     await_inputs(CHAINED)
     if siblings == 0:
         return
-    member, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
-    origin = (row * QUERIES + head * GROUP) * SIZE
-    offsets = member[:, None] * SIZE + column
-    inside = (member[:, None] < GROUP) & (column < SIZE)
-    q = tl.load(queries + origin + offsets, inside, other=0.0)
-    keys, values, pages = keys + head * PAGE * SIZE, values + head * PAGE * SIZE, pages + first_page
-    mixed, peak, mass = fold_keys(
-        empty_softmax(ROWS, WIDTH),
-        q,
-        end - 1,
-        keys,
-        values,
-        pages,
-        begin,
-        end,
-        scale,
-        KV,
-        SIZE,
-        PAGE,
-        KEYS,
-        True,
-    )
+    member, present = head * GROUP + tl.minimum(tl.arange(0, ROWS), GROUP - 1), tl.arange(0, ROWS) < GROUP
+    q = load_queries(queries, tails, row * QUERIES + member, SIZE, VALUE, WIDTH, TAIL)
+    source = (keys + head * PAGE * SIZE, values + head * PAGE * SIZE, pages + first_page, scale)
+    state = empty_softmax(ROWS, WIDTH)
+    state = fold_keys(state, q, source, begin, end, end - 1, KV, SIZE, VALUE, CAP, KEYS, True, 0)
     if siblings == 1:
-        tl.store(out + origin + offsets, mixed / mass[:, None], inside)
+        store_mean(out, row * QUERIES + member, present, state, VALUE)
         return
-    mine = index * QUERIES + head * GROUP
-    tl.store(partial + mine * SIZE + offsets, mixed / mass[:, None], inside)
-    tl.store(partial_mass + mine + member, peak + tl.log2(mass), member < GROUP)
+    store_mean(partial, number * QUERIES + member, present, state, VALUE)
+    tl.store(partial_mass + number * QUERIES + member, state[1] + tl.log2(state[2]), present)
     tl.debug_barrier()
     if tl.atomic_add(arrivals + row * KV + head, 1) == siblings - 1:
         tl.store(arrivals + row * KV + head, 0)
         eldest = first * QUERIES + head * GROUP
         merge_pieces(
-            partial + eldest * SIZE, partial_mass + eldest, out + origin, siblings,
-            QUERIES, GROUP, SIZE, WIDTH, MERGED_ROWS, MERGED_PIECES,
+            partial + eldest * VALUE, partial_mass + eldest, out + (row * QUERIES + head * GROUP) * VALUE,
+            siblings, QUERIES, GROUP, VALUE, WIDTH, MERGED_ROWS, MERGED_PIECES,
         )  # fmt: skip
 
 
@@ -207,14 +215,13 @@ def merge_pieces(
     count: tl.tensor,
     QUERIES: tl.constexpr,
     GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
+    VALUE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
 ) -> None:
-    """Averages the pieces' results by their masses (logarithms). Other programs wrote them: L1 is bypassed."""
+    """Averages the pieces' results by their masses (logarithms). Others wrote them, so L1 is bypassed."""
     member, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    inside = (member[:, None] < GROUP) & (column[None, :] < SIZE)
     mixed, peak, mass = empty_softmax(ROWS, WIDTH)
     for start in range(0, count, PIECES):
         piece = start + tl.arange(0, PIECES)[:, None]
@@ -222,8 +229,8 @@ def merge_pieces(
         present = (piece < count) & (member[None, :] < GROUP)
         masses = tl.load(partial_mass + place, present, other=-1e30, cache_modifier=".cg")
         results = tl.load(
-            partial + place[:, :, None] * SIZE + column[None, None, :],
-            present[:, :, None] & inside[None, :, :],
+            partial + place[:, :, None] * VALUE + column[None, None, :],
+            present[:, :, None] & (column[None, None, :] < VALUE),
             other=0.0,
             cache_modifier=".cg",
         )
@@ -233,73 +240,4 @@ def merge_pieces(
         mixed = mixed * fade[:, None] + tl.sum(results * weights[:, :, None], 0)
         mass = mass * fade + tl.sum(weights, 0)
         peak = higher
-    tl.store(out + member[:, None] * SIZE + column[None, :], mixed / mass[:, None], inside)
-
-
-class PagedAttention:
-    """Cuts a batch into the two kernels' work, and launches them."""
-
-    def __init__(self, card: Card, heads: Heads, sequences: int, like: Tensor) -> None:
-        self._card, self._heads = card, heads
-        self._width = max(triton.next_power_of_2(heads.size), 16)
-        self._extend = self._fitted(card.shape("extend"), like)
-        self._decode = self._fitted(card.shape("decode"), like)
-        self.spare_pieces = triton.cdiv(card.multiprocessors * self._decode.programs, heads.kv)
-        """A batch has at most this many more pieces than decoding sequences."""
-        most = sequences + self.spare_pieces
-        self._partial = like.new_empty(most, heads.queries, heads.size).float()
-        self._partial_mass = like.new_empty(most, heads.queries).float()
-        self._arrivals = like.new_zeros(sequences, heads.kv).int()
-
-    def _fitted(self, shape: Shape, like: Tensor) -> Shape:
-        """Shapes are given for heads of 256 bytes. Larger heads take fewer at a time."""
-        return shape.shrunk(max(self._width * like.element_size() // 256, 1), "rows", "columns")
-
-    def extend_tiles(self, batch: Batch) -> Ints:
-        """[tiles, 4]: first row, rows, first position, first page. The longest work comes first."""
-        size = self._extend.rows
-        owners, places = spread(-(-batch.counts[batch.decodes :] // size))
-        owners, skipped = owners + batch.decodes, places * size
-        positions = batch.cached[owners] + skipped
-        counts = np.minimum(batch.counts[owners] - skipped, size)
-        tiles = np.stack(
-            [batch.first_rows[owners] + skipped, counts, positions, batch.first_pages[owners]], 1
-        )
-        return tiles[np.argsort(-positions, kind="stable")]
-
-    def decode_pieces(self, batch: Batch) -> Ints:
-        """[pieces, 8]: row, first page, begin, end, the sequence's first piece, its pieces.
-
-        Each sequence gets its share of enough pieces to fill the card, by its length.
-        """
-        lengths, size = batch.lengths[: batch.decodes], self._decode.columns
-        blocks = -(-lengths // size)
-        shares = np.clip(blocks * self.spare_pieces // max(blocks.sum(), 1), 1, blocks).astype(np.int32)
-        rows, places = spread(shares)
-        begins = blocks[rows] * places // shares[rows] * size
-        ends = np.minimum(blocks[rows] * (places + 1) // shares[rows] * size, lengths[rows])
-        columns = [rows, batch.first_pages[rows], begins, ends, starts(shares)[rows], shares[rows]]
-        return np.stack([*columns, rows, rows], 1)
-
-    def attend(self, queries: Tensor, cache: Tensor, pages: Tensor, tiles: Tensor, pieces: Tensor) -> Tensor:
-        heads = self._heads
-        out = queries.new_empty(queries.shape)
-        tensors = (pages, queries, cache[0], cache[1], out)
-        sizes = (heads.scale * LOG2_E, heads.queries, heads.kv, heads.size, PAGE, self._width)
-        if len(pieces):
-            shape, group = self._decode, triton.next_power_of_2(heads.queries // heads.kv)
-            attention_decode[(len(pieces) * heads.kv,)](
-                *(pieces, *tensors, self._partial, self._partial_mass, self._arrivals, *sizes),
-                ROWS=max(group, 16),
-                KEYS=shape.columns,
-                MERGED_ROWS=group,
-                MERGED_PIECES=max(8192 // (group * self._width), 1),
-                **shape.options,
-                **self._card.chaining,
-            )
-        if len(tiles):
-            shape = self._extend
-            attention_extend[(len(tiles) * heads.queries,)](
-                tiles, *tensors, *sizes, ROWS=shape.rows, KEYS=shape.columns, **shape.options
-            )
-        return out
+    store_mean(out, member, member < GROUP, (mixed, peak, mass), VALUE)

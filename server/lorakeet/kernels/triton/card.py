@@ -1,30 +1,61 @@
-"""What the kernels need to know about the card that they run on."""
+"""The card that the kernels run on. Every launch goes through it."""
 
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
+import triton
 
-from lorakeet.kernels.triton.shapes import DEFAULTS, Shape
+from lorakeet.kernels.triton.shapes import DEFAULTS, Shape, Table, read_table, table_for, tuned_file
+
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Card:
     architecture: int
     multiprocessors: int
-    shapes: dict[str, Shape]
+    shapes: Table
+    launching: bool = True
 
     @classmethod
-    def of(cls, device: torch.device) -> Self:
+    def of(cls, device: torch.device, dtype: torch.dtype) -> Self:
         if device.type != "cuda":
             return cls(0, 1, dict(DEFAULTS))
-        properties = torch.cuda.get_device_properties(device)
-        return cls(properties.major * 10 + properties.minor, properties.multi_processor_count, dict(DEFAULTS))
-
-    @cached_property
-    def chaining(self) -> dict[str, bool]:
-        return {"CHAINED": True, "launch_pdl": True} if self.architecture >= 90 else {"CHAINED": False}
+        card = torch.cuda.get_device_properties(device)
+        architecture = card.major * 10 + card.minor
+        if tuned := read_table(path := tuned_file(card.name)):
+            logger.info("Launch shapes come from %s", path)
+        # Exact float32 products use no tensor cores, so nothing that was measured holds for them.
+        shapes = dict(DEFAULTS) if dtype == torch.float32 else table_for(architecture) | tuned
+        return cls(architecture, card.multi_processor_count, shapes)
 
     def shape(self, name: str) -> Shape:
-        return self.shapes[name]
+        shape = self.shapes[name]
+        assert shape
+        return shape
+
+    def programs(self, shape: Shape) -> int:
+        return max(int(self.multiprocessors * shape.programs), 1)
+
+    def launch(
+        self, kernel: Any, programs: int, *arguments: object, shape: Shape | None = None, **options: object
+    ) -> None:
+        if shape:
+            options.update(num_warps=shape.warps, num_stages=shape.stages, maxnreg=shape.registers)
+        if kernel.arg_names[-1] == "CHAINED":
+            options["CHAINED"] = options["launch_pdl"] = self.architecture >= 90
+        kernel.run(*arguments, grid=(programs,), warmup=not self.launching, **options)
+
+    @contextmanager
+    def compiling(self, threads: int) -> Iterator[None]:
+        with ThreadPoolExecutor(threads, "compile") as pool, triton.AsyncCompileMode(pool):
+            self.launching = False
+            try:
+                yield
+            finally:
+                self.launching = True

@@ -1,14 +1,23 @@
 """The steps between the products. Each adds up the terms of the product before it."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorakeet.kernels.backend import Addends, Heads
-from lorakeet.kernels.batch import PAGE
+from lorakeet.kernels.backend import Activation, Addends, Norm
 from lorakeet.kernels.triton.card import Card
 from lorakeet.kernels.triton.chain import add_up, admit_next, await_inputs
+from lorakeet.kernels.triton.entries import GAIN, SHIFT, Owners, own_or
+
+
+@triton.jit
+def locate_block(width: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """For a program that takes a block of one row: the row, and the columns."""
+    blocks = tl.cdiv(width, BLOCK)
+    return (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
@@ -22,145 +31,160 @@ def embed_tokens(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program copies a block of one token's row."""
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    row, columns = locate_block(width, BLOCK)
     token = tl.load(tokens + row).to(tl.int64)
     token = tl.load(drawn - 1 - token, token < 0, other=token) - first
     values = tl.load(table + token * width + columns, (columns < width) & (token >= 0) & (token < count), 0.0)
     tl.store(out + row * width + columns, values, columns < width)
 
 
-def embed(tokens: Tensor, drawn: Tensor, table: Tensor, first_token: int) -> Tensor:
-    count, width = table.shape
-    out = table.new_empty(len(tokens), width)
-    embed_tokens[len(tokens), triton.cdiv(width, 1024)](
-        tokens, drawn, table, out, first_token, count, width, BLOCK=1024
-    )
-    return out
+def embed(card: Card, tokens: Tensor, drawn: Tensor, table: Tensor, first_token: int, out: Tensor) -> None:
+    programs = len(tokens) * triton.cdiv(table.shape[1], 1024)
+    card.launch(embed_tokens, programs, tokens, drawn, table, out, first_token, *table.shape, 1024)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(
+    do_not_specialize=["term_step", "row_step", "more_term_step", "more_row_step", "module", "update_module"]
+)
 def add_and_norm(
     update: tl.tensor,
+    term_step: tl.tensor,
+    row_step: tl.tensor,
+    TERMS: tl.constexpr,
+    more: tl.tensor,
+    more_term_step: tl.tensor,
+    more_row_step: tl.tensor,
+    MORE_TERMS: tl.constexpr,
     residual: tl.tensor,
-    weight: tl.tensor,
     out: tl.tensor,
-    rows: tl.tensor,
+    gains: tl.tensor,
+    biases: tl.tensor,
+    module: tl.tensor,
+    update_gains: tl.tensor,
+    update_module: tl.tensor,
+    adapters: tl.tensor,
+    pool: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
-    TERMS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One program takes one whole row."""
+    """One program takes one whole row. Steps count in rows."""
     admit_next(CHAINED)
-    columns = tl.arange(0, BLOCK)
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < width
-    offsets = tl.program_id(0).to(tl.int64) * width + columns
-    gain = tl.load(weight + columns, inside).to(tl.float32)
+    gain = own_or(tl.load(gains + columns, inside), adapters, pool, row, module, columns, inside, GAIN)
     await_inputs(CHAINED)
-    x = add_up(update, offsets, inside, rows * width, TERMS) + tl.load(residual + offsets, inside, other=0.0)
-    tl.store(residual + offsets, x, inside)
-    tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / width + eps) * gain, inside)
+    x = tl.load(residual + row * width + columns, inside, other=0.0).to(tl.float32)
+    if TERMS > 0:
+        change = add_up(update, row * row_step * width + columns, inside, term_step * width, TERMS)
+        if MORE_TERMS > 0:
+            change += add_up(
+                more, row * more_row_step * width + columns, inside, more_term_step * width, MORE_TERMS
+            )
+        if update_gains is not None:
+            first_gain = tl.load(update_gains + columns, inside, other=0.0)
+            first_gain = own_or(first_gain, adapters, pool, row, update_module, columns, inside, GAIN)
+            change *= tl.rsqrt(tl.sum(change * change) / width + eps) * first_gain
+        x += change
+        tl.store(residual + row * width + columns, x, inside)
+    if biases is not None:
+        x = tl.where(inside, x - tl.sum(x) / width, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x) / width + eps) * gain
+    if biases is not None:
+        x += own_or(tl.load(biases + columns, inside), adapters, pool, row, module, columns, inside, SHIFT)
+    tl.store(out + row * width + columns, x, inside)
 
 
-def add_norm(card: Card, update: Addends, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    terms, rows, width = update.shape
+def add_norm(
+    card: Card,
+    owners: Owners,
+    updates: Sequence[Addends],
+    residual: Tensor,
+    norm: Norm,
+    update_norm: Norm | None,
+) -> Tensor:
+    rows, width = residual.shape
     out = torch.empty_like(residual)
+    both = [(terms, terms.stride(0) // width, terms.stride(1) // width, len(terms)) for terms in updates]
+    first, second = [*both, (None, 0, 0, 0), (None, 0, 0, 0)][:2]
     block = triton.next_power_of_2(width)
-    warps = min(max(block // 256, 1), 16)
-    add_and_norm[(rows,)](
-        update, residual, weight, out, rows, width, eps, terms, block, num_warps=warps, **card.chaining
+    card.launch(
+        *(add_and_norm, rows, *first, *second, residual, out, norm.gain, norm.bias, norm.module),
+        *((update_norm.gain, update_norm.module) if update_norm else (None, 0)),
+        *(*owners, width, norm.eps, block),
+        num_warps=min(max(block // 256, 1), 16),
     )
     return out
 
 
 @triton.jit(do_not_specialize=["rows"])
-def gated_silu(
-    gate_up: tl.tensor,
+def activation(
+    product: tl.tensor,
+    weights: tl.tensor,
     out: tl.tensor,
+    rows: tl.tensor,
+    width: tl.tensor,
+    FUNCTION: tl.constexpr,
+    HALVES: tl.constexpr,
+    TERMS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    """The product is [terms, rows, HALVES * width]."""
+    admit_next(CHAINED)
+    row, columns = locate_block(width, BLOCK)
+    inside = columns < width
+    await_inputs(CHAINED)
+    x = add_up(product, HALVES * row * width + columns, inside, HALVES * rows * width, TERMS)
+    if FUNCTION == "silu":
+        x *= tl.sigmoid(x)
+    elif FUNCTION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    else:
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    if HALVES == 2:
+        x *= add_up(product, (2 * row + 1) * width + columns, inside, 2 * rows * width, TERMS)
+    if weights is not None:
+        x *= tl.load(weights + row)
+    tl.store(out + row * width + columns, x, inside)
+
+
+def activate(card: Card, product: Addends, kind: Activation, weights: Tensor | None) -> Tensor:
+    terms, rows, both = product.shape
+    halves = 1 + kind.gated
+    out = product.new_empty(rows, width := both // halves)
+    programs = rows * triton.cdiv(width, 2048)
+    card.launch(activation, programs, product, weights, out, rows, width, kind.function, halves, terms, 2048)
+    return out
+
+
+@triton.jit(do_not_specialize=["rows", "module"])
+def lora_rescale(
+    product: tl.tensor,
+    out: tl.tensor,
+    adapters: tl.tensor,
+    pool: tl.tensor,
+    module: tl.tensor,
     rows: tl.tensor,
     width: tl.tensor,
     TERMS: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """gate_up is [terms, rows, 2 * width]. One program takes a block of one row."""
     admit_next(CHAINED)
-    blocks = tl.cdiv(width, BLOCK)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    row, columns = locate_block(width, BLOCK)
     inside = columns < width
+    gain = own_or(1.0, adapters, pool, row, module, columns, inside, GAIN)
+    shift = own_or(0.0, adapters, pool, row, module, columns, inside, SHIFT)
     await_inputs(CHAINED)
-    gate = add_up(gate_up, 2 * row * width + columns, inside, 2 * rows * width, TERMS)
-    up = add_up(gate_up, (2 * row + 1) * width + columns, inside, 2 * rows * width, TERMS)
-    tl.store(out + row * width + columns, gate * tl.sigmoid(gate) * up, inside)
+    total = add_up(product, row * width + columns, inside, rows * width, TERMS)
+    tl.store(out + row * width + columns, total * gain + shift, inside)
 
 
-def activate(card: Card, gate_up: Addends, dtype: torch.dtype) -> Tensor:
-    terms, rows, both = gate_up.shape
-    width = both // 2
-    out = gate_up.new_empty(rows, width, dtype=dtype)
-    gated_silu[(rows * triton.cdiv(width, 2048),)](gate_up, out, rows, width, terms, 2048, **card.chaining)
+def rescale(card: Card, owners: Owners, product: Addends, module: int) -> Addends:
+    terms, rows, width = product.shape
+    out = product.new_empty(1, rows, width)
+    programs = rows * triton.cdiv(width, 1024)
+    card.launch(lora_rescale, programs, product, out, *owners, module, rows, width, terms, 1024)
     return out
-
-
-@triton.jit(do_not_specialize=["rows"])
-def attention_rotate_and_store(
-    qkv: tl.tensor,
-    rotary: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    rows: tl.tensor,
-    QUERIES: tl.constexpr,
-    KV: tl.constexpr,
-    SIZE: tl.constexpr,
-    PAGE: tl.constexpr,
-    TERMS: tl.constexpr,
-    HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    CHAINED: tl.constexpr,
-) -> None:
-    """One program takes HEADS of one row's query, key and value heads. A negative slot stores nothing."""
-    admit_next(CHAINED)
-    row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    column = tl.arange(0, HALF)[None, :]
-    inside = column < SIZE // 2
-    slot = tl.load(slots + row).to(tl.int64)
-    angles = rotary + tl.load(positions + row).to(tl.int64) * SIZE + column
-    is_query, is_value = head < QUERIES, head >= QUERIES + KV
-    cos = tl.where(is_value, 1.0, tl.load(angles, inside))
-    sin = tl.where(is_value, 0.0, tl.load(angles + SIZE // 2, inside))
-    width: tl.constexpr = (QUERIES + 2 * KV) * SIZE
-    inside &= head < QUERIES + 2 * KV
-    await_inputs(CHAINED)
-    first = add_up(qkv, row * width + head * SIZE + column, inside, rows * width, TERMS)
-    second = add_up(qkv, row * width + head * SIZE + SIZE // 2 + column, inside, rows * width, TERMS)
-    cached = ((slot // PAGE * KV + (head - QUERIES) % KV) * PAGE + slot % PAGE) * SIZE + column
-    for half in tl.static_range(2):
-        turned = first * cos - second * sin if half == 0 else second * cos + first * sin
-        shift = half * (SIZE // 2)
-        tl.store(queries + (row * QUERIES + head) * SIZE + shift + column, turned, inside & is_query)
-        tl.store(keys + cached + shift, turned, inside & ~is_query & ~is_value & (slot >= 0))
-        tl.store(values + cached + shift, turned, inside & is_value & (slot >= 0))
-
-
-def rotate_and_store(
-    card: Card, qkv: Addends, rotary: Tensor, positions: Tensor, slots: Tensor, cache: Tensor, heads: Heads
-) -> Tensor:
-    """Returns the queries, [rows, heads.queries, heads.size]."""
-    terms, rows, _ = qkv.shape
-    queries = cache.new_empty(rows, heads.queries, heads.size)
-    attention_rotate_and_store[rows, triton.cdiv(heads.queries + 2 * heads.kv, 16)](
-        *(qkv, rotary, positions, slots, queries, cache[0], cache[1], rows),
-        *(heads.queries, heads.kv, heads.size, PAGE, terms),
-        HEADS=16,
-        HALF=triton.next_power_of_2(heads.size // 2),
-        **card.chaining,
-    )
-    return queries

@@ -16,18 +16,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorakeet.kernels import packed
 from lorakeet.kernels.backend import Linear
 from lorakeet.kernels.batch import Batch, Ints, spread, starts
 from lorakeet.kernels.triton.card import Card
-from lorakeet.kernels.triton.chain import admit_next, await_inputs, prefetch
+from lorakeet.kernels.triton.chain import admit_next, await_inputs
+from lorakeet.kernels.triton.entries import GRAIN, A, B, read_module, unit
 
 RANKS = tl.constexpr(16)
 MAX_SPLITS = tl.constexpr(8)
 DEEP = tl.constexpr(64)
-GRAIN = tl.constexpr(packed.GRAIN)
-UNIT = tl.constexpr(packed.UNIT)
-FIELDS = tl.constexpr(len(packed.ENTRY.names or ()))
 
 
 def plan(batch: Batch, rows: int) -> tuple[Ints, Ints]:
@@ -53,12 +50,14 @@ class LoraWork:
     jobs: Tensor
     low: Tensor
     pool: Tensor
+    arrivals: Tensor
+    """A counter for each module, which starts the step at zero."""
     rows: int
     """Of one tile."""
 
     def arguments(self, linear: Linear) -> tuple[Tensor | int, ...]:
-        widths = (*linear.widths, 0, 0)[:3]
-        return (self.work, self.tiles, self.jobs, self.low, self.pool, linear.module, *widths)
+        modules = (linear.module, len(linear.widths), *(*linear.widths, 0, 0)[:3])
+        return (self.work, self.tiles, self.low, self.pool, *modules)
 
 
 @triton.jit
@@ -67,24 +66,61 @@ def read_task(task: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def unit(pool: tl.tensor) -> tl.tensor:
-    return UNIT * 8 // pool.dtype.element_ty.primitive_bitwidth
-
-
-@triton.jit
-def read_module(pool: tl.tensor, adapter: tl.tensor, module: tl.tensor, MATRIX: tl.constexpr) -> tl.tuple:
-    """From an adapter's own table: the address of a module's A (0) or B (1), its rank and its scale."""
-    entry = pool.to(tl.pointer_type(tl.int32)) + adapter.to(tl.int64) * (UNIT // 4) + module * FIELDS
-    offset = tl.load(entry + MATRIX, adapter >= 0, other=0)
-    rank = tl.load(entry + 2, adapter >= 0, other=0)
-    scale = tl.load(entry + 3, adapter >= 0, other=0).to(tl.float32, bitcast=True)
-    return pool + (adapter.to(tl.int64) + offset) * unit(pool), rank, scale
-
-
-@triton.jit
 def count_splits(shrinks: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """A few adapters' inputs are split, so that they still give every program some work."""
     return tl.minimum(tl.maximum(programs // tl.maximum(shrinks, 1), 1), MAX_SPLITS)
+
+
+@triton.jit
+def shrink_span(
+    xs: tl.tensor,
+    present: tl.tensor,
+    a: tl.tensor,
+    ranks: tl.tensor,
+    inputs: tl.tensor,
+    length: tl.tensor,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """The rows at `xs`, [rows, 1], times up to RANKS of the rows of A at `a`, over `length` inputs."""
+    rank, depth = tl.arange(0, RANKS)[None, :], tl.arange(0, DEPTH)
+    xs, matrix = xs + depth[None, :], a + rank * inputs + depth[:, None]
+    total = tl.zeros((xs.shape[0], RANKS), tl.float32)
+    for block in tl.range(tl.cdiv(length, DEPTH), num_stages=STAGES):
+        start = block * DEPTH
+        left = tl.load(xs + start, present & (depth[None, :] < length - start), other=0.0)
+        right = tl.load(matrix + start, (rank < ranks) & (depth[:, None] < length - start), other=0.0)
+        total = tl.dot(left, right, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def expand_span(
+    left: tl.tensor,
+    outs: tl.tensor,
+    present: tl.tensor,
+    b: tl.tensor,
+    strides: tl.tuple,
+    ranks: tl.tensor,
+    span: tl.tuple,
+    scale: tl.tensor,
+    adding: tl.tensor,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+    MAY_ADD: tl.constexpr,
+) -> None:
+    """Shrunk rows times a span of B's outputs, into the rows at `outs`. `strides` are by output and rank."""
+    begin, end = span
+    left, depth = left.to(b.dtype.element_ty), tl.arange(0, left.shape[1])[:, None]
+    for block in tl.range(tl.cdiv(end - begin, COLUMNS), num_stages=STAGES):
+        column = begin + block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        right = tl.load(
+            b + (column * strides[0] + depth * strides[1]), (depth < ranks) & (column < end), other=0.0
+        )
+        total = tl.dot(left, right, input_precision="ieee") * scale
+        if MAY_ADD:
+            total += tl.load(outs + column, present & (column < end) & adding, other=0.0)
+        tl.store(outs + column, total, present & (column < end))
 
 
 @triton.jit
@@ -104,21 +140,15 @@ def shrink_item(
 ) -> None:
     """One job, for one module, over one split of the inputs."""
     first_row, count, adapter, first_rank = read_task(jobs + item // (splits * modules) * 4)
-    a, rank, _ = read_module(pool, adapter, module + item // splits % modules, 0)
+    a, rank, _ = read_module(pool, adapter, module + item // splits % modules, A)
     if first_rank < rank:
-        row, ranks, depth = tl.arange(0, ROWS)[:, None], tl.arange(0, RANKS)[None, :], tl.arange(0, DEPTH)
+        row = tl.arange(0, ROWS)[:, None]
         span = tl.cdiv(inputs, splits * DEPTH) * DEPTH
         begin = item % splits * span
-        xs = x + (first_row + row).to(tl.int64) * inputs + depth[None, :]
-        matrix = a + (first_rank + ranks) * inputs + depth[:, None]
-        total = tl.zeros((ROWS, RANKS), tl.float32)
-        for block in tl.range(tl.cdiv(tl.minimum(span, inputs - begin), DEPTH), num_stages=STAGES):
-            start = begin + block * DEPTH
-            left = tl.load(xs + start, (row < count) & (depth[None, :] < inputs - start), other=0.0)
-            present = (first_rank + ranks < rank) & (depth[:, None] < inputs - start)
-            right = tl.load(matrix + start, present, other=0.0)
-            total = tl.dot(left, right, total, input_precision="ieee")
-        tl.store(low + (item * ROWS + row) * RANKS + ranks, total, row < count)
+        xs, a = x + (first_row + row).to(tl.int64) * inputs + begin, a + first_rank * inputs + begin
+        length = tl.minimum(span, inputs - begin)
+        total = shrink_span(xs, row < count, a, rank - first_rank, inputs, length, DEPTH, STAGES)
+        tl.store(low + (item * ROWS + row) * RANKS + tl.arange(0, RANKS)[None, :], total, row < count)
 
 
 @triton.jit
@@ -133,7 +163,7 @@ def divide_outputs(
 
 @triton.jit
 def locate_outputs(item: tl.tensor, span: tl.tensor, widths: tl.tuple) -> tl.tuple:
-    """Of one of a tile's items: its module, that module's first column and width, and its own first output."""
+    """Of one of a tile's items: its module, that module's first column and width, and its first output."""
     second = tl.cdiv(widths[0], span)
     third = second + tl.cdiv(widths[1], span)
     which = (item >= second).to(tl.int32) + (item >= third).to(tl.int32)
@@ -172,16 +202,10 @@ def expand_ranks(
             left += tl.load(
                 shrunk + split * ROWS * RANKS, present & (split < splits), other=0.0, cache_modifier=".cg"
             )
-    left = left.to(b.dtype.element_ty)
-    for block in tl.range(tl.cdiv(end - begin, COLUMNS), num_stages=STAGES):
-        column = begin + block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        offsets = column * strides[0] + depth[:, None] * strides[1]
-        right = tl.load(b + offsets, (depth[:, None] < ranks) & (column < end), other=0.0)
-        total = tl.dot(left, right, input_precision="ieee") * scale
-        targets, inside = out + (row * row_stride + column), (row < count) & (column < end)
-        if MAY_ADD:
-            total += tl.load(targets, inside & adding, other=0.0)
-        tl.store(targets, total, inside)
+    expand_span(
+        left, out + row * row_stride, row < count, b, strides, ranks, (begin, end), scale, adding,
+        COLUMNS, STAGES, MAY_ADD,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -205,7 +229,7 @@ def expand_item(
     span, items = division
     first_row, count, adapter, first_job = read_task(tiles + item // items * 4)
     which, origin, width, begin = locate_outputs(item % items, span, widths)
-    b, rank, scale = read_module(pool, adapter, module + which, 1)
+    b, rank, scale = read_module(pool, adapter, module + which, B)
     stride = widths[0] + widths[1] + widths[2]
     out += first_row.to(tl.int64) * stride + origin
     low += (first_job * modules + which) * splits * ROWS * RANKS
@@ -227,44 +251,6 @@ def expand_item(
             expand_ranks(
                 place, b, (1, width), bulk, rank - bulk, (bulk > 0) | ADD, ROWS, RANKS, 64, STAGES, True
             )
-
-
-@triton.jit
-def prefetch_items(
-    item: tl.tensor,
-    shrinks: tl.tensor,
-    expands: tl.tensor,
-    division: tl.tuple,
-    splits: tl.tensor,
-    tiles: tl.tensor,
-    jobs: tl.tensor,
-    pool: tl.tensor,
-    module: tl.tensor,
-    modules: tl.tensor,
-    inputs: tl.tensor,
-    widths: tl.tuple,
-    most: tl.tensor,
-    DEPTH: tl.constexpr,
-) -> None:
-    size: tl.constexpr = pool.dtype.element_ty.primitive_bitwidth // 8
-    lane = tl.arange(0, 128)
-    if item < shrinks:
-        _, _, adapter, first_rank = read_task(jobs + item // (splits * modules) * 4)
-        a, rank, _scale = read_module(pool, adapter, module + item // splits % modules, 0)
-        span = tl.cdiv(inputs, splits * DEPTH) * DEPTH
-        begin = item % splits * span
-        length = tl.minimum(tl.minimum(span, inputs - begin) * size, most // RANKS)
-        prefetch(
-            a + (first_rank + lane) * inputs + begin,
-            tl.where((lane < RANKS) & (first_rank + lane < rank), length, 0),
-        )
-    if item < expands:
-        _, _, adapter, _j = read_task(tiles + item // division[1] * 4)
-        which, _o, width, begin = locate_outputs(item % division[1], division[0], widths)
-        b, rank, _scale = read_module(pool, adapter, module + which, 1)
-        bulk = rank // GRAIN * GRAIN
-        length = tl.minimum(tl.minimum(division[0], width - begin) * bulk * size, most)
-        prefetch(b + begin * bulk + lane * (8192 // size), tl.minimum(length - lane * 8192, 8192))
 
 
 @triton.jit(do_not_specialize=["module", "modules", "programs"])
@@ -323,32 +309,23 @@ def lora_expand(
 
 
 def shrink_programs(card: Card, rows: int) -> int:
-    return card.multiprocessors * card.shape(f"shrink/{rows}").programs
+    return card.programs(card.shape(f"shrink/{rows}"))
 
 
 def shrink(card: Card, lora: LoraWork, x: Tensor, linear: Linear) -> None:
     shape = card.shape(f"shrink/{lora.rows}").shrunk(x.element_size() // 2, "depth")
-    programs = shrink_programs(card, lora.rows)
-    lora_shrink[(programs,)](
-        *(x, lora.work, lora.jobs, lora.low, lora.pool, linear.module, len(linear.widths), x.shape[1]),
-        *(programs, lora.rows, shape.depth, shape.stages),
-        **shape.options,
-        **card.chaining,
+    programs = card.programs(shape)
+    card.launch(
+        *(lora_shrink, programs, x, lora.work, lora.jobs, lora.low, lora.pool, linear.module),
+        *(len(linear.widths), x.shape[1], programs, lora.rows, shape.depth, shape.stages),
+        shape=shape,
     )
 
 
-def expand(card: Card, lora: LoraWork, out: Tensor, linear: Linear, add: bool = True) -> None:
-    shape = card.shape(f"expand/{lora.rows}")
-    lora_expand[(card.multiprocessors * shape.programs,)](
-        *(out, lora.work, lora.tiles, lora.low, lora.pool, linear.module, len(linear.widths)),
-        *(
-            *(*linear.widths, 0, 0)[:3],
-            shrink_programs(card, lora.rows),
-            lora.rows,
-            shape.columns,
-            shape.stages,
-            add,
-        ),
-        **shape.options,
-        **card.chaining,
+def expand(card: Card, lora: LoraWork, out: Tensor, linear: Linear, add: bool) -> None:
+    shape = card.shape(f"expand/{lora.rows}").shrunk(out.element_size() // 2, "columns")
+    card.launch(
+        *(lora_expand, card.programs(shape), out, *lora.arguments(linear)),
+        *(shrink_programs(card, lora.rows), lora.rows, shape.columns, shape.stages, add),
+        shape=shape,
     )

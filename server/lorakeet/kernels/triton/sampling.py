@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.backend import Draws
+from lorakeet.kernels.triton.card import Card
 
 
 @triton.jit
@@ -47,7 +48,7 @@ def draw_tokens(
         for start in range(0, vocabulary, BLOCK):
             values = load_block(logits, start + lanes, vocabulary)
             scaled = (values - peak) / temperature
-            uniform = tl.minimum(tl.rand(seed, turn * vocabulary + start + lanes), 1 - 2.0**-24)
+            uniform = tl.minimum(tl.rand(seed + turn, start + lanes), 1 - 2.0**-24)
             noisy = scaled - tl.log(tl.maximum(-tl.log(uniform), 2.0**-25))
             better = (values > floor) & (scaled >= least) & (noisy > best)
             best = tl.where(better, noisy, best)
@@ -68,9 +69,11 @@ def draw_tokens(
     tl.store(tokens + row, winner)
 
 
-def draw(logits: Tensor, draws: Draws) -> Tensor:
+def draw(card: Card, logits: Tensor, draws: Draws) -> Tensor:
     tokens = torch.argmax(logits, -1)
-    draw_tokens[(len(logits),)](
+    card.launch(
+        draw_tokens,
+        len(logits),
         *(logits, draws.temperature, draws.top_p, draws.min_p, draws.seed, tokens, logits.shape[1]),
         BLOCK=4096,
         num_warps=16,

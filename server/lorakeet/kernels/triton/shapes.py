@@ -1,37 +1,94 @@
-"""Launch shapes."""
+"""Launch shapes, by name. Each of three tables overrules the one before it.
 
-from typing import Self
+The defaults are sound on any card; `tables/smNN.json` holds what was measured on an architecture; and
+`lorakeet tune` saves what it has measured on the very card.
 
-from msgspec import Struct, structs
+    extend/HEAD, decode/HEAD    attention, for heads of up to 128, up to 256, or larger
+    shrink/ROWS, expand/ROWS    LoRA, for tiles of 16 or 64 rows
+    grouped/ROWS                experts, by the rows that one gets
+    grouped_lora/ROWS           their LoRA
+    product/ROWS/MATRIX/LOAD    a base product in a graph. With none, cuBLAS multiplies, and LoRA runs on a
+                                side stream. MATRIX is wide, deep or plain; LOAD is that of the `Graph`
+    rider/LOAD                  the LoRA that such a product carries
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import msgspec
+from msgspec import Meta, Struct, structs
+
+from lorakeet.common.errors import LorakeetError
+
+Size = Literal[16, 32, 64, 128, 256, 512, 1024]
 
 
-class Shape(Struct, frozen=True, omit_defaults=True):
-    rows: int = 16
-    columns: int = 16
-    depth: int = 16
-    warps: int = 4
-    stages: int = 2
-    programs: int = 1
-    splits: int = 1
-    ahead: int = 0
-    registers: int | None = None
-
-    @property
-    def options(self) -> dict[str, int | None]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
+class Shape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    rows: Size = 16
+    columns: Size = 16
+    depth: Size = 16
+    warps: Literal[1, 2, 4, 8, 16] = 4
+    stages: Annotated[int, Meta(ge=1, le=16)] = 2
+    programs: Annotated[float, Meta(gt=0, le=64)] = 1
+    """How many to aim for on each multiprocessor."""
+    registers: Annotated[int, Meta(ge=32, le=255)] | None = None
 
     def shrunk(self, factor: int, *fields: str) -> Self:
+        """Shapes are given for numbers of two bytes. Larger ones go fewer at a time."""
         if factor == 1:
             return self
         return structs.replace(self, **{name: max(getattr(self, name) // factor, 16) for name in fields})
 
 
-DEFAULTS = {
-    "extend": Shape(rows=64, columns=64, stages=2),
-    "decode": Shape(columns=32, warps=2, stages=5, programs=2),
-    "shrink/16": Shape(depth=512, stages=3),
-    "shrink/64": Shape(depth=64, stages=4, programs=2),
-    "expand/16": Shape(columns=128, stages=4, programs=3),
-    "expand/64": Shape(columns=64, stages=3, programs=8),
-    "rider": Shape(depth=256, columns=256, stages=4, splits=32, ahead=65536),
+Table = dict[str, Shape | None]
+
+DEFAULTS: Table = {
+    "extend/128": Shape(rows=64, columns=64),
+    "extend/256": Shape(rows=32, columns=32),
+    "extend/576": Shape(rows=16, columns=16),
+    "decode/128": Shape(columns=32, warps=2, stages=5, programs=2),
+    "decode/256": Shape(columns=32, stages=3, programs=2),
+    "decode/576": Shape(columns=16, programs=2),
+    "shrink/16": Shape(depth=256, stages=4),
+    "shrink/64": Shape(depth=128, stages=4, programs=2),
+    "expand/16": Shape(columns=256, stages=3, programs=4, registers=128),
+    "expand/64": Shape(columns=128, stages=3, programs=8),
+    "grouped/16": Shape(columns=64, depth=128, stages=4),
+    "grouped/32": Shape(rows=32, columns=64, depth=128, stages=4),
+    "grouped/64": Shape(rows=64, columns=64, depth=64, stages=4),
+    "grouped/128": Shape(rows=64, columns=128, depth=64, stages=3),
+    "grouped_lora/16": Shape(columns=128, depth=256, stages=3),
+    "grouped_lora/64": Shape(rows=64, columns=64, depth=64, stages=3),
+    "rider/few": Shape(columns=256, depth=256, stages=3, programs=0.25),
+    "rider/many": Shape(columns=256, depth=256, stages=4),
 }
+
+
+def tuned_file(card: str, chosen: Path | None = None) -> Path:
+    """Where `lorakeet tune` saves a card's table, and the server looks for it."""
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    folder = chosen or os.environ.get("LORAKEET_SHAPES_DIR") or Path(cache, "lorakeet", "shapes")
+    return Path(folder, re.sub(r"\W+", "-", card).lower() + ".json")
+
+
+def read_table(path: Path) -> Table:
+    if not path.exists():
+        return {}
+    try:
+        table = msgspec.json.decode(path.read_text("utf-8-sig"), type=Table)
+    except (OSError, ValueError) as error:
+        raise LorakeetError(f"{path} cannot be read: {error}. Delete it, or run `lorakeet tune`") from error
+    return {name: shape for name, shape in table.items() if shape or name not in DEFAULTS}
+
+
+def write_table(path: Path, table: Table) -> None:
+    lines = [f'  "{name}": {msgspec.json.encode(shape).decode()}' for name, shape in sorted(table.items())]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (partial := path.with_suffix(".partial")).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    partial.replace(path)
+
+
+def table_for(architecture: int) -> Table:
+    return DEFAULTS | read_table(Path(__file__).with_name("tables") / f"sm{architecture}.json")

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lorakeet.kernels.triton.card import Card
+
 
 @triton.jit(do_not_specialize=["count"])
 def read_from_host(source: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
@@ -19,7 +21,8 @@ def read_from_host(source: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK
 
 
 class Transfers:
-    def __init__(self) -> None:
+    def __init__(self, card: Card) -> None:
+        self._card = card
         self._unread: deque[tuple[torch.cuda.Event, Tensor]] = deque()
 
     def copy(self, source: Tensor, target: Tensor) -> Tensor:
@@ -30,6 +33,8 @@ class Transfers:
             self._unread.popleft()
         words = source.view(torch.int32).pin_memory()
         if count := words.numel():
-            read_from_host[(triton.cdiv(count, 256),)](words, target.view(torch.int32), count, BLOCK=256)
+            self._card.launch(
+                read_from_host, triton.cdiv(count, 256), words, target.view(torch.int32), count, 256
+            )
             self._unread.append((torch.cuda.current_stream().record_event(), words))
         return target

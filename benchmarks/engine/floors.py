@@ -1,0 +1,41 @@
+"""The least time that the card's memory and arithmetic allow."""
+
+import math
+
+from benchmarks.workload import PROMPT_TOKENS
+from lorakeet.models.layout import Layout
+
+# Measured on an H100 80GB HBM3: a large read, and a large bfloat16 product.
+BYTES_PER_SECOND = 3.03e12
+FLOPS = 798e12
+
+_MEAN_CONTEXT = PROMPT_TOKENS + (8 + 136) / 2
+
+
+def _numbers(layout: Layout, tokens: int, rank: int = 0, experts: bool = True) -> float:
+    """In the layers' matrices that so many tokens meet, or in an adapter of them. Routing is even."""
+    routed = layout.spec.experts
+    met = (1 - (1 - routed.routing.chosen / routed.count) ** tokens) * experts if routed else 0
+    return sum(
+        (rank * sum(shape) if rank else math.prod(shape)) * (met if ".experts." in module else 1)
+        for module, shape in layout.shapes.items()
+    )
+
+
+def decode_ms(layout: Layout, batch: int, adapters: int = 0, experts: bool = False) -> float:
+    """A step reads the weights, the KV cache and each distinct adapter once."""
+    spec = layout.spec
+    cache = batch * _MEAN_CONTEXT * spec.layers * math.prod(layout.heads.cache_shape(1)) / 16
+    own = adapters and adapters * _numbers(layout, batch // adapters, 16, experts)
+    return 2 * (_numbers(layout, batch) + spec.vocab * spec.hidden + cache + own) / BYTES_PER_SECOND * 1e3
+
+
+def prefill_ms(layout: Layout, prompts: int, adapters: bool = False) -> float:
+    """Only the layers' products are counted."""
+    numbers = _numbers(layout, 1) + adapters * _numbers(layout, 1, 16, False)
+    return 2 * numbers * prompts * PROMPT_TOKENS / FLOPS * 1e3
+
+
+def tokens_per_second(layout: Layout, adapters: int = 0, experts: bool = False) -> float:
+    ms = prefill_ms(layout, 512, bool(adapters)) + 2 * 127 * decode_ms(layout, 256, adapters, experts)
+    return 512 * 128 / ms * 1e3

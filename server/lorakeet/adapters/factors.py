@@ -1,0 +1,113 @@
+"""The low-rank factors of one module, and of a layer's experts."""
+
+from dataclasses import dataclass
+
+from lorakeet.adapters.config import LoraConfig
+from lorakeet.adapters.tensors import Saved, Tensors, take
+from lorakeet.common.errors import AdapterError
+from lorakeet.models.spec import ExpertsSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Factors:
+    """A module's weight gains scale * b @ a."""
+
+    a: Saved
+    b: Saved
+    scale: float
+    magnitude: Saved | None = None
+    """DoRA: each row of the sum is then scaled to this length."""
+    bias: Saved | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[0]
+
+
+def take_factors(
+    tensors: Tensors, module: str, shape: tuple[int, int], config: LoraConfig, key: str = "lora_{}.weight"
+) -> Factors | None:
+    if not (pair := _take_pair(tensors, module, shape, key)):
+        return None
+    a, b = pair
+    spelt = a.name.removesuffix("." + key.format("A"))
+    rank, scale = config.rank_and_scale(spelt)
+    if module.endswith(".mlp.gate") and (rank, scale) == config.rank_and_scale(""):
+        # A router is a parameter to PEFT, which patterns name as such.
+        rank, scale = config.rank_and_scale(f"{spelt}.weight")
+    _check_rank(module, pair, rank)
+    magnitude = bias = None
+    if config.use_dora:
+        name = f"{module}.lora_magnitude_vector"
+        if not (magnitude := take(tensors, shape[:1], name, f"{name}.weight")):
+            raise AdapterError(f"use_dora is set, but {module} has no lora_magnitude_vector")
+    if config.lora_bias and not (bias := take(tensors, shape[:1], f"{module}.lora_B.bias")):
+        raise AdapterError(f"lora_bias is set, but {module} has no lora_B.bias")
+    return Factors(a, b, scale, magnitude, bias)
+
+
+def take_fused_experts(
+    tensors: Tensors, module: str, hidden: int, experts: ExpertsSpec, config: LoraConfig
+) -> dict[str, Factors]:
+    """PEFT wraps `module` once for each fused parameter that it adapts, so the first lies a level deeper."""
+    count, width = experts.count, experts.width
+    outer = tensors.get(f"{module}.lora_B.weight")
+    up_alone = (
+        outer and outer.shape[:1] == (2 * width,) and f"{module}.base_layer.lora_A.weight" not in tensors
+    )
+    # Where the two parameters have as many outputs, their inputs tell them apart.
+    if up_alone and (a := tensors.get(f"{module}.lora_A.weight")):
+        up_alone = a.shape[1:] == (hidden,)
+    found = {}
+    for wrapper, roles, shape in [
+        (module if up_alone else f"{module}.base_layer", ["gate", "up"], (2 * width, hidden)),
+        (module, ["down"], (hidden, width)),
+    ]:
+        if not (pair := _take_pair(tensors, wrapper, shape, "lora_{}.weight")):
+            continue
+        rank, scale = config.rank_and_scale(f"{module}.{'_'.join(roles)}_proj")
+        _check_rank(wrapper, pair, rank, count)
+        outputs = shape[0] // len(roles)
+        for index in range(count):
+            a = pair[0].cut(range(index * rank, (index + 1) * rank), range(shape[1]))
+            for place, role in enumerate(roles):
+                b = _every(
+                    pair[1].cut(range(place * outputs, (place + 1) * outputs), range(rank * count)),
+                    index,
+                    count,
+                )
+                found[f"{module}.{index}.{role}_proj"] = Factors(a, b, scale)
+    return found
+
+
+def _every(b: Saved, first: int, step: int) -> Saved:
+    return b.changed((b.shape[0], b.shape[1] // step), lambda values: values[:, first::step])
+
+
+def _take_pair(tensors: Tensors, module: str, shape: tuple[int, int], key: str) -> tuple[Saved, Saved] | None:
+    a, b = tensors.pop(f"{module}.{key.format('A')}", None), tensors.pop(f"{module}.{key.format('B')}", None)
+    if a is None and b is None:
+        return None
+    if a is None or b is None:
+        raise AdapterError(f"{module} has {'lora_B but no lora_A' if a is None else 'lora_A but no lora_B'}")
+    if len(a.shape) != 2 or len(b.shape) != 2:
+        raise AdapterError(
+            f"{module} has a lora_A of {list(a.shape)} and a lora_B of {list(b.shape)}, but both must be "
+            "matrices. Was it saved from a sharded run without gathering the weights?"
+        )
+    for side, found, wanted in ("inputs", a.shape[1], shape[1]), ("outputs", b.shape[0], shape[0]):
+        if found != wanted:
+            raise AdapterError(
+                f"{module} has {found} {side}, but the base model has {wanted}. "
+                "Was it trained on another model?"
+            )
+    return a, b
+
+
+def _check_rank(module: str, pair: tuple[Saved, Saved], rank: int, experts: int = 1) -> None:
+    a, b = pair
+    if not a.shape[0] == b.shape[1] == rank * experts:
+        raise AdapterError(
+            f"{module} has rank {a.shape[0]} in lora_A and {b.shape[1]} in lora_B, but adapter_config.json "
+            f"gives it r={rank}" + (f" for each of {experts} experts" if experts > 1 else "")
+        )

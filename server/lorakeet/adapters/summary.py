@@ -1,0 +1,61 @@
+"""An adapter, as its user would describe it."""
+
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from lorakeet.adapters.match import Adapter, read_adapter
+from lorakeet.adapters.pack import Packing
+from lorakeet.adapters.tables import Table
+from lorakeet.kernels.packed import UNIT
+from lorakeet.models.layout import EMBEDDING, HEAD, Layout
+from lorakeet.models.spec import ModelSpec
+
+
+def check(folder: Path, spec: ModelSpec, dtype: torch.dtype) -> dict[str, str]:
+    """Reads and packs it as a server would, and raises what a server would."""
+    adapter = read_adapter(folder, layout := Layout(spec))
+    packing = Packing(adapter, layout, dtype, None)
+    packing.write(
+        [torch.empty(size := packing.measures.units * UNIT, dtype=torch.uint8)], torch.get_num_threads()
+    )
+    tables = _tables(adapter)
+    factors = adapter.modules | {name: table.factors for name, table in tables.items() if table.factors}
+    ranks = sorted({own.rank for own in factors.values()})
+    targets = Counter(name.rpartition(".")[2] for name in factors)
+    memory = f"{size / 2**20:,.2f} MiB in {str(dtype).removeprefix('torch.')}"
+    if any(table.whole for table in tables.values()):
+        memory += ", less any saved table that is the base's own"
+    facts = {
+        "rank": " to ".join(map(str, sorted({*ranks[:1], *ranks[-1:]}))) or "none",
+        "targets": ", ".join(f"{name} ({count})" for name, count in targets.items()) or "none",
+        "features": ", ".join(_features(adapter, spec)) or "plain LoRA",
+        "memory": memory,
+    }
+    if doubt := adapter.config.doubt():
+        facts["warning"] = doubt
+    return facts
+
+
+def _tables(adapter: Adapter) -> dict[str, Table]:
+    vocabulary = adapter.vocabulary
+    return {EMBEDDING: vocabulary.embedding, HEAD: vocabulary.head} if vocabulary else {}
+
+
+def _features(adapter: Adapter, spec: ModelSpec) -> list[str]:
+    config, tables = adapter.config, _tables(adapter)
+    added = adapter.vocabulary.size - spec.vocab if adapter.vocabulary else 0
+    trained = max((len(table.trained) for table in tables.values()), default=0)
+    present = {
+        "DoRA": config.use_dora,
+        "rsLoRA": config.use_rslora,
+        "ranks or alphas by module": config.rank_pattern or config.alpha_pattern,
+        "bias": config.lora_bias,
+        "experts": any(".experts." in name for name in adapter.modules),
+        f"{abs(added):,} {'added' if added > 0 else 'removed'} tokens": added,
+        f"{trained:,} trained tokens": trained,
+        **{f"saved {name.rpartition('.')[2]}": table.whole for name, table in tables.items()},
+        f"{len(adapter.norms)} saved norm tensors": adapter.norms,
+    }
+    return [feature for feature, there in present.items() if there]

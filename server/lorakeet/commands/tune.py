@@ -1,0 +1,62 @@
+"""`lorakeet tune`: measures launch shapes on this GPU, and saves them for the server."""
+
+import argparse
+from pathlib import Path
+
+from lorakeet.commands import Commands
+from lorakeet.commands.flags import positive
+from lorakeet.common.errors import LorakeetError
+
+
+def add_parser(commands: Commands) -> None:
+    summary = "measure the kernels' launch shapes on this GPU, and save the best for the server"
+    parser = commands.add_parser("tune", help=summary, description=summary)
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="whose shape to tune for. Its weights are not needed")
+    add(
+        "--tensor-parallel-size", "-tp", type=positive, default=1, metavar="N", help="tune for one of N ranks"
+    )
+    add("--only", nargs="+", default=[], metavar="PREFIX", help="only the shapes whose names start so")
+    add("--shapes-dir", type=Path, metavar="DIR", help="where the table goes. The server reads the variable")
+
+
+def run(args: argparse.Namespace) -> None:
+    import asyncio
+
+    import torch
+
+    from lorakeet.kernels.triton.card import Card
+    from lorakeet.kernels.triton.shapes import read_table, tuned_file, write_table
+    from lorakeet.models.layout import Layout
+    from lorakeet.models.spec import read_spec
+    from lorakeet.storage.model import open_model
+    from lorakeet.storage.places import Places
+
+    if not torch.cuda.is_available():
+        raise LorakeetError(f"tuning needs a CUDA device, and torch {torch.__version__} sees none")
+    from lorakeet.engine.tuning.bench import Bench
+    from lorakeet.engine.tuning.search import Search
+
+    layout = Layout(
+        read_spec(asyncio.run(open_model(args.model, Places())).folder), 0, args.tensor_parallel_size
+    )
+    device, name = torch.device("cuda"), torch.cuda.get_device_name()
+    dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+    table = read_table(path := tuned_file(name, args.shapes_dir))
+    card = Card.of(device, dtype)
+    card.shapes |= table
+    print(f"Tuning on the {name}, which nothing else should be using. Times are of a few layers.", flush=True)
+    with torch.no_grad():
+        search = Search(Bench(layout, dtype, device), card, tuple(args.only))
+        if not search.trials:
+            raise LorakeetError("--only names no shape that this model uses. Try product, decode or extend")
+        for done, found in enumerate(search.run(), 1):
+            table[found.name] = found.shape
+            try:
+                write_table(path, table)
+            except OSError as error:
+                raise LorakeetError(f"cannot write {path}: {error.strerror}. See --shapes-dir") from None
+            progress = f"{done:2}/{len(search.trials)}"
+            print(f"{progress}  {found.name:24}{found.before_ms:8.3f} -> {found.after_ms:.3f} ms", flush=True)
+    print(f"Saved {path}")

@@ -1,0 +1,1 @@
+"""Measures launch shapes on the card that is here: `lorakeet tune`."""

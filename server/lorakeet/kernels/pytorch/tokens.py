@@ -1,0 +1,15 @@
+"""From tokens to rows of a table."""
+
+import torch
+from torch import Tensor
+
+
+def resolve(tokens: Tensor, drawn: Tensor) -> Tensor:
+    """Fills in those that the previous step drew (see `Batch.tokens`)."""
+    return torch.where(tokens < 0, drawn[(-1 - tokens).clamp(min=0)], tokens)
+
+
+def look_up(table: Tensor, rows: Tensor) -> Tensor:
+    """Rows outside the table give zeros."""
+    inside = (rows >= 0) & (rows < len(table))
+    return table[rows * inside] * inside[:, None]

@@ -1,0 +1,100 @@
+"""Cuts a batch into the work of the two attention kernels, and launches them."""
+
+import numpy as np
+import triton
+from torch import Tensor
+
+from lorakeet.kernels.backend import Heads
+from lorakeet.kernels.batch import Batch, Ints, spread, starts
+from lorakeet.kernels.triton.attention import attention_decode, attention_extend
+from lorakeet.kernels.triton.card import Card
+
+_MERGED_NUMBERS = 8192
+"""What the merging program takes in at a time."""
+
+
+def size_class(heads: Heads) -> int:
+    return 128 if heads.size <= 128 else 256 if heads.size <= 256 else 576
+
+
+class PagedAttention:
+    def __init__(self, card: Card, heads: Heads, sequences: int, like: Tensor) -> None:
+        self._card, self._heads = card, heads
+        width, tail = (
+            triton.next_power_of_2(max(size, 16))
+            for size in (heads.value_size, heads.size - heads.value_size)
+        )
+        self._sizes = (
+            heads.scale,
+            heads.queries,
+            heads.kv,
+            heads.size,
+            heads.value_size,
+            width,
+            tail,
+            heads.cap,
+        )
+        self._extend, self._decode = (
+            card.shape(f"{kernel}/{size_class(heads)}").shrunk(like.element_size() // 2, "rows", "columns")
+            for kernel in ("extend", "decode")
+        )
+        self._group = triton.next_power_of_2(heads.queries // heads.kv)
+        self._merged = max(_MERGED_NUMBERS // (self._group * width), 1)
+        self.spare_pieces: int = triton.cdiv(card.programs(self._decode), heads.kv)
+        """A batch has at most this many more pieces than decoding sequences."""
+        most = sequences + self.spare_pieces
+        self._scratch = (
+            like.new_empty(most, heads.queries, heads.value_size).float(),
+            like.new_empty(most, heads.queries).float(),
+            like.new_zeros(sequences, heads.kv).int(),
+        )
+
+    def extend_tiles(self, batch: Batch) -> Ints:
+        """[tiles, 4]: first row, rows, first position, first page. The longest work comes first."""
+        if batch.decodes == len(batch.counts):
+            return np.empty((0, 4), np.int32)
+        size = self._extend.rows
+        owners, places = spread(-(-batch.counts[batch.decodes :] // size))
+        owners, skipped = owners + batch.decodes, places * size
+        positions = batch.cached[owners] + skipped
+        counts = np.minimum(batch.counts[owners] - skipped, size)
+        tiles: Ints = np.stack(
+            [batch.first_rows[owners] + skipped, counts, positions, batch.first_pages[owners]], 1
+        )
+        return tiles[np.argsort(-positions, kind="stable")]
+
+    def decode_pieces(self, batch: Batch, window: int) -> Ints:
+        """[pieces, 8]: row, first page, begin, end, the sequence's first piece, its pieces.
+
+        Each sequence gets its share of enough pieces to fill the card, by its length; but not so many that
+        merging them takes longer than making them.
+        """
+        lengths, size = batch.lengths[: batch.decodes], self._decode.columns
+        earliest = np.maximum(lengths - window, 0) if window else np.zeros_like(lengths)
+        blocks = -((earliest - lengths) // size)
+        most = np.minimum(blocks, np.ceil(np.sqrt(blocks * self._merged)))
+        shares = np.clip(blocks * self.spare_pieces // max(blocks.sum(), 1), 1, most).astype(np.int32)
+        rows, places = spread(shares)
+        begins, ends = (
+            earliest[rows] + blocks[rows] * place // shares[rows] * size for place in (places, places + 1)
+        )
+        columns = [rows, batch.first_pages[rows], begins, np.minimum(ends, lengths[rows])]
+        return np.stack([*columns, starts(shares)[rows], shares[rows], rows, rows], 1)
+
+    def attend(
+        self, queries: Tensor, tails: Tensor | None, cache: Tensor, window: int, tables: dict[str, Tensor]
+    ) -> Tensor:
+        heads, out = self._heads, queries.new_empty(queries.shape)
+        common = (tables["pages"], queries, tails, cache[0], cache[-1], out, *self._sizes)
+        if len(pieces := tables[f"pieces/{window}"]):
+            self._card.launch(
+                *(attention_decode, len(pieces) * heads.kv, pieces, *self._scratch, *common),
+                *(max(self._group, 16), self._decode.columns, self._group, self._merged),
+                shape=self._decode,
+            )
+        if len(tiles := tables["extends"]):
+            shape, programs = self._extend, len(tiles) * heads.queries
+            self._card.launch(
+                attention_extend, programs, tiles, *common, shape.rows, shape.columns, window, shape=shape
+            )
+        return out

@@ -1,0 +1,89 @@
+"""How each family of models differs from Llama, where its config does not say so."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+MODULES = {
+    "q": "self_attn.q_proj",
+    "k": "self_attn.k_proj",
+    "v": "self_attn.v_proj",
+    "o": "self_attn.o_proj",
+    "gate": "mlp.gate_proj",
+    "up": "mlp.up_proj",
+    "down": "mlp.down_proj",
+    "attention_norm": "input_layernorm",
+    "mlp_norm": "post_attention_layernorm",
+    "final_norm": "norm",
+}
+"""Llama's modules, by role. Further roles are q_norm, k_norm, after_attention and after_mlp (norms too)."""
+
+
+@dataclass(frozen=True)
+class Family:
+    modules: Mapping[str, str | None] = field(default_factory=dict)
+    """Changes to MODULES. Roles that name one module are stacked in it. With no gate, the MLP is plain; with
+    no mlp_norm, it runs beside attention, on the same input."""
+    biased: frozenset[str] = frozenset()
+    """The roles, "head" among them, that have a bias whatever the config says."""
+    layer_norm: bool = False
+    norm_offset: float = 0.0
+    """Added to each norm's weight."""
+    scaled_embedding: bool = False
+    fixed: Mapping[str, object] = field(default_factory=dict)
+    """Fields of the config, as transformers' code for the family behaves whatever they say."""
+    required: Mapping[str, object] = field(default_factory=dict)
+    """Fields of the config, with the only value that we can serve."""
+
+
+_HEAD_NORMS = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
+_SANDWICH = {
+    "after_attention": "post_attention_layernorm",
+    "mlp_norm": "pre_feedforward_layernorm",
+    "after_mlp": "post_feedforward_layernorm",
+}
+_GEMMA = Family(norm_offset=1, scaled_embedding=True, required={"use_bidirectional_attention": False})
+_GEMMA_3 = replace(_GEMMA, modules=_SANDWICH | _HEAD_NORMS, fixed={"attn_logit_softcapping": None})
+
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(),
+    "mixtral": Family(fixed={"norm_topk_prob": True}),
+    "qwen2": Family(biased=frozenset("qkv")),
+    "qwen3": Family(_HEAD_NORMS),
+    "qwen3_moe": Family(_HEAD_NORMS),
+    "phi": Family(
+        {"o": "self_attn.dense", "gate": None, "up": "mlp.fc1", "down": "mlp.fc2"}
+        | {"mlp_norm": None, "final_norm": "final_layernorm"},
+        biased=frozenset([*"qkvo", "up", "down", "head"]),
+        layer_norm=True,
+        required={"qk_layernorm": False},
+    ),
+    "phi3": Family(
+        dict.fromkeys("qkv", "self_attn.qkv_proj") | dict.fromkeys(["gate", "up"], "mlp.gate_up_proj")
+    ),
+    "gemma": _GEMMA,
+    "gemma2": replace(_GEMMA, modules=_SANDWICH),
+    "gemma3_text": _GEMMA_3,
+    "gemma3": _GEMMA_3,
+    "deepseek_v2": Family(
+        fixed={"norm_topk_prob": False},
+        required={"q_lora_rank": None, "topk_method": "greedy", "mlp_bias": False},
+    ),
+}
+"""By `model_type`."""
+
+_SPELLINGS = {
+    "block_sparse_moe.": "mlp.",
+    ".w1.": ".gate_proj.",
+    ".w3.": ".up_proj.",
+    ".w2.": ".down_proj.",
+    "model.language_model.": "model.",
+    "language_model.": "",
+}
+_SPELLING = re.compile("|".join(map(re.escape, _SPELLINGS)))
+
+
+def canonical(name: str) -> str:
+    """Mixtral's files, and those of a text model inside a larger one, spell names in their own ways."""
+    return _SPELLING.sub(lambda found: _SPELLINGS[found[0]], name)

@@ -1,0 +1,62 @@
+"""Each family against transformers, with adapters against PEFT."""
+
+import pytest
+
+from tests.support import tiny
+from tests.support.engine import TRITON, generate, mixed, running
+from tests.support.families import FAMILIES
+
+DENSE = [
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "o_proj",
+    "qkv_proj",
+    "dense",
+    "fc1",
+    "fc2",
+    "kv_a_proj_with_mqa",
+    "kv_b_proj",
+]
+FORMS = [
+    {"rank": 11},
+    {"rank": 4, "use_dora": True, "target_modules": DENSE, "modules_to_save": ["norm"]},
+    {"rank": 8, "lora_bias": True, "target_modules": DENSE},
+]
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    kind, config = FAMILIES[request.param]
+    model = tiny.save_model(tmp_path_factory.mktemp(request.param), kind, **config)
+    return model, [
+        tiny.save_adapter(model / str(seed), model, seed=seed, **form) for seed, form in enumerate(FORMS)
+    ]
+
+
+def test_a_family_gives_the_answers_of_transformers_and_peft(family):
+    model, adapters = family
+    with running(model, max_num_batched_tokens=48) as engine:
+        tiny.assert_matches(generate(engine, mixed([None, *adapters, adapters[0]])), model)
+
+
+@pytest.mark.gpu
+def test_a_family_gives_them_on_the_triton_path_too(family):
+    model, adapters = family
+    with running(model, max_num_batched_tokens=48, **TRITON) as engine:
+        tiny.assert_matches(generate(engine, mixed([None, *adapters, adapters[0]])), model)
+
+
+@pytest.mark.parametrize("name", ["phi-2", "gemma-3", "deepseek"])
+def test_the_most_unusual_families_give_them_in_one_layer_of_triton_kernels(tmp_path, name):
+    """Few enough tokens for the interpreter."""
+    kind, config = FAMILIES[name]
+    small = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "sliding_window": 2, "n_routed_experts": 4}
+    model = tiny.save_model(
+        tmp_path, kind, **config | small | {"num_attention_heads": 2, "num_key_value_heads": 2}
+    )
+    adapters = [
+        tiny.save_adapter(model / str(seed), model, seed=seed, **form) for seed, form in enumerate(FORMS[:2])
+    ]
+    with running(model, **TRITON) as engine:
+        tiny.assert_matches(generate(engine, mixed(adapters, (3, 2), max_tokens=2)), model)

@@ -1,0 +1,60 @@
+"""Tiny models that keep each family's odd dimensions."""
+
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {
+    "rope_type": "longrope",
+    "short_factor": [1 + index / 48 for index in range(48)],
+    "long_factor": [2 + index / 4 for index in range(48)],
+}
+GEMMA = HEADS | {"head_dim": 256, "sliding_window": 12}
+DEEPSEEK = EXPERTS | {
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": None,
+    "n_routed_experts": 6,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+    "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+    "rms_norm_eps": 1e-2,
+}
+
+FAMILIES = {
+    "llama-3": ("llama", {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 32}}),
+    "vicuna": (
+        "llama",
+        {"num_key_value_heads": 6, "rope_scaling": {"type": "linear", "factor": 4.0}},
+    ),
+    "smollm2": ("llama", {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}),
+    "biased-llama": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "mistral": ("mistral", {"sliding_window": 12}),
+    "nemo": ("mistral", {"head_dim": 32, "sliding_window": None, "vocab_size": 131072}),
+    "qwen2": (
+        "qwen2",
+        HEADS
+        | {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1, "rope_scaling": YARN},
+    ),
+    "qwen3": ("qwen3", HEADS | {"head_dim": 40, "tie_word_embeddings": True}),
+    "phi-3": (
+        "phi3",
+        HEADS | {"hidden_size": 384, "original_max_position_embeddings": 64, "rope_scaling": LONGROPE},
+    ),
+    "phi-2": ("phi", HEADS | {"hidden_size": 320, "partial_rotary_factor": 0.4}),
+    "gemma": ("gemma", {"head_dim": 256, "num_attention_heads": 4, "num_key_value_heads": 1}),
+    "gemma-2": (
+        "gemma2",
+        GEMMA | {"query_pre_attn_scalar": 144, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "gemma-3": (
+        "gemma3_text",
+        GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "deepseek": ("deepseek_v2", DEEPSEEK),
+    "mixtral": ("mixtral", HEADS | {"num_local_experts": 5}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        HEADS | EXPERTS | {"num_experts": 7, "norm_topk_prob": True, "mlp_only_layers": [0], "head_dim": 24},
+    ),
+}
