@@ -19,7 +19,7 @@ from lorakeet.common.sources import Bucket, Claim, Folder, Hub, InvalidSourceErr
     ],
 )
 def test_a_uri_is_read(uri, source):
-    assert parse(uri) == parse_argument(uri) == source
+    assert parse(uri) == parse_argument(f" {uri}\r\n") == source
 
 
 @pytest.mark.parametrize(

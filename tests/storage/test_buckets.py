@@ -44,7 +44,7 @@ async def test_an_adapter_is_fetched_with_keys_as_a_secret_holds_them(store, s3,
     files = adapter_bytes(size=9 << 20) | {"merges.txt": b""}
     source = upload("alice", files | {"optimizer.pt": b"x"})
     keys = {key: form.format(value) for key, value in s3.credentials("alice").items()}
-    pin = await store.fetch(f"{source}/", keys)
+    pin = await store.fetch(f"{source}/", keys | {"AWS_SESSION_TOKEN": "", "HF_TOKEN": ""})
     assert read(store.disk.folder(pin.revision)) == files
 
 
@@ -145,7 +145,8 @@ async def test_what_is_missing_is_not_found(store, s3, source):
 @pytest.mark.parametrize(
     ("source", "change", "words"),
     [
-        ("s3://alice", {"AWS_SECRET_ACCESS_KEY": ""}, "give both"),
+        ("s3://alice", {"AWS_SECRET_ACCESS_KEY": None}, "give both"),
+        ("s3://alice", {"AWS_SECRET_ACCESS_KEY": "\n"}, "AWS_SECRET_ACCESS_KEY is empty"),
         ("s3://alice", {"AWS_SESSION_TOKEN": "a\nb"}, "AWS_SESSION_TOKEN must be one line"),
         ("s3://alice", {"AWS_ENDPOINT_URL": "127.0.0.1:9"}, "AWS_ENDPOINT_URL must be a URL"),
         ("s3://alice", {"AWS_REGION": "us east"}, "AWS_REGION must be a name"),
@@ -154,8 +155,9 @@ async def test_what_is_missing_is_not_found(store, s3, source):
     ],
 )
 async def test_a_malformed_secret_names_its_key(store, s3, source, change, words):
+    secret = s3.credentials("alice") | {"GOOGLE_BASE_URL": s3.endpoint} | change
     with pytest.raises(SourceDeniedError, match=words):
-        await store.fetch(source, s3.credentials("alice") | {"GOOGLE_BASE_URL": s3.endpoint} | change)
+        await store.fetch(source, {key: value for key, value in secret.items() if value is not None})
 
 
 @pytest.mark.parametrize("status", [301, 400, 403, 500])

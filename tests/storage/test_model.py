@@ -50,8 +50,18 @@ async def fetched(source, credentials, cache, pin=None):
 async def test_the_config_comes_first_and_only_one_copy_of_the_weights_after(publish, places, kind):
     source, credentials = publish(kind, MODEL)
     model = await open_model(source, places, credentials)
-    assert (read(model.folder).keys() & MODEL.keys(), model.weight_bytes) == (TEXTS.keys(), 150)
+    assert (read(model.folder).keys() & MODEL.keys(), model.has_weights) == (TEXTS.keys(), False)
     assert (await fetched(source, credentials, places.cache_dir))[1] == TEXTS | WEIGHTS
+    assert model.has_weights
+
+
+@pytest.mark.parametrize("kind", ["hub", "alice"])
+async def test_a_model_without_safetensors_is_fetched_as_pytorch_saved_it(publish, places, kind):
+    names = ["config.json", "pytorch_model.bin.index.json", "pytorch_model-00001-of-00001.bin"]
+    source, credentials = publish(kind, dict.fromkeys([*names, "training_args.bin"], b"x"))
+    model = await open_model(source, places, credentials)
+    await model.fetch_weights()
+    assert read(model.folder).keys() & {*names, "training_args.bin"} == set(names)
 
 
 @pytest.mark.parametrize(("kind", "cache"), [("hub", "new"), ("versioned", "new"), ("alice", "first")])
@@ -116,7 +126,7 @@ async def test_weights_that_do_not_fit_are_not_begun(publish, places, monkeypatc
         (adapter_bytes() | {"config.json": b""}, "is an adapter"),
         (MODEL | {SHARD: LFS_POINTER}, f"{SHARD} in .* is a Git LFS pointer"),
         ({"model.gguf": b""}, "no config.json, only model.gguf"),
-        ({"config.json": b"", "pytorch_model.bin": b""}, r"no \.safetensors weights"),
+        ({"config.json": b"", "consolidated.safetensors": b""}, "neither model.safetensors nor"),
     ],
 )
 async def test_what_is_no_model_says_why(publish, tmp_path, kind, files, words):

@@ -83,6 +83,7 @@ def parse(uri: str) -> Hub | Bucket | Claim:
 
 def parse_argument(text: str) -> Source:
     """Reads a source as a person types it: also a folder, or `ORG/REPO` where no such folder exists."""
+    text = text.strip()
     if "://" in text:
         return parse(text)
     if not text or len(text) > MAX_LENGTH or not text.isprintable():

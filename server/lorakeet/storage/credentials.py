@@ -32,9 +32,14 @@ def tidy(credentials: Credentials, prefix: str) -> Credentials:
 
     No value begins or ends with a space or a quote, but `echo` and `--from-env-file` leave them in a Secret.
     """
-    values = {key: credentials.get(key, "").strip("\ufeff \t\r\n\"'") for key in CREDENTIAL_KEYS}
-    values = {key: value for key, value in values.items() if value and key.startswith(prefix)}
+    keys = [key for key in CREDENTIAL_KEYS if key in credentials and key.startswith(prefix)]
+    values = {key: credentials[key].strip("\ufeff \t\r\n\"'") for key in keys}
+    if values.get("AWS_SESSION_TOKEN") == "":  # as tools export it beside lasting keys
+        del values["AWS_SESSION_TOKEN"]
     for key, value in values.items():
+        if not value:
+            # Taken as absent, it would turn to another endpoint or to the pod's identity.
+            raise SourceDeniedError(f"{key} is empty. Give it a value, or remove it from the Secret")
         pattern, form = _FORMS.get(key, _ONE_LINE)
         if not re.fullmatch(pattern, value, re.ASCII):
             raise SourceDeniedError(f"{key} must be {form}")

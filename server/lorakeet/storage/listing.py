@@ -30,6 +30,7 @@ TOKENIZER_FILES = (
 MODEL_TEXT_FILES = ("config.json", "model.safetensors.index.json", *TOKENIZER_FILES)
 
 _WHOLE_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated).*\.(safetensors|bin|pth)")
+_PICKLED_WEIGHTS = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
 _NAMES_SHOWN = 10
 
 
@@ -125,8 +126,11 @@ def model_text_files(listing: Listing, source: str) -> list[File]:
 
 
 def model_weights(listing: Listing) -> list[File]:
-    """Some repositories hold a second copy in another layout, such as `consolidated.safetensors`."""
-    weights = [file for name, file in sorted(listing.files.items()) if name.endswith(".safetensors")]
+    """One copy. Many repositories hold a second, as `pytorch_model.bin` or `consolidated.safetensors`."""
+    files = [file for _, file in sorted(listing.files.items())]
+    if listing.files.keys().isdisjoint(("model.safetensors", "model.safetensors.index.json")):
+        return [file for file in files if _PICKLED_WEIGHTS.fullmatch(file.name)]
+    weights = [file for file in files if file.name.endswith(".safetensors")]
     return [file for file in weights if file.name.startswith("model")] or weights
 
 

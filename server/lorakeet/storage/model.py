@@ -43,10 +43,16 @@ class Model(ABC):
         self._files = self._texts + self._weights
         self.weight_bytes = sum(file.size for file in self._weights)
 
+    @property
+    def has_weights(self) -> bool:
+        """Nothing is left to download."""
+        return all((self.folder / file.name).exists() for file in self._weights)
+
     async def fetch_weights(self) -> None:
         if not self._weights:
             raise ModelError(
-                f"{self._origin.label} has no .safetensors weights. Convert it with save_pretrained"
+                f"{self._origin.label} has neither model.safetensors nor pytorch_model.bin, whole or in "
+                "shards with an index. Save it with transformers' save_pretrained"
             )
         await self._fetch(self._weights)
         await blocking(lambda: refuse_pointers(self.folder, self._files, self._origin.label, ModelError))
@@ -60,7 +66,8 @@ class Model(ABC):
         if pinned and pinned.revision != revision:
             raise RevisionLostError(
                 f"{self._origin.label} no longer holds the model that was pinned ({pinned.revision}). "
-                "Put the files back, or resolve the source again to serve what it holds now"
+                "Put the files back, or give the annotation lorakeet.dev/refresh a new value "
+                "to serve what it holds now"
             )
         return pinned or Pin(revision=revision, locator=locator.encode())
 
