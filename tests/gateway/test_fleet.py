@@ -26,12 +26,13 @@ async def test_a_pod_that_the_operator_drops_is_used_only_as_a_last_resort(deplo
     assert await deployment.served_by("pirate") is leaving
 
 
-async def test_a_pod_that_refuses_the_token_gets_no_request(deployment, token_file):
+async def test_a_pod_that_refuses_the_token_gets_no_request(deployment, token_file, caplog):
     (pod,) = await deployment.start(1, hold_seconds=0)
     token_file.write_text("another deployment's")
     await eventually(lambda: not deployment.fleet.usable())
     async with deployment.post() as answer:
         assert (answer.status, pod.requests) == (503, 0)
+    await eventually(lambda: "the same admin token?" in caplog.text)
 
 
 async def test_requests_on_a_hung_pod_move_to_another(deployment):

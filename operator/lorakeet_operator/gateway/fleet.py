@@ -8,7 +8,7 @@ import asyncio
 import errno
 import logging
 from collections.abc import AsyncIterator, Collection, Coroutine
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
 import aiohttp
@@ -42,6 +42,7 @@ class Fleet:
         self._relays: dict[str, set[asyncio.Timeout]] = {}
         self._tasks: set[asyncio.Task[object]] = set()
         self._news = asyncio.Event()
+        self._refused = False
 
     async def start(self) -> None:
         await asyncio.gather(*(self._sample() for _ in range(_FIRST_SAMPLES)))
@@ -124,10 +125,21 @@ class Fleet:
             await self._sample()
 
     async def _sample(self) -> None:
-        with suppress(*_NO_ANSWER):
+        try:
             url = (await self._ask(self._samples, self._service)).url
-            if url not in self.pods:
-                await self.probe(self._pod(url))
+        except _NO_ANSWER as error:
+            # No answer is what zero pods give. A refusal is a mistake that would otherwise look the same.
+            if isinstance(error, aiohttp.ClientResponseError) and not self._refused:
+                self._refused = True
+                logger.warning(
+                    "%s answers with HTTP %d. Do the gateway and the servers have the same admin token?",
+                    self._service,
+                    error.status,
+                )
+            return
+        self._refused = False
+        if url not in self.pods:
+            await self.probe(self._pod(url))
 
     async def _ask(self, session: aiohttp.ClientSession, url: str) -> Occupancy:
         async with session.get(
