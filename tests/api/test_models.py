@@ -93,6 +93,43 @@ def test_tokenize_and_detokenize_agree_with_transformers(server, tokenizer):
     assert server.http.post("/detokenize", json={"tokens": [259]}).status_code == 400
 
 
+def test_added_tokens_belong_to_their_adapter_alone(server, model, tmp_path):
+    tiny.save_adapter(tmp_path, model, vocab=264)
+    own = tiny.byte_tokenizer()
+    own.add_tokens(["<think>", "SELECT"])
+    own.add_special_tokens({"eos_token": "<done>"})
+    own.chat_template = "<think>{{ messages[0].content }}{{ eos_token }}"
+    own.save_pretrained(tmp_path)
+    assert load(server, "grown", tmp_path).is_success
+
+    def post(path, name, **body):
+        return server.http.post(path, json={"model": name, **body})
+
+    def chat(**options):
+        return server.openai.chat.completions.create(model="grown", messages=user("SELECT"), **options)
+
+    assert post("/tokenize", "grown", messages=user("SELECT")).json()["tokens"] == [259, 260, 261]
+    first = chat(max_tokens=1, temperature=0, logprobs=True).choices[0].logprobs.content[0]
+    expected = tiny.reference_logprobs(model, tmp_path, [259, 260, 261])[-1].max().item()
+    assert first.logprob == pytest.approx(expected, abs=1e-3)
+    assert chat(max_tokens=2, logit_bias={260: 100}).choices[0].message.content == "SELECTSELECT"
+    assert chat(logit_bias={261: 100}).choices[0].finish_reason == "stop"
+    held = chat(logit_bias={260: 100}, extra_body={"structured_outputs": {"choice": ["SELECT 1"]}})
+    assert held.choices[0].message.content == "SELECT 1"
+    # The tables are padded past the tokenizer's last token.
+    assert [post("/v1/completions", "grown", prompt=[id]).status_code for id in (263, 264)] == [200, 400]
+
+    for name in ("base", "small"):
+        assert post("/tokenize", name, prompt="SELECT").json()["count"] == 6
+        assert post("/v1/completions", name, prompt=[260]).status_code == 400
+        assert post("/detokenize", name, tokens=[260]).status_code == 400
+    with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"model": "grown"}):
+        ids = {"logprobs": 20, "return_tokens_as_token_ids": True, "ignore_eos": True}
+        (choice,) = post("/v1/completions", "base", prompt="Hi", max_tokens=100, **ids).json()["choices"]
+    assert max(int(token[9:]) for top in choice["logprobs"]["top_logprobs"] for token in top) < 259
+    unload(server, "grown")
+
+
 def test_truncation_that_a_trainer_saved_does_not_cut_prompts(server, copy):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.save_pretrained(copy)

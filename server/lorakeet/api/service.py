@@ -83,15 +83,12 @@ class Service:
 
     async def resolve(self, name: str | None, held: ExitStack) -> Target:
         """Loads an adapter if need be, and holds its revision until `held` closes."""
-        info, base = self.client.info, self.library.base
+        info = self.client.info
         if name is None or self.is_base(name):
-            return Target(base, Bounds(info.max_model_len, info.vocab_size))
+            return Target(self.library.base, Bounds(info.max_model_len, info.vocab_size))
         lease = held.enter_context(await self.registry.acquire(name))
-        own = await self.library.of(lease.adapter)
-        grown = own.tokenizer.size if own.tokenizer.size > base.tokenizer.size else 0
-        return Target(
-            own, Bounds(info.max_model_len, max(info.vocab_size, grown)), lease.adapter, lease.track
-        )
+        bounds = Bounds(info.max_model_len, self.registry.info(lease.adapter.revision).vocab_size)
+        return Target(await self.library.of(lease.adapter), bounds, lease.adapter, lease.track)
 
 
 def service_of(request: Request) -> Service:

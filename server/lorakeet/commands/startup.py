@@ -98,7 +98,7 @@ async def _run(
     model = await _open_model(args, places)
     config = _engine_config(args, model.folder, threads)
     if not config.random_weights:
-        if sum(file.stat().st_size for file in model.folder.glob("*.safetensors")) < model.weight_bytes:
+        if not model.has_weights:
             await client.check(config)
         await model.fetch_weights()
     client.configure(config)

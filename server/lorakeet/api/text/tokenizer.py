@@ -48,7 +48,6 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self.size: int = max(backend.get_vocab_size(with_added_tokens=False) - 1, *added, 0) + 1
         self._special = {id: token.content for id, token in added.items() if token.special}
         self.pieces = Pieces(self._backend, ())
         self._without_special: dict[str, Pieces] = {}
