@@ -1,7 +1,7 @@
 """The HTTP front end at a GPU's pace, with no GPU: `python -m benchmarks.frontend`.
 
-The real server, with a real tokenizer, runs over an engine that emits 256 tokens every 14 ms. `lorakeet
-bench` drives it from another process.
+The real server, with a real tokenizer, runs over an engine that emits 256 tokens every 14 ms, and takes
+20 microseconds more for each token of a prompt. `lorakeet bench` drives it from another process.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from benchmarks.frontend.paced_engine import STEP_SECONDS
+from benchmarks.frontend.paced_engine import PROMPT_TOKEN_SECONDS, STEP_SECONDS
 
 STREAMS = 256
 ADAPTERS = 2000
@@ -86,16 +86,18 @@ def bench(port: int, *flags: object) -> list[str]:
     return [lorakeet, "bench", f"127.0.0.1:{port}", f"--concurrency={STREAMS}", *map(str, flags)]
 
 
-def streaming(port: int, server: int, endpoint: str, output: Path) -> None:
+def streaming(port: int, server: int, endpoint: str, words: int, output: Path) -> None:
     adapters = [f"tenant-{number}" for number in range(32)]
-    flags = ["--prompts=text", "--requests", 8 * STREAMS, "--output", output, "--adapters", *adapters]
+    flags = ["--prompts=text", "--prompt-tokens", words, "--requests", 6 * STREAMS, "--output", output]
+    flags += ["--adapters", *adapters]
     before, client_before = cpu_seconds(server), sum(os.times()[2:4])
     subprocess.run(bench(port, "--endpoint", endpoint, *flags), check=True, stdout=subprocess.DEVNULL)
     used, client_used = cpu_seconds(server) - before, sum(os.times()[2:4]) - client_before
     figures = json.loads(output.read_text())["all"]
     rate, tokens = figures["output_tokens_per_second"], figures["output_tokens"]
+    ideal = tokens / (tokens * STEP_SECONDS / STREAMS + figures["prompt_tokens"] * PROMPT_TOKEN_SECONDS)
     print(
-        f"{endpoint}: {rate:,.0f} tokens/s, {rate * STEP_SECONDS / STREAMS:.1%} of the engine's; "
+        f"{endpoint}, prompts of {words} words: {rate:,.0f} tokens/s, {rate / ideal:.1%} of {ideal:,.0f}; "
         f"median ITL {figures['itl_ms']['median']:.1f} ms; CPU for each token: "
         f"server {used / tokens * 1e6:.0f} us, client {client_used / tokens * 1e6:.0f} us"
     )
@@ -158,8 +160,8 @@ def main() -> None:
         save_tokenizer(model, adapter)
         own = {"lora_name": "own", "lora_path": str(adapter)}
         stall(port, "an adapter with an added token", "/v1/load_lora_adapter", own)
-        for endpoint in ("completions", "chat"):
-            streaming(port, server, endpoint, Path(name) / "figures.json")
+        for endpoint, words in (("completions", 512), ("chat", 512), ("completions", 8)):
+            streaming(port, server, endpoint, words, Path(name) / "figures.json")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,8 @@ from lorakeet.engine.messages import (
 )
 
 STEP_SECONDS = 0.014
+PROMPT_TOKEN_SECONDS = 0.00002
+"""What each token of a prompt adds to the step that starts it."""
 _ADAPTER_BYTES = 84_000_000
 
 
@@ -80,6 +82,7 @@ class PacedEngine:
             made = self._made[each.id] = self._made.get(each.id, 0) + 1
             if made == 1:
                 events.append(Started(each.id, 0.0, 0))
+                self._due += PROMPT_TOKEN_SECONDS * len(each.prompt)
             events.append(Token(each.id, token, "length" if made == each.sampling.max_tokens else None))
             if made == each.sampling.max_tokens:
                 del self._generations[each.id], self._made[each.id]
