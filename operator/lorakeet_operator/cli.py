@@ -1,7 +1,6 @@
 """`lorakeet-operator`. Heavy imports wait until a command runs, so that `--help` answers at once."""
 
 import argparse
-import asyncio
 import logging
 import os
 from importlib.metadata import version
@@ -43,6 +42,7 @@ def main() -> None:
 
 
 def _run(_: argparse.Namespace) -> None:
+    import uvloop
     from kubernetes.aio.config import ConfigException
     from pydantic import ValidationError
 
@@ -55,7 +55,7 @@ def _run(_: argparse.Namespace) -> None:
         problems = (f"{Settings.variable(str(one['loc'][0]))}: {one['msg']}" for one in error.errors())
         raise SystemExit(f"lorakeet-operator: {'; '.join(problems)}") from None
     try:
-        asyncio.run(service.run(settings))
+        uvloop.run(service.run(settings))
     except ConfigException as error:
         raise SystemExit(
             f"lorakeet-operator: found no service account and no usable kubeconfig: {error}"

@@ -8,6 +8,8 @@ there the operator's token is refused.
 
 import argparse
 import asyncio
+import gc
+import gzip
 import hashlib
 import json
 import os
@@ -15,11 +17,12 @@ import sys
 import time
 from pathlib import Path
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from lorakeet.common import sources
-from lorakeet.common.catalog import Admission, Admitted, Candidate, Catalog, CpuReport, Pin, Refusal, Report
+from lorakeet.common.catalog import Admission, Admitted, Candidate, CpuReport, Pin, Refusal, Report
 from lorakeet.common.routing import Occupancy
 
 
@@ -42,17 +45,22 @@ class StandIn:
             sys.exit("the model's source no longer holds the pinned revision")
         self.held: set[str] = set()
         self.running = 0
-        self.take(Catalog.decode(flags.catalog.read_bytes()))
+        self.number = -1
+        self.take(gzip.decompress(flags.catalog.read_bytes()))
 
     def path(self, source: str) -> Path:
         claim = sources.parse(source)
         assert isinstance(claim, sources.Claim)
         return Path(self.flags.claims_dir, claim.claim, claim.path)
 
-    def take(self, catalog: Catalog) -> None:
-        self.number = catalog.number
-        self.entries = {entry.name: entry for entry in catalog.adapters}
-        self.held |= {one.stable.pin.revision for one in catalog.adapters if self.name in one.warm_on}
+    def take(self, text: bytes) -> None:
+        """Unvalidated, since a benchmark has twenty of these on two cores."""
+        catalog = msgspec.json.decode(text)
+        if catalog["number"] > self.number:
+            self.number, entries = catalog["number"], catalog.get("adapters", [])
+            self.revisions = {one["name"]: one["stable"]["pin"]["revision"] for one in entries}
+            self.warm = [one["name"] for one in entries if self.name in one.get("warm_on", [])]
+            self.held |= {self.revisions[name] for name in self.warm}
 
     def application(self) -> web.Application:
         async def alive(_: web.Request) -> web.Response:
@@ -95,8 +103,7 @@ class StandIn:
         return web.json_response(text=report.model_dump_json())
 
     async def catalog(self, request: web.Request) -> web.Response:
-        if (catalog := Catalog.model_validate_json(await request.read())).number > self.number:
-            self.take(catalog)
+        self.take(await request.read())
         return await self.report(request)
 
     async def admit(self, request: web.Request) -> web.Response:
@@ -123,29 +130,29 @@ class StandIn:
         return Admitted(pin=pin, rank=8, size_bytes=weights.get("size", 1000), load_seconds=0.01)
 
     async def occupancy(self, _: web.Request) -> web.Response:
-        held = [name for name, entry in self.entries.items() if entry.stable.pin.revision in self.held]
         occupancy = Occupancy(
             url=f"http://{self.host}:{self.flags.port}",
             ready=True,
             catalog_number=self.number,
             requests=self.running,
-            models=self.flags.served_model_name + held,
+            models=self.flags.served_model_name + self.warm,
         )
         return web.json_response(text=occupancy.model_dump_json())
 
     async def complete(self, request: web.Request) -> web.Response:
         """Takes 10 ms for each token."""
         body = await request.json()
-        entry = self.entries.get(body["model"])
-        if entry is None and body["model"] not in self.flags.served_model_name:
+        revision = self.revisions.get(body["model"])
+        if revision is None and body["model"] not in self.flags.served_model_name:
             return web.json_response({"error": {"message": "no such model"}}, status=404)
         self.running += 1
         try:
             await asyncio.sleep(body["max_tokens"] / 100)
         finally:
             self.running -= 1
-        revision = entry.stable.pin.revision if entry else self.model.revision
-        return web.json_response({"pod": self.name}, headers={"x-lorakeet-revision": revision})
+        return web.json_response(
+            {"pod": self.name}, headers={"x-lorakeet-revision": revision or self.model.revision}
+        )
 
 
 def main() -> None:
@@ -157,6 +164,7 @@ def main() -> None:
     for flag in ("--claims-dir", "--catalog", "--admin-token-file"):
         parser.add_argument(flag, type=Path)
     stand_in = StandIn(parser.parse_known_args()[0])
+    gc.freeze()
     web.run_app(
         stand_in.application(), host=stand_in.host, port=stand_in.flags.port, handler_cancellation=True
     )

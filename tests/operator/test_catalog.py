@@ -10,7 +10,7 @@ import pytest
 from lorakeet.common.catalog import Catalog, Refusal
 from lorakeet_operator.plan import catalog as catalogs
 from lorakeet_operator.plan.access import Access, read_credentials
-from lorakeet_operator.plan.adapter_status import Surroundings, adapter_status
+from lorakeet_operator.plan.adapter_status import Surroundings, adapter_status, judge
 from lorakeet_operator.plan.conditions import Cause, holds
 from lorakeet_operator.plan.delivery import Delivery
 from lorakeet_operator.plan.revisions import Knowledge, choose
@@ -33,7 +33,8 @@ def status(revisions, catalog, servers, delivery=None):
     delivery.observe(catalog, servers)
     entries = {entry.name: entry for entry in catalog.adapters}
     around = Surroundings(ACCESS, None, None, servers, catalogs.holders(servers), entries, delivery.arrivals)
-    return adapter_status(revisions, around, 0)
+    verdict = judge(revisions, around)
+    return adapter_status(revisions, verdict, 0), verdict.cause
 
 
 def test_a_catalog_gets_a_new_number_only_when_it_must():

@@ -1,5 +1,4 @@
 from collections import Counter
-from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -8,7 +7,7 @@ from lorakeet_operator.plan.placement import WARM_SHARE, Wish, place
 
 
 def again(wishes, placed):
-    return [replace(wish, placed_on=placed[wish.name]) for wish in wishes]
+    return [wish._replace(placed_on=placed[wish.name]) for wish in wishes]
 
 
 def pods(count, budget=10_000):

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
 
-from lorakeet.common.catalog import Entry
+from lorakeet.common.catalog import Entry, Refusal
 from lorakeet_operator.plan import catalog
 from lorakeet_operator.plan.access import Access, claim_of, redact
 from lorakeet_operator.plan.conditions import IF_IT_LASTS, Cause, condition
@@ -37,9 +39,33 @@ class Surroundings:
     arrivals: Mapping[str, Arrival] = field(default_factory=dict)
     claim_faults: Mapping[str, Cause] = field(default_factory=dict)
 
+    @cached_property
+    def failures(self) -> dict[str, tuple[str, Refusal]]:
+        """By revision, a ready pod that cannot load it."""
+        return {
+            revision: (server.name, refusal)
+            for server in self.ready
+            if server.report
+            for revision, refusal in server.report.failed.items()
+        }
 
-def adapter_status(revisions: Revisions, around: Surroundings, now: float) -> tuple[AdapterStatus, Cause]:
-    """The status, and the cause that its Ready condition gives."""
+    @cached_property
+    def unmounted(self) -> set[str]:
+        """Claims that the spec names, and that some ready pod is too old to have."""
+        return {claim for claim in self.access.claims for one in self.ready if claim not in one.claims}
+
+
+class Verdict(NamedTuple):
+    """What a status takes from an adapter's surroundings. It is cheap, and a status is not."""
+
+    ready: bool
+    cause: Cause
+    unserved: Cause | None
+    warm_replicas: int
+    pods: list[str]
+
+
+def judge(revisions: Revisions, around: Surroundings) -> Verdict:
     adapter, served = revisions.adapter, revisions.served
     entry = around.entries.get(adapter.served_name) if served else None
     unserved = _unserved(revisions, entry, around)
@@ -47,23 +73,27 @@ def adapter_status(revisions: Revisions, around: Surroundings, now: float) -> tu
     holders = around.holders.get(served[0].revision, []) if entry else []
     warm = [pod for pod in entry.warm_on if pod in holders] if entry else []
     cause = unready or _served(adapter.spec.warm_replicas, entry, len(around.ready))
+    pods = list(dict.fromkeys(warm + holders))[:MAX_LISTED_PODS]
+    return Verdict(unready is None, cause, unserved, len(warm), pods)
+
+
+def adapter_status(revisions: Revisions, verdict: Verdict, now: float) -> AdapterStatus:
+    adapter, stable = revisions.adapter, revisions.stable.checked
     generation, before = adapter.metadata.generation, adapter.status.conditions
-    stable = revisions.stable.checked
-    status = AdapterStatus(
+    return AdapterStatus(
         observed_generation=generation,
         served_name=adapter.served_name,
         revision=stable.revision if stable else None,
         rank=stable.rank if stable else None,
         stable=stable,
         canary=revisions.canary.checked,
-        warm_replicas=len(warm),
-        pods=list(dict.fromkeys(warm + holders))[:MAX_LISTED_PODS],
+        warm_replicas=verdict.warm_replicas,
+        pods=verdict.pods,
         conditions=[
-            condition("Ready", unready is None, cause, generation, before, now),
-            condition("Serving", unserved is None, unserved or _SERVED, generation, before, now),
+            condition("Ready", verdict.ready, verdict.cause, generation, before, now),
+            condition("Serving", not verdict.unserved, verdict.unserved or _SERVED, generation, before, now),
         ],
     )
-    return status, cause
 
 
 def explain(reason: str, message: str) -> Cause:
@@ -105,13 +135,12 @@ def _unready(revisions: Revisions, unserved: Cause | None, around: Surroundings)
 
 
 def _pod_fault(checked: Checked, around: Surroundings) -> Cause | None:
-    claim = claim_of(checked.source)
-    for server in around.ready:
-        if claim and claim not in server.claims:
-            return Cause("Publishing", f"Waiting for every pod to mount claim {claim}.", fault=False)
-        if server.report and (refusal := server.report.failed.get(checked.revision)):
-            why = redact(refusal.message, around.access.credentials(checked.secret_name))
-            return explain(refusal.reason, f"Pod {server.name} cannot load it: {why}")
+    if (claim := claim_of(checked.source)) in around.unmounted:
+        return Cause("Publishing", f"Waiting for every pod to mount claim {claim}.", fault=False)
+    if failure := around.failures.get(checked.revision):
+        pod, refusal = failure
+        why = redact(refusal.message, around.access.credentials(checked.secret_name))
+        return explain(refusal.reason, f"Pod {pod} cannot load it: {why}")
     return None
 
 

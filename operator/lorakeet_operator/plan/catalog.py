@@ -4,13 +4,12 @@ import bisect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from lorakeet.common.catalog import Catalog, Entry, Version
+from lorakeet.common.catalog import Catalog, Entry, Pin, Version
 from lorakeet_operator.plan.access import Access
 from lorakeet_operator.plan.conditions import Cause
 from lorakeet_operator.plan.placement import Wish, place
 from lorakeet_operator.plan.pods import Server, in_memory
 from lorakeet_operator.plan.revisions import Revisions
-from lorakeet_operator.resources.adapter import Checked
 
 MAX_BYTES = 1000 * 1024
 """Compressed. A Secret holds 1 MiB, and the base model's pins are in it too."""
@@ -54,7 +53,8 @@ def next_catalog(
     served = [one for one in adapters if one.served][:MAX_ADAPTERS]
     held = {revision: [pod] for revision, pod in (checkers or {}).items()} | holders(servers)
     warm = _warm(last, served, servers, held, now)
-    entries = [_entry(one, warm[one.adapter.served_name], access) for one in served]
+    known = {entry.name: entry for entry in last.adapters}
+    entries = [_entry(one, warm, access, known) for one in served]
     peers = sorted(url for server in servers if (url := server.url()))
     reported = max((server.report.catalog_number or 0 for server in servers if server.report), default=0)
 
@@ -97,17 +97,35 @@ def _warm(
     return place(wishes, budgets, staying - budgets.keys())
 
 
-def _entry(revisions: Revisions, warm_on: list[str], access: Access) -> Entry:
-    def version(checked: Checked) -> Version:
-        secret = checked.secret_name if access.credentials(checked.secret_name) else None
-        return Version(source=checked.source, pin=checked.pin, secret=secret)
-
-    stable, *canary = map(version, revisions.served)
-    spec = revisions.adapter.spec
+def _entry(
+    revisions: Revisions, warm: Mapping[str, list[str]], access: Access, known: Mapping[str, Entry]
+) -> Entry:
+    """The known one if it is still right: building and comparing thousands would be most of a pass."""
+    name, canary = revisions.adapter.served_name, revisions.adapter.spec.canary
+    wanted = [
+        (
+            one.source,
+            one.revision,
+            one.locator,
+            one.secret_name if access.credentials(one.secret_name) else None,
+        )
+        for one in revisions.served
+    ]
+    percent = canary.percent if canary and len(wanted) > 1 else 0
+    if (
+        (old := known.get(name))
+        and (old.canary_percent, old.warm_on) == (percent, warm[name])
+        and [(one.source, one.pin.revision, one.pin.locator, one.secret) for one in versions(old)] == wanted
+    ):
+        return old
+    stable, *second = (
+        Version(source=source, pin=Pin(revision=revision, locator=locator), secret=secret)
+        for source, revision, locator, secret in wanted
+    )
     return Entry(
-        name=revisions.adapter.served_name,
+        name=name,
         stable=stable,
-        canary=canary[0] if canary else None,
-        canary_percent=spec.canary.percent if canary and spec.canary else 0,
-        warm_on=warm_on,
+        canary=second[0] if second else None,
+        canary_percent=percent,
+        warm_on=warm[name],
     )

@@ -12,9 +12,9 @@ from lorakeet_operator.resources.adapter import LoRAAdapter
 
 @dataclass
 class Arrival:
-    meaning: tuple[object, ...]
+    entry: Entry
     since: int
-    """The number of the first catalog that gave the name this meaning."""
+    """The number of the first catalog that gave the name the meaning of `entry`."""
     named: bool = False
     """Every ready pod has known the name, in this meaning or an earlier one."""
     current: bool = False
@@ -33,7 +33,7 @@ class Delivery:
             status = serving.get(entry.name)
             reported = [one.revision for one in (status.stable, status.canary) if one] if status else []
             current = reported == [version.pin.revision for version in versions(entry)]
-            self.arrivals[entry.name] = Arrival(_meaning(entry), stored.number, status is not None, current)
+            self.arrivals[entry.name] = Arrival(entry, stored.number, status is not None, current)
 
     def observe(self, catalog: Catalog, servers: list[Server]) -> None:
         numbers = [(one.report and one.report.catalog_number) or 0 for one in servers if one.ready]
@@ -41,8 +41,8 @@ class Delivery:
         arrivals = {}
         for entry in catalog.adapters:
             arrival = self.arrivals.get(entry.name)
-            if arrival is None or arrival.meaning != _meaning(entry):
-                arrival = Arrival(_meaning(entry), catalog.number, named=bool(arrival and arrival.named))
+            if arrival is None or (arrival.entry is not entry and _meaning(arrival.entry) != _meaning(entry)):
+                arrival = Arrival(entry, catalog.number, named=bool(arrival and arrival.named))
             if slowest >= arrival.since:
                 arrival.named = arrival.current = True
             arrivals[entry.name] = arrival

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 WARM_SHARE = 0.75
 """Of a pod's host budget. The rest is for adapters that requests bring in."""
@@ -10,8 +10,7 @@ UNEVEN = 0.75
 """A pod with less than this share of the mean fill takes adapters from the others."""
 
 
-@dataclass(frozen=True)
-class Wish:
+class Wish(NamedTuple):
     name: str
     size: int
     copies: int

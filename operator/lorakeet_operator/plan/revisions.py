@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from lorakeet.common.catalog import Admitted, Pin
 from lorakeet_operator.plan.access import Access
@@ -61,17 +62,17 @@ class Revisions:
     stable: Track
     canary: Track
 
-    @property
+    @cached_property
     def served(self) -> list[Checked]:
         """What the catalog should hold: nothing, the stable revision, or that and the canary."""
         tracks = (self.stable, self.canary) if self.stable.servable else ()
         return [track.checked for track in tracks if track.checked and track.servable]
 
-    @property
+    @cached_property
     def checks(self) -> tuple[Check, ...]:
         return self.stable.checks + self.canary.checks
 
-    @property
+    @cached_property
     def problem(self) -> Cause | None:
         """A fault on either side comes before a wait."""
         canary = self.canary.problem

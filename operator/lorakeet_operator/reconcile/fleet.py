@@ -1,5 +1,6 @@
 """One deployment's pods: a link to each, and what they last said."""
 
+import time
 from collections import defaultdict
 from typing import TypeVar
 
@@ -13,12 +14,18 @@ from lorakeet_operator.resources.fields import Json
 
 SomeLink = TypeVar("SomeLink", bound=Link)
 
+_SECONDS_PER_ENTRY = 10e-6
+"""About what a pod spends on each entry of a catalog."""
+_LONGEST_REST_SECONDS = 1
+
 
 class Fleet:
     def __init__(self, line: Line) -> None:
         self.line = line
         self.servers: list[Server] = []
         self.gateways: list[Pod] = []
+        self.rested_at: float = 0
+        """No pass should come sooner: every pod reads every catalog whole, so changes must gather."""
         self._server_links: dict[str, ServerLink] = {}
         self._gateway_links: dict[str, GatewayLink] = {}
 
@@ -62,6 +69,8 @@ class Fleet:
         self.line.warm = warm
         self.line.catalog_number = catalog.number
         self.line.catalog = catalog.model_dump_json(exclude_defaults=True).encode()
+        work = _SECONDS_PER_ENTRY * len(catalog.adapters) * len(self._server_links)
+        self.rested_at = time.time() + min(work, _LONGEST_REST_SECONDS)
         for link in self._server_links.values():
             link.poke()
 

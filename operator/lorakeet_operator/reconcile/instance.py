@@ -40,6 +40,10 @@ class Instance:
         self._outage: Cause | None = None
         self._blocked: Cause | None = None
 
+    @property
+    def rested_at(self) -> float:
+        return self._fleet.rested_at
+
     async def reconcile(self, deployment: InferenceDeployment, changed: bool) -> float:
         """Returns when the next pass is due. Without a change, the adapters' half is left out."""
         now, publisher = time.time(), self._publisher

@@ -53,7 +53,8 @@ class Loop:
                     continue
                 retry = _FIRST_RETRY_SECONDS
                 # Resting as long as the pass computed lets a flood of changes gather into few passes.
-                await asyncio.sleep(max(time.process_time() - started, _LEAST_PAUSE_SECONDS))
+                for_pods = self._instance.rested_at - time.time() if self._instance else 0
+                await asyncio.sleep(max(time.process_time() - started, for_pods, _LEAST_PAUSE_SECONDS))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(None if due == math.inf else due - time.time()):
                         await self._changed.wait()

@@ -43,6 +43,7 @@ class Publisher:
         self._delivery = Delivery(self._stored.catalog, [one.adapter for one in roster.read(time.time())])
         self._adapters: list[Revisions] = []
         self._access = Access(key.name, (), {})
+        self._base: str | None = None
         self._claims: dict[str, tuple[float, Json | None]] = {}
         self.due = math.inf
         """When a retry or a held-back status needs a pass."""
@@ -97,19 +98,24 @@ class Publisher:
 
     def _choose(self, deployment: InferenceDeployment, base: str | None, now: float) -> None:
         members = self._roster.read(now)
-        self._access = self._read_access(deployment, members)
+        access = self._read_access(deployment, members)
+        steady = (access, base) == (self._access, self._base)
+        self._access, self._base = access, base
         conflicts = name_conflicts((member.adapter for member in members), deployment.base_names)
         self._adapters = []
         for member in members:
             adapter, uid = member.adapter, member.adapter.metadata.uid
             if conflict := conflicts.get(adapter.metadata.name):
                 revisions = withheld(adapter, member.stable, member.canary, conflict)
+            elif steady and member.settled:
+                revisions = member.settled
             else:
                 known = Knowledge(
                     member.stable, member.canary, self._checks.passed(uid), self._checks.refusals(uid)
                 )
-                revisions = choose(adapter, known, self._access, base)
-            member.stable, member.canary = revisions.stable.checked, revisions.canary.checked
+                revisions = choose(adapter, known, access, base)
+            if revisions is not member.settled:
+                member.take(revisions)
             self._adapters.append(revisions)
 
     def _read_access(self, deployment: InferenceDeployment, members: list[Member]) -> Access:

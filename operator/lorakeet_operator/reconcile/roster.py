@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from lorakeet_operator import kinds
-from lorakeet_operator.plan.adapter_status import Surroundings, adapter_status
+from lorakeet_operator.plan.adapter_status import Surroundings, Verdict, adapter_status, judge
 from lorakeet_operator.plan.conditions import Cause, find, holds
 from lorakeet_operator.plan.revisions import Revisions, seniority
 from lorakeet_operator.reconcile import metrics
@@ -33,6 +33,15 @@ class Member:
     waiting_since: float | None = None
     seen_at: float = 0
     """When the object last changed."""
+    seniority: tuple[str, int] = ("", 0)
+    settled: Revisions | None = None
+    """What was chosen for this version of the object, if that left nothing to wait for or to mend."""
+    reported: Verdict | None = None
+    """What the stored status says, while `settled` stands."""
+
+    def take(self, revisions: Revisions) -> None:
+        self.stable, self.canary = revisions.stable.checked, revisions.canary.checked
+        self.settled, self.reported = None if revisions.problem else revisions, None
 
 
 class Roster:
@@ -52,14 +61,15 @@ class Roster:
             if member is None or member.adapter.metadata.resource_version != version_of(body):
                 adapter = LoRAAdapter.model_validate(body)
                 member = member or Member(adapter, adapter.status.stable, adapter.status.canary)
-                member.adapter, member.seen_at = adapter, now
+                member.adapter, member.seen_at, member.seniority = adapter, now, seniority(adapter)
+                member.settled = None
                 if adapter.status.observed_generation != adapter.metadata.generation:
                     member.changed_at = member.changed_at or now
             members[member.adapter.metadata.uid] = member
         for gone in self._members.keys() - members.keys():
             self._context.statuses.withdraw(kinds.ADAPTER, self._members[gone].adapter.metadata)
         self._members = members
-        return sorted(members.values(), key=lambda member: seniority(member.adapter))
+        return sorted(members.values(), key=lambda member: member.seniority)
 
     def report(self, adapters: Iterable[Revisions], around: Surroundings, now: float) -> float:
         """Offers each status that differs, and says when one that was held back is due."""
@@ -67,24 +77,29 @@ class Roster:
         again = math.inf
         for revisions in adapters:
             member = self._members[revisions.adapter.metadata.uid]
-            status, cause = adapter_status(revisions, around, now)
-            ready = holds(status.conditions, "Ready")
-            states["ready" if ready else "failed" if cause.fault else "pending"] += 1
-            if ready and member.changed_at is not None:
-                metrics.ADAPTER_READY_SECONDS.observe(now - member.changed_at)
-                member.changed_at = None
-            member.waiting_since = (member.waiting_since or now) if cause.reason in _BRIEF_WAITS else None
-            due = _due(member, status)
-            if now < due:
-                again = min(again, due)
-                self._context.statuses.withdraw(kinds.ADAPTER, member.adapter.metadata)
-            else:
-                events = _events(member.adapter.status, status, cause)
-                update = Update(kinds.ADAPTER, member.adapter.metadata, status, events, self._wake)
-                self._context.statuses.offer(update)
+            verdict = judge(revisions, around)
+            states["ready" if verdict.ready else "failed" if verdict.cause.fault else "pending"] += 1
+            if revisions is not member.settled or verdict != member.reported:
+                again = min(again, self._offer(member, revisions, verdict, now))
         for state, count in states.items():
             metrics.ADAPTERS.labels(*self._deployment, state).set(count)
         return again
+
+    def _offer(self, member: Member, revisions: Revisions, verdict: Verdict, now: float) -> float:
+        status, metadata = adapter_status(revisions, verdict, now), member.adapter.metadata
+        if verdict.ready and member.changed_at is not None:
+            metrics.ADAPTER_READY_SECONDS.observe(now - member.changed_at)
+            member.changed_at = None
+        waits = verdict.cause.reason in _BRIEF_WAITS
+        member.waiting_since = (member.waiting_since or now) if waits else None
+        due = _due(member, status)
+        member.reported = verdict if due == math.inf else None
+        if now < due:
+            self._context.statuses.withdraw(kinds.ADAPTER, metadata)
+            return due
+        events = _events(member.adapter.status, status, verdict.cause)
+        self._context.statuses.offer(Update(kinds.ADAPTER, metadata, status, events, self._wake))
+        return math.inf
 
 
 def _due(member: Member, status: AdapterStatus) -> float:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import sys
 from typing import Any
@@ -24,6 +25,9 @@ _API_SERVER_DEPTH = 10_000
 async def run(settings: Settings) -> None:
     """Until SIGTERM. If either half fails the process ends, and Kubernetes starts it again."""
     sys.setrecursionlimit(sys.getrecursionlimit() + _API_SERVER_DEPTH)
+    # Most objects are the libraries' and the cache's, which collections would walk again and again.
+    gc.freeze()
+    gc.set_threshold(50_000)
     async with contextlib.AsyncExitStack() as stack:
         kube = await Kube.connect()
         stack.push_async_callback(kube.close)

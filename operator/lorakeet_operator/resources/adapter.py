@@ -2,7 +2,6 @@
 
 from pydantic import Field
 
-from lorakeet.common.catalog import Pin
 from lorakeet_operator.resources.fields import (
     Conditions,
     Count,
@@ -57,10 +56,6 @@ class Checked(Model):
     """How long the pod took to fetch and load it."""
     checked_on: str
     """A digest of the deployment and the base model's revision that it was checked on."""
-
-    @property
-    def pin(self) -> Pin:
-        return Pin(revision=self.revision, locator=self.locator)
 
 
 class AdapterStatus(Model):

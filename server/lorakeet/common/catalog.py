@@ -62,7 +62,7 @@ class Catalog(BaseModel):
     """URLs of the deployment's pods, which are asked for pinned bytes that the source has lost."""
 
     def encode(self) -> bytes:
-        return gzip.compress(self.model_dump_json(exclude_defaults=True).encode(), mtime=0)
+        return gzip.compress(self.model_dump_json(exclude_defaults=True).encode(), compresslevel=6, mtime=0)
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
