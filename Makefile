@@ -1,6 +1,6 @@
-PYTHON ?= python3
 BIN := .venv/bin
 VENV := .venv/.installed
+PYTHON ?= $(if $(wildcard $(BIN)/pip),$(BIN)/python,python3)
 CHECK_PYTHON := import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")
 
 DOCKER ?= docker
@@ -9,21 +9,23 @@ TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/lorakeet/Chart.yaml)
 IMAGES ?= operator server-cpu server-cuda
 image = $(REGISTRY:%=%/)lorakeet-$(1):$(TAG)
 
-.PHONY: help install programs demo test lint cluster-up cluster-down images push kind generate lock
+.PHONY: help python install programs demo test lint cluster-up cluster-down images push kind generate lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
 
+python:
+	@$(PYTHON) -c '$(CHECK_PYTHON)'
+
 install: $(VENV) ## Make the Python environment, .venv/
 
 # Little of torch and transformers is ever imported, so their files are compiled as they are needed.
-$(VENV): pyproject.toml constraints.txt
-	@test -x $(BIN)/pip || $(PYTHON) -c '$(CHECK_PYTHON)'
+$(VENV): pyproject.toml constraints.txt | python
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-programs: ## Install the local cluster's programs from conda-forge, in .tools/
+programs: python ## Install the local cluster's programs from conda-forge, in .tools/
 	@$(PYTHON) -m tools.programs
 
 demo: programs $(VENV) ## Serve a model and two adapters on a local cluster, then clean up

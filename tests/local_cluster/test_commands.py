@@ -43,3 +43,15 @@ def test_with_no_installer_one_line_says_how_to_get_one(tmp_path):
     done = subprocess.run([sys.executable, script], env={"PATH": ""}, capture_output=True, text=True)
     assert done.returncode == 1
     assert re.fullmatch(r".* needs micromamba, mamba or conda on PATH: see https://\S+\n", done.stderr)
+
+
+@pytest.mark.parametrize("target", ["demo", "test", "install", "cluster-up"])
+def test_with_an_old_python_one_line_says_which_is_needed(target, tmp_path):
+    for name in ("Makefile", "pyproject.toml", "constraints.txt"):
+        shutil.copy(ROOT / name, tmp_path)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 9)")
+    environment = {"PATH": os.environ["PATH"], "PYTHONPATH": str(tmp_path)}
+    command = ["make", target, f"PYTHON={sys.executable}"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode
+    assert done.stderr.startswith("Python 3.11 or later is needed")
