@@ -8,6 +8,17 @@ _SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 _COLUMNS, _WIDTH, _HEIGHT = 3, 8, 8
 # Every server pod has this series from its start.
 _ALWAYS_THERE = "lorakeet_cpu_limit_cores"
+_SIBLINGS = {
+    "type": "dashboards",
+    "tags": ["lorakeet"],
+    "title": "Lorakeet",
+    "tooltip": "",
+    "icon": "dashboard",
+    "asDropdown": False,
+    "targetBlank": False,
+    "includeVars": True,
+    "keepTime": True,
+}
 
 
 @dataclass(frozen=True)
@@ -27,7 +38,6 @@ def dashboard(name: str, title: str, panels: list[Panel]) -> str:
             "deployment", f'label_values({_ALWAYS_THERE}{{namespace="$namespace"}}, lorakeet_dev_deployment)'
         ),
     ]
-    siblings = {"type": "dashboards", "tags": ["lorakeet"], "includeVars": True, "keepTime": True}
     content = {
         "uid": f"lorakeet-{name}",
         "title": f"Lorakeet / {title}",
@@ -36,7 +46,7 @@ def dashboard(name: str, title: str, panels: list[Panel]) -> str:
         "graphTooltip": 1,
         "refresh": "30s",
         "time": {"from": "now-1h", "to": "now"},
-        "links": [siblings],
+        "links": [_SIBLINGS],
         "templating": {"list": variables},
         "panels": [_panel(index, panel) for index, panel in enumerate(panels)],
     }
