@@ -112,7 +112,7 @@ def _wants_cuda(config: EngineConfig) -> bool:
     cards = torch.cuda.device_count()
     if config.device == "cpu" or (config.device == "auto" and not cards):
         return False
-    if cards < config.tensor_parallel_size:
+    if cards < (1 if config.one_card else config.tensor_parallel_size):
         raise ModelError(
             f"{config.tensor_parallel_size} CUDA device(s) are needed, and torch {torch.__version__} sees "
             f"{cards}. To serve without a GPU, pass --device cpu"

@@ -35,11 +35,11 @@ logger = logging.getLogger(__name__)
 _Merge = Callable[[list[Any]], Any]
 
 
-def _join(layout: Layout, budget: Budget, meeting: str) -> None:
+def _join(config: EngineConfig, layout: Layout, budget: Budget, meeting: str) -> None:
     # The ranks share a machine, so they need not listen on its network.
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    backend = "nccl" if budget.device_type == "cuda" else "gloo"
+    backend = "nccl" if budget.device_type == "cuda" and not config.one_card else "gloo"
     distributed.init_process_group(
         backend, f"file://{meeting}/ranks", rank=layout.rank, world_size=layout.ranks
     )
@@ -53,7 +53,7 @@ def _follow(config: EngineConfig, layout: Layout, budget: Budget, meeting: str, 
     assert leader
     # A collective with a dead peer may never return, so this cannot be left to the loop below.
     threading.Thread(target=lambda: (leader.join(), os._exit(1)), daemon=True).start()
-    _join(layout, budget, meeting)
+    _join(config, layout, budget, meeting)
     runner, lock = Runner(config, layout, budget), threading.Lock()
 
     def answer(ticket: int, task: Future[Any]) -> None:
@@ -126,7 +126,7 @@ class Ranks:
             self._pipes.append(ours)
             self._processes.append(process)
         threading.Thread(target=self._listen, name="ranks", daemon=True).start()
-        _join(layout, budget, meeting)
+        _join(config, layout, budget, meeting)
         self._cleanup.callback(distributed.destroy_process_group)
 
     def _listen(self) -> None:

@@ -50,7 +50,8 @@ def _choose_backend(config: EngineConfig, capacity: Capacity) -> Backend:
 class Runner:
     def __init__(self, config: EngineConfig, layout: Layout, budget: Budget) -> None:
         self._layout, self._eager, cuda = layout, config.enforce_eager, budget.device_type == "cuda"
-        self.device = torch.device("cuda", layout.rank) if cuda else torch.device("cpu")
+        card = 0 if config.one_card else layout.rank
+        self.device = torch.device("cuda", card) if cuda else torch.device("cpu")
         if cuda:
             torch.cuda.set_device(self.device)
         if config.threads:
@@ -70,7 +71,7 @@ class Runner:
         self._graph_input = self.cache.new_zeros(budget.max_sequences, layout.spec.hidden)
         self._graphs: dict[Graph, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._batch, self._hidden = blank_batch([1]), self._graph_input[:1]
-        if cuda and self.backend.name == "triton":
+        if cuda and self.backend.name == "triton" and not config.one_card:
             self._warm_up(budget)
         self.store.pinned.result()
 
