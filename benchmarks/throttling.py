@@ -1,22 +1,30 @@
-"""Adapter loads under a real CPU quota, with derived threads and with a large node's.
+"""Work under a real CPU quota, with derived threads and with others.
 
-    python -m benchmarks.throttling
+    python -m benchmarks.throttling pack    from a file in the page cache to host memory, a process a rank
+    python -m benchmarks.throttling serve   a whole server on the CPU: tokens, and loads among them
 
-Each rank is a process in a new child cgroup, so this needs the right to make one. A load is what the engine
-does from a file in the page cache to host memory: check it, then pack this rank's shard.
+It needs the right to make a cgroup.
 """
 
 import argparse
 import asyncio
 import multiprocessing
 import os
+import shutil
 import statistics
+import subprocess
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
 
 import torch
+from safetensors.torch import load_file
 
 from benchmarks.workload import write_adapters, write_model
 from lorakeet.adapters.space import Extent
@@ -24,6 +32,9 @@ from lorakeet.adapters.store import AdapterStore
 from lorakeet.common import cgroup, cpu
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
+from lorakeet.storage.model import open_model
+from lorakeet.storage.places import Places
+from tests.support.server import Server, wait_until
 from tools.local_cluster.node.cgroup import Cgroup as Quota
 
 LLAMA_70B = {
@@ -32,94 +43,164 @@ LLAMA_70B = {
     "intermediate_size": 28672,
     "num_attention_heads": 64,
 }
+SERVED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NODE_CORES = 80
+REPEATS = 5
+STREAMS = 4
+OURS = "Lorakeet"
+
+
+class Case(NamedTuple):
+    cores: float
+    loader: str
+    threads: int
 
 
 def row(*cells: object) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def rank_process(model: Path, adapter: str, rank: int, ranks: int, quota: Quota, orders: Connection) -> None:
-    layout = Layout(read_spec(model), rank, ranks)
-    quota.join()
-    while threads := orders.recv():
-        # A new store has new threads, which take torch's count when they first compute.
-        torch.set_num_threads(threads)
-        store = AdapterStore(layout, torch.bfloat16, torch.empty(0), 1 << 30)
-        while orders.recv():
-            _, units = store.measure(adapter).result()
-            store.pack(adapter, [Extent(0, units)]).result()
-            orders.send(None)
-        store.close()
+def header(*titles: str) -> None:
+    row(*titles)
+    row(*["---"] * len(titles))
 
 
-def measure(model: Path, ranks: int, cases: list[tuple[float, int]], repeats: int) -> None:
-    (adapter,) = write_adapters(model, [16])
+def threads_cell(threads: int, cores: float, ranks: int) -> str:
+    return f"{threads} (derived)" if threads == cpu.budget(cores, ranks).threads else str(threads)
+
+
+@contextmanager
+def new_quota() -> Iterator[Quota]:
     quota = asyncio.run(Quota.create(f"lorakeet-benchmark-{os.getpid()}", "2"))
     if quota is None:
         raise SystemExit("this benchmark needs the right to make a cgroup")
+    try:
+        yield quota
+    finally:
+        asyncio.run(quota.remove())
+
+
+def tensor_by_tensor(adapter: str, rank: int, ranks: int) -> list[torch.Tensor]:
+    """For comparison, the usual loader: each tensor is sharded and converted by torch's own pool."""
+    tensors = load_file(Path(adapter, "adapter_model.safetensors")).values()
+    shards = (tensor.chunk(ranks, dim=int(tensor.size(1) > tensor.size(0)))[rank] for tensor in tensors)
+    return [torch.zeros(shard.shape, dtype=torch.bfloat16).copy_(shard) for shard in shards]
+
+
+def rank_process(model: Path, adapter: str, rank: int, ranks: int, quota: Quota, orders: Connection) -> None:
+    layout = Layout(read_spec(model), rank, ranks)
+    quota.join()
+    store = AdapterStore(layout, torch.bfloat16, torch.empty(0), 1 << 30)
+    while True:
+        case = orders.recv()
+        torch.set_num_threads(case.threads)
+        if case.loader == OURS:
+            store.pack(adapter, [Extent(0, store.measure(adapter).result().units)]).result()
+        else:
+            tensor_by_tensor(adapter, rank, ranks)
+        orders.send(None)
+
+
+def pack(model: Path, ranks: int, cases: Sequence[Case], quota: Quota) -> None:
+    """The adapter is in float32, as PEFT saves it, and is packed in bfloat16."""
+    (adapter,) = write_adapters(model, [16], float32=True)
     context = multiprocessing.get_context("spawn")
     pipes = [context.Pipe() for _ in range(ranks)]
-    processes = [
-        context.Process(target=rank_process, args=(model, adapter.folder, rank, ranks, quota, theirs))
-        for rank, (_, theirs) in enumerate(pipes)
-    ]
 
-    def tell(order: int) -> None:
-        for ours, _ in pipes:
-            ours.send(order)
-
-    def load() -> float:
+    def load(case: Case) -> float:
         start = time.perf_counter()
-        tell(True)
+        for ours, _ in pipes:
+            ours.send(case)
         for ours, _ in pipes:
             ours.recv()
         return time.perf_counter() - start
 
-    try:
-        for process, (_, theirs) in zip(processes, pipes, strict=True):
+    with ExitStack() as stack:
+        for rank, (_, theirs) in enumerate(pipes):
+            process = context.Process(
+                target=rank_process, args=(model, adapter.folder, rank, ranks, quota, theirs)
+            )
             process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
             theirs.close()
-        for cores, threads in cases:
-            quota.limit(str(cores))
-            tell(threads)
-            load()
-            counters = cgroup.Cgroup(Path(f"/proc/{processes[0].pid}"))
+        for case in cases:
+            quota.limit(str(case.cores))
+            load(case)
+            counters = cgroup.Cgroup(Path(f"/proc/{process.pid}"))
             seconds, throttled = [], 0
-            for _ in range(repeats):
+            for _ in range(REPEATS):
                 time.sleep(0.2)  # each load begins with a whole period's quota
                 before = counters.throttling().throttled_periods
-                seconds.append(load())
+                seconds.append(load(case))
                 throttled += counters.throttling().throttled_periods - before
-            tell(False)
-            mark = " (derived)" if threads == cpu.budget(cores, ranks).threads else ""
             spread = f"{statistics.median(seconds):.3f} ({min(seconds):.3f} to {max(seconds):.3f})"
-            row(model.name, ranks, cores, f"{threads}{mark}", spread, f"{throttled / repeats:.1f}")
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
-        asyncio.run(quota.remove())
+            threads = threads_cell(case.threads, case.cores, ranks)
+            row(model.name, ranks, case.cores, case.loader, threads, spread, f"{throttled / REPEATS:.1f}")
+
+
+def serve(model: Path, adapter: str, threads: int, limits: Sequence[float], quota: Quota) -> None:
+    """One server, whose limit changes under it as a resized pod's does."""
+    quota.limit("2")
+    variables = {"LORAKEET_THREADS": "", "OMP_NUM_THREADS": str(threads)}
+    with mock.patch("subprocess.Popen", partial(subprocess.Popen, preexec_fn=quota.join)):
+        server = Server(
+            SERVED,
+            "--allow-runtime-adapters",
+            folder=model / "server",
+            env=variables | {"LORAKEET_CACHE_DIR": ""},
+        )
+    endless = {"model": "base", "prompt": "Once", "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    names = ("generation_tokens", "cpu_periods", "cpu_throttled_periods")
+
+    def counters() -> list[float]:
+        return [time.perf_counter(), *(server.metric(f"lorakeet_{name}_total") for name in names)]
+
+    def load() -> float:
+        body, start = {"lora_name": "a", "lora_path": adapter}, time.perf_counter()
+        server.http.post("/v1/load_lora_adapter", json=body).raise_for_status()
+        seconds = time.perf_counter() - start
+        server.http.post("/v1/unload_lora_adapter", json={"lora_name": "a"}).raise_for_status()
+        return seconds
+
+    with server:
+        load()
+        for cores in limits:
+            quota.limit(str(cores))
+            with server.http.stream("POST", "/v1/completions", json=endless | {"n": STREAMS}):
+                wait_until(lambda: server.metric("vllm:num_requests_running") == STREAMS)
+                before = counters()
+                time.sleep(5)
+                seconds, tokens, periods, throttled = (b - a for a, b in zip(before, counters(), strict=True))
+                loaded = statistics.median(load() for _ in range(3))
+            cell = threads_cell(threads, cores, 1)
+            row(cores, cell, f"{tokens / seconds:.1f}", f"{throttled / periods:.0%}", f"{loaded:.2f}")
+            wait_until(lambda: not server.metric("vllm:num_requests_running"))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--repeats", type=int, default=5)
-    repeats = parser.parse_args().repeats
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=["pack", "serve"])
+    part = parser.parse_args().part
     print(f"{os.cpu_count()} cores, load average {os.getloadavg()[0]:.1f}, torch {torch.__version__}\n")
-    row("shape", "ranks", "CPU limit", "threads a rank", "seconds: median (range)", "throttled periods")
-    row(*["---"] * 6)
-    with tempfile.TemporaryDirectory() as folder:
-        story = [(cores, n) for cores in (2, 1) for n in (cpu.budget(cores, 4).threads, NODE_CORES)]
-        measure(write_model(Path(folder, "70B"), "llama-8b", **LLAMA_70B), 4, story, repeats)
-        measure(
-            write_model(Path(folder, "8B"), "llama-8b"),
-            1,
-            [(2, 1), (2, 2), (2, 4), (0.5, 1), (0.5, 2)],
-            repeats,
-        )
+    with tempfile.TemporaryDirectory() as name, new_quota() as quota:
+        folder = Path(name)
+        if part == "pack":
+            header("shape", "ranks", "limit", "loader", "threads a rank", "seconds", "throttled periods")
+            story = [
+                Case(cores, loader, threads)
+                for cores in (2, 1)
+                for loader in (OURS, "tensor by tensor")
+                for threads in (cpu.budget(cores, 4).threads, NODE_CORES)
+            ]
+            pack(write_model(folder / "70B", "llama-8b", **LLAMA_70B), 4, story, quota)
+            pack(write_model(folder / "8B", "llama-8b"), 1, [Case(2, OURS, 1), Case(2, OURS, 2)], quota)
+        else:
+            header("limit", "threads", "tokens a second", "periods throttled", "seconds to load")
+            shutil.copy(asyncio.run(open_model(SERVED, Places())).folder / "config.json", folder)
+            (adapter,) = write_adapters(folder, [16], float32=True)
+            for threads, limits in (1, (1, 1.5, 2)), (2, (1, 1.5, 2)), (NODE_CORES, (1, 2)):
+                serve(folder, adapter.folder, threads, limits, quota)
 
 
 if __name__ == "__main__":
