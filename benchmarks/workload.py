@@ -87,7 +87,7 @@ def write_adapters(
         if folder.exists():
             continue
         folder.mkdir()
-        sizes = {}
+        sizes: dict[str, tuple[int, int]] = {}
         for module, (outputs, inputs) in shapes.items():
             if experts or not (".experts." in module or module.endswith(".gate")):
                 sizes |= {
@@ -184,7 +184,7 @@ class Driver:
 
     def decode_ms(self, batch: int, adapters: Adapters, repeats: int = 1) -> float:
         """The difference between a long and a short run leaves the prefill out."""
-        self.seconds(min(batch, 8), 2, adapters)
+        self.seconds(batch, 4, adapters)
         return statistics.median(
             (self.seconds(batch, 136, adapters) - self.seconds(batch, 8, adapters)) / 128 * 1e3
             for _ in range(repeats)

@@ -31,8 +31,8 @@ def run(session: Session) -> None:
     quiet, _ = _stream(driver, serving, [])
     busy, rate = _stream(driver, serving, copies(serving, 100, "new"))
     for loads, gaps in (0, quiet), (rate, busy):
-        p99 = np.percentile(gaps, 99)
-        row(loads, float(np.median(gaps)), float(p99), change(p99, np.percentile(quiet, 99)))
+        p99 = float(np.percentile(gaps, 99))
+        row(loads, float(np.median(gaps)), p99, change(p99, float(np.percentile(quiet, 99))))
     driver.drop(serving)
 
 

@@ -65,7 +65,7 @@ def _run(card, folder, dtype):
 def main(architecture, dtype, *folders):
     triton.runtime.driver.set_active(_AbsentCard(int(architecture)))
     card, needs, run = (
-        Card(int(architecture), 132, table_for(int(architecture)), launching=False),
+        Card(int(architecture), 132, table_for(int(architecture)), compiled=[]),
         {},
         triton.JITFunction.run,
     )

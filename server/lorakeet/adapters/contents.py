@@ -1,11 +1,15 @@
-"""The tensors of one packed buffer: where each goes, and bringing them there."""
+"""The tensors of one packed buffer: where each goes, and bringing them there.
 
-import os
+Every call that lets go of the interpreter's lock may make the step loop queue for it. So the work is done in
+few, large calls: tensors that lie together in the file and in the buffer are read as one.
+"""
+
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import groupby
 from math import prod
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +20,9 @@ from lorakeet.adapters.tensors import Saved
 from lorakeet.common.errors import AdapterError
 from lorakeet.kernels.packed import UNIT, Place, units
 
-_WINDOW_UNITS = (2 << 20) // UNIT
+MAX_THREADS = 4
+"""More would only queue for the interpreter's lock."""
+_WINDOW_BYTES = 4 << 20
 """Tensors are read and checked this much at a time, while they are in the processor's cache."""
 _INFINITY = {torch.bfloat16: 0x7F80, torch.float16: 0x7C00, torch.float32: 0x7F800000}
 
@@ -25,6 +31,16 @@ class _Piece(NamedTuple):
     saved: Saved
     place: Place
     size: int
+
+
+class _Span(NamedTuple):
+    """Numbers that lie together in a file, and the bytes of a window that they fill."""
+
+    path: Path
+    offset: int
+    dtype: torch.dtype
+    start: int
+    end: int
 
 
 class Contents:
@@ -42,11 +58,25 @@ class Contents:
 
     def write(self, rooms: list[Tensor], threads: int) -> None:
         """Fills stretches of bytes that together have the packed size."""
+        threads = min(threads, MAX_THREADS)
         pieces = (piece for piece in self._pieces.values() if piece.size)
-        groups = groupby(pieces, lambda piece: (piece.place.offset // _WINDOW_UNITS, piece.place.dtype))
+        groups = groupby(
+            pieces, lambda piece: (piece.place.offset * UNIT // _WINDOW_BYTES, piece.place.dtype)
+        )
         windows = [list(group) for _, group in groups]
-        with ThreadPoolExecutor(threads, "fill", compute_alone) as lanes:
-            list(lanes.map(lambda window: _fill(rooms, window), windows))
+
+        def fill(lane: int) -> None:
+            scratch = torch.empty(_WINDOW_BYTES, dtype=torch.uint8)
+            for window in windows[lane::threads]:
+                _fill(rooms, window, scratch)
+
+        others = [_LANES.submit(fill, lane) for lane in range(1, threads)]
+        try:
+            fill(0)
+        finally:
+            wait(others)  # After a fault, the memory goes to another adapter.
+        for other in others:
+            other.result()
 
 
 def compute_alone() -> None:
@@ -55,18 +85,26 @@ def compute_alone() -> None:
     torch.set_num_threads(1)
 
 
-def _fill(rooms: list[Tensor], pieces: list[_Piece]) -> None:
+_LANES = ThreadPoolExecutor(MAX_THREADS - 1, "fill", compute_alone)
+
+
+def _fill(rooms: list[Tensor], pieces: list[_Piece], scratch: Tensor) -> None:
     first, last = pieces[0].place, pieces[-1]
     with _window(rooms, first.offset * UNIT, (last.place.offset + units(last.size)) * UNIT) as window:
-        data = window.numpy()
+        spans: list[_Span] = []
         for saved, place, size in pieces:
             start = (place.offset - first.offset) * UNIT
             if size % UNIT:
-                data[start + size : start + units(size) * UNIT] = 0
-            if saved.origin and saved.dtype == place.dtype:
-                _read(saved, data[start : start + size].data)
-            else:
+                window.numpy()[start + size : start + units(size) * UNIT] = 0
+            if not saved.origin:
                 place.view(window, -first.offset).copy_(saved.values())
+                continue
+            span = _Span(*saved.origin, saved.dtype, start, start + size)
+            if spans and _follows(span, spans[-1], first.dtype):
+                span = spans.pop()._replace(end=span.end)
+            spans.append(span)
+        for span in spans:
+            _read(span, window[span.start : span.end].view(first.dtype), scratch)
         if not _finite(window.view(first.dtype)):
             bad = next(
                 piece.saved for piece in pieces if not _finite(piece.place.view(window, -first.offset))
@@ -76,15 +114,26 @@ def _fill(rooms: list[Tensor], pieces: list[_Piece]) -> None:
             raise AdapterError(f"{bad.name} holds NaN or infinity. Did the training diverge?")
 
 
-def _read(saved: Saved, into: memoryview) -> None:
+def _follows(span: _Span, before: _Span, packed: torch.dtype) -> bool:
+    numbers = (before.end - before.start) // packed.itemsize
+    return span[:4] == (
+        before.path,
+        before.offset + numbers * before.dtype.itemsize,
+        before.dtype,
+        before.end,
+    )
+
+
+def _read(span: _Span, into: Tensor, scratch: Tensor) -> None:
     """Faster than copying from the mapped file, which faults on its pages."""
-    assert saved.origin
-    path, offset = saved.origin
-    with path.open("rb", buffering=0) as file:
-        while into:
-            if not (count := os.preadv(file.fileno(), [into], offset)):
-                raise AdapterError(f"{path.name} is cut short")
-            into, offset = into[count:], offset + count
+    with span.path.open("rb") as file:
+        file.seek(span.offset)
+        for part in into.split(len(scratch) // span.dtype.itemsize):
+            raw = part if span.dtype == part.dtype else scratch.view(span.dtype)[: len(part)]
+            if file.readinto(raw.view(torch.uint8).numpy().data) != raw.nbytes:
+                raise AdapterError(f"{span.path.name} is cut short")
+            if raw is not part:
+                part.copy_(raw)
 
 
 def _finite(values: Tensor) -> bool:

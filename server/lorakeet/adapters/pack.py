@@ -48,17 +48,17 @@ class Packing:
         self._summed: list[Stack] = []
         self._squares: Squares = {}
         rank = 0
-        for stack in layout.stacks.values():
-            ranks = [self._put_factors(stack, place) for place in range(len(stack.parts))]
-            rank = rank if stack.groups else max(rank, *ranks)
+        for stack, place in layout.parts_by_name:
+            own = self._put_factors(stack, place)
+            rank = rank if stack.groups else max(rank, own)
         if adapter.config.use_dora or adapter.config.lora_bias:
             for stack in layout.stacks.values():
                 self._put_vectors(stack)
         for norm in layout.norms.values() if adapter.norms else ():
             self._put_norm(norm)
-        vocabulary = adapter.vocabulary and pack_vocabulary(
-            adapter.vocabulary, layout, dtype, self._contents, base
-        )
+        vocabulary = None
+        if adapter.vocabulary:
+            vocabulary = pack_vocabulary(adapter.vocabulary, layout, dtype, self._contents, base)
         ends = [table.a.shape for table in vocabulary[1:] if table.a] if vocabulary else []
         self.measures = Measures(
             units=self._contents.units,

@@ -68,8 +68,8 @@ class _Packer:
             own = own._replace(a=put(a, self.dtype), b=put(factors.b, self.dtype), scale=factors.scale)
             if magnitude := factors.magnitude:
                 own = own._replace(gain=put(magnitude.changed(magnitude.shape, self._gain), torch.float32))
-        if source := table.bias or (factors and factors.bias):
-            own = own._replace(bias=put(source.changed((self.size,), lambda _: self._bias()), self.dtype))
+        if bias := table.bias or (factors and factors.bias):
+            own = own._replace(bias=put(bias.changed((self.size,), lambda _: self._bias()), self.dtype))
         return own
 
     def _bases(self) -> Tensor:

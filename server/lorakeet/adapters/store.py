@@ -19,8 +19,6 @@ from lorakeet.models.layout import Layout
 logger = logging.getLogger(__name__)
 
 _SLIDE_BYTES = 64 << 20
-_MAX_THREADS = 4
-"""More would only queue for the interpreter's lock."""
 
 
 class AdapterStore:
@@ -64,7 +62,7 @@ class AdapterStore:
         return self._packer.submit(lambda: self._packing(folder).own_squares())
 
     def pack(self, folder: str, extents: list[Extent], squares: Squares | None = None) -> Future[None]:
-        threads = min(torch.get_num_threads(), _MAX_THREADS)
+        threads = torch.get_num_threads()
 
         def run() -> None:
             packing = self._packing(folder)

@@ -45,14 +45,19 @@ def _join(config: EngineConfig, layout: Layout, budget: Budget, meeting: str) ->
     )
 
 
+def _end_with_leader() -> None:
+    """A collective with a dead peer may never return, so this needs a thread of its own."""
+    leader = multiprocessing.parent_process()
+    assert leader
+    leader.join()
+    os._exit(1)
+
+
 @torch.no_grad()
 def _follow(config: EngineConfig, layout: Layout, budget: Budget, meeting: str, pipe: Connection) -> None:
     """The whole life of a further rank."""
     logs.configure()
-    leader = multiprocessing.parent_process()
-    assert leader
-    # A collective with a dead peer may never return, so this cannot be left to the loop below.
-    threading.Thread(target=lambda: (leader.join(), os._exit(1)), daemon=True).start()
+    threading.Thread(target=_end_with_leader, daemon=True).start()
     _join(config, layout, budget, meeting)
     runner, lock = Runner(config, layout, budget), threading.Lock()
 
@@ -155,7 +160,7 @@ class Ranks:
         gathering = self._gatherings[ticket] = _Gathering(len(self._pipes) + 1, merge)
         gathering.future.add_done_callback(lambda _: self._gatherings.pop(ticket))
         own: Future[Any] = self._call(method, *arguments, ticket=ticket)
-        own.add_done_callback(lambda task: task.cancelled() or gathering.arrive(0, _outcome(task)))
+        own.add_done_callback(lambda task: None if task.cancelled() else gathering.arrive(0, _outcome(task)))
         return gathering.future
 
     def forward(self, batch: Batch) -> None:

@@ -1,7 +1,10 @@
 """One rank's share of the model, its KV cache and its adapters: runs the batches that it is given."""
 
 import contextlib
+import logging
 import sys
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -18,9 +21,12 @@ from lorakeet.kernels.backend import Backend, Capacity, Graph
 from lorakeet.kernels.batch import PAGE, Batch
 from lorakeet.kernels.packed import ENTRY
 from lorakeet.kernels.pytorch.backend import TorchBackend
+from lorakeet.models.decoder import Decoder
 from lorakeet.models.layout import Layout
 from lorakeet.models.loading import load_decoder, windows
 from lorakeet.models.weights import Checkpoint, RandomWeights
+
+logger = logging.getLogger(__name__)
 
 _SWITCH_SECONDS = 50e-6
 """How long the step loop may wait for the interpreter's lock while an adapter is read. Python's is 5 ms."""
@@ -47,6 +53,13 @@ def _choose_backend(config: EngineConfig, capacity: Capacity) -> Backend:
     return TritonBackend(capacity)
 
 
+@contextlib.contextmanager
+def _timed(stage: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    logger.info("%s took %.1f s", stage, time.perf_counter() - start)
+
+
 class Runner:
     def __init__(self, config: EngineConfig, layout: Layout, budget: Budget) -> None:
         self._layout, self._eager, cuda = layout, config.enforce_eager, budget.device_type == "cuda"
@@ -58,11 +71,11 @@ class Runner:
             self.set_threads(config.threads)
         with contextlib.suppress(RuntimeError):  # It can be set only once in a process.
             torch.set_num_interop_threads(1)
-        sys.setswitchinterval(_SWITCH_SECONDS)
         self.backend = _choose_backend(config, capacity_of(layout, budget, self.device))
         self.store = AdapterStore(layout, budget.dtype, self.backend.pool, budget.adapter_host_bytes)
         weights = RandomWeights() if config.random_weights else Checkpoint(Path(config.model), layout.spec)
-        self.model = load_decoder(layout, weights, budget.max_model_len, budget.dtype, self.device)
+        with _timed("Loading weights"):
+            self.model = load_decoder(layout, weights, budget.max_model_len, budget.dtype, self.device)
         self.store.base = Base(weights, self.model.linears, torch.cuda.Stream() if cuda else None)
         self.cache = self.model.embedding.new_empty(
             layout.spec.layers, *layout.heads.cache_shape(budget.pages)
@@ -74,12 +87,13 @@ class Runner:
         if cuda and self.backend.name == "triton" and not config.one_card:
             self._warm_up(budget)
         self.store.pinned.result()
+        sys.setswitchinterval(_SWITCH_SECONDS)
 
     def forward(self, batch: Batch) -> None:
         """Starts the batch, and returns without waiting for the device."""
         if self._layout.ranks > 1:
             distributed.broadcast(self.backend.drawn, 0)
-        self._run(batch, None if self._eager else self.backend.graph_for(batch))
+        self._run(self.model, batch, None if self._eager else self.backend.graph_for(batch))
 
     def logits(self, rows: list[int] | None) -> Tensor:
         """Of some rows of the last batch, or of all."""
@@ -88,7 +102,7 @@ class Runner:
     def set_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
 
-    def _run(self, batch: Batch, graph: Graph | None) -> None:
+    def _run(self, model: Decoder, batch: Batch, graph: Graph | None) -> None:
         rows, step = len(batch.tokens), self.backend.begin(batch, graph)
         x = self._graph_input[: graph.rows] if graph else self.cache.new_empty(rows, self._layout.spec.hidden)
         self._ends.embed(step, batch, x)
@@ -96,35 +110,40 @@ class Runner:
             captured, hidden = self._graphs[graph]
             captured.replay()
         else:
-            hidden = self.model.forward(step, x, self.cache)
+            hidden = model.forward(step, x, self.cache)
         self._batch, self._hidden = batch, hidden[:rows]
 
     def _warm_up(self, budget: Budget) -> None:
         self.backend.pool[: self._layout.entries * ENTRY.itemsize] = 0
         graphs = () if self._eager else self.backend.graphs
-        cases = rehearsals(graphs, budget.max_model_len, budget.max_tokens)
+        cases, short = rehearsals(graphs, budget.max_model_len, budget.max_tokens), self.model.shortened()
         # Graphs are captured on a stream of their own, which the libraries must have seen before.
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            with self.backend.compiling(torch.get_num_threads()):
+            with _timed("Compiling kernels"), self.backend.compiling(torch.get_num_threads()):
                 for case in tqdm(cases, "Compiling kernels", disable=None, leave=False):
-                    self._run(*case)
-            for batch, graph in tqdm(cases, "Loading kernels", disable=None, leave=False):
-                if graph is None or graph.rows.bit_count() == 1:
-                    self._run(batch, graph)
-            self.store.pinned.result()
+                    self._run(short, *case)
+            with _timed("Loading kernels"):
+                for case in tqdm(cases, "Loading kernels", disable=None, leave=False):
+                    self._run(short, *case)
+                    self.logits(None if len(case[0].tokens) <= budget.max_sequences else [0])
+            with _timed("Waiting for pinned memory"):
+                self.store.pinned.result()
             stream.synchronize()
             torch.cuda.empty_cache()
-            memory = torch.cuda.graph_pool_handle()
-            # The largest first, so that the others fit into the memory that it took.
-            for graph in tqdm(sorted(graphs, reverse=True), "Capturing graphs", disable=None, leave=False):
-                step, captured = self.backend.begin(blank_batch([1]), graph), torch.cuda.CUDAGraph()
-                captured.capture_begin(memory, capture_error_mode="thread_local")
-                self._graphs[graph] = (
-                    captured,
-                    self.model.forward(step, self._graph_input[: graph.rows], self.cache),
-                )
-                captured.capture_end()
+            with _timed("Capturing graphs"):
+                self._capture(graphs)
         torch.cuda.synchronize()
-        self._run(blank_batch([min(2, budget.max_model_len)]), None)
+        self._run(self.model, blank_batch([min(2, budget.max_model_len)]), None)
+
+    def _capture(self, graphs: Sequence[Graph]) -> None:
+        memory = torch.cuda.graph_pool_handle()
+        # The largest first, so that the others fit into the memory that it took.
+        for graph in tqdm(sorted(graphs, reverse=True), "Capturing graphs", disable=None, leave=False):
+            step, captured = self.backend.begin(blank_batch([1]), graph), torch.cuda.CUDAGraph()
+            captured.capture_begin(memory, capture_error_mode="thread_local")
+            hidden = self.model.forward(step, self._graph_input[: graph.rows], self.cache)
+            captured.capture_end()
+            self._graphs[graph] = captured, hidden
+            self._run(self.model, blank_batch([1]), graph)  # The first replay is slow.

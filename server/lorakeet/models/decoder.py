@@ -1,6 +1,8 @@
 """The decoder: one rank's share of the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Self
 
 import torch
 from torch import Tensor, distributed
@@ -32,11 +34,17 @@ class Decoder:
             else 1
         )
 
+    def shortened(self) -> Self:
+        """The fewest first layers that launch every kernel that all of them do."""
+        kinds = [(type(layer.mlp), getattr(layer.attention, "window", 0)) for layer in self.layers]
+        pairs = list(pairwise(kinds))
+        return replace(self, layers=self.layers[: max(map(pairs.index, pairs), default=0) + 2])
+
     def forward(self, step: Step, residual: Tensor, cache: Tensor) -> Tensor:
         """From each row's embedding, which is overwritten, to its last hidden state."""
         updates: list[Addends] = []
         update_norm = None
-        for layer, layer_cache in zip(self.layers, cache, strict=True):
+        for layer, layer_cache in zip(self.layers, cache, strict=False):
             x = step.add_norm(updates, residual, layer.attention_norm, update_norm)
             updates = [layer.attention(step, x, layer_cache)]
             if layer.mlp_norm:

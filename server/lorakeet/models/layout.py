@@ -110,6 +110,12 @@ class Layout:
         return [part for stack in self.stacks.values() for part in stack.parts]
 
     @cached_property
+    def parts_by_name(self) -> list[tuple[Stack, int]]:
+        """Each as its stack and its place there, in the order that safetensors files have."""
+        places = [(stack, place) for stack in self.stacks.values() for place in range(len(stack.parts))]
+        return sorted(places, key=lambda found: found[0].parts[found[1]].module)
+
+    @cached_property
     def shapes(self) -> dict[str, tuple[int, int]]:
         """Of the linear modules, by name."""
         return {part.module: part.shape for part in self.parts}

@@ -1,5 +1,6 @@
 """The shapes that are tried for each name."""
 
+from collections.abc import Sequence
 from itertools import product
 
 from msgspec import convert
@@ -7,7 +8,7 @@ from msgspec import convert
 from lorakeet.kernels.triton.shapes import Shape
 
 
-def _each(fields: str, rows: list[tuple[int, ...]], **more: list[float | None]) -> list[Shape | None]:
+def _each(fields: str, rows: Sequence[tuple[int, ...]], **more: list[float | None]) -> list[Shape | None]:
     """Every row, with every combination of the further fields."""
     names = [*fields.split(), *more]
     return [

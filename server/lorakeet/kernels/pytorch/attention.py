@@ -79,6 +79,6 @@ class PagedAttention:
         if not cap:
             return scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
         products = queries.unflatten(1, (self._heads.kv, -1)) @ keys[:, :, None].mT
-        scores = (products.float() * (scale / cap)).tanh() * cap
+        scores: Tensor = (products.float() * (scale / cap)).tanh() * cap
         weights = scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
         return weights.to(values.dtype) @ values[:, :, None]

@@ -20,7 +20,8 @@ class Card:
     architecture: int
     multiprocessors: int
     shapes: Table
-    launching: bool = True
+    compiled: list[Any] | None = None
+    """While this is a list, kernels are only compiled, and noted in it."""
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype) -> Self:
@@ -49,13 +50,21 @@ class Card:
             options.update(num_warps=shape.warps, num_stages=shape.stages, maxnreg=shape.registers)
         if kernel.arg_names[-1] == "CHAINED":
             options["CHAINED"] = options["launch_pdl"] = self.architecture >= 90
-        kernel.run(*arguments, grid=(programs,), warmup=not self.launching, **options)
+        ready = kernel.run(*arguments, grid=(programs,), warmup=self.compiled is not None, **options)
+        if self.compiled is not None:
+            self.compiled.append(ready)
 
     @contextmanager
     def compiling(self, threads: int) -> Iterator[None]:
-        with ThreadPoolExecutor(threads, "compile") as pool, triton.AsyncCompileMode(pool):
-            self.launching = False
+        with ThreadPoolExecutor(threads, "compile") as pool:
+            self.compiled = noted = list[Any]()
             try:
-                yield
+                with triton.AsyncCompileMode(pool):
+                    yield
             finally:
-                self.launching = True
+                self.compiled = None
+            # At a first launch, Triton 3.6 runs the C compiler for the kernel's signature, unless cached.
+            kernels = [one.result() if isinstance(one, triton.FutureKernel) else one for one in noted]
+            distinct = {tuple(map(str, kernel.src.signature.values())): kernel for kernel in kernels}
+            launcher = triton.runtime.driver.active.launcher_cls
+            list(pool.map(lambda kernel: launcher(kernel.src, kernel.metadata), distinct.values()))

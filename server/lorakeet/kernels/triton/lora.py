@@ -325,7 +325,9 @@ def shrink(card: Card, lora: LoraWork, x: Tensor, linear: Linear) -> None:
 def expand(card: Card, lora: LoraWork, out: Tensor, linear: Linear, add: bool) -> None:
     shape = card.shape(f"expand/{lora.rows}").shrunk(out.element_size() // 2, "columns")
     card.launch(
-        *(lora_expand, card.programs(shape), out, *lora.arguments(linear)),
+        lora_expand,
+        card.programs(shape),
+        *(out, *lora.arguments(linear)),
         *(shrink_programs(card, lora.rows), lora.rows, shape.columns, shape.stages, add),
         shape=shape,
     )

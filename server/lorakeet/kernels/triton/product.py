@@ -200,7 +200,9 @@ def multiply(
     rider = card.shape(f"rider/{graph.load}")
     workers = min(card.programs(rider), card.multiprocessors)
     card.launch(
-        *(base_product_with_lora, workers + blocks * splits, *base, *sizes, *lora.arguments(linear)),
+        base_product_with_lora,
+        workers + blocks * splits,
+        *(*base, *sizes, *lora.arguments(linear)),
         *(lora.jobs, lora.arrivals, workers, lora.rows, rider.depth, rider.columns, rider.stages),
         shape=shape,
     )
