@@ -18,6 +18,7 @@ DEPLOYMENT = "smol"
 MODELS = [DEPLOYMENT, "pirate", "json"]
 QUESTION = "What is the capital of France?"
 KINDS = "inferencedeployments,loraadapters"
+STAGES = ["fetch", "pack", "upload", "total"]
 TRAFFIC_SECONDS = 8
 CLIENTS_A_MODEL = 4
 
@@ -70,7 +71,7 @@ def scraped(cluster: Cluster, label: str, expression: str) -> dict[str, float]:
 def print_metrics(cluster: Cluster, seconds: int) -> None:
     load = "sum by (stage) (lorakeet_adapter_load_seconds_{})"
     stages = scraped(cluster, "stage", f"{load.format('sum')} / ({load.format('count')} > 0)")
-    print("adapter load latency, mean:", ", ".join(f"{name} {s * 1000:.1f} ms" for name, s in stages.items()))
+    print("adapter load latency, mean:", ", ".join(f"{name} {stages[name] * 1000:.1f} ms" for name in STAGES))
     rates = scraped(
         cluster, "adapter", f"sum by (adapter) (rate(lorakeet_generation_tokens_total[{seconds}s]))"
     )

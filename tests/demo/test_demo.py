@@ -15,6 +15,7 @@ from tests.support.cluster import condition, wait_for
 from tools import demo
 from tools.dashboards.__main__ import FOLDER
 from tools.local_cluster.cluster import CHART, RELEASE, RELEASE_NAMESPACE
+from tools.programs import ROOT
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -116,6 +117,16 @@ def test_each_alert_parses_and_selects_series_that_exist(cluster, traffic, alert
     expression = RULES[alert]["expr"]
     cluster.query(expression)
     assert [each for each in selectors(expression) if not cluster.query(each)] == []
+
+
+def test_the_manual_lists_the_metrics_that_are_scraped(cluster, traffic):
+    def families(names):
+        ours = [name for name in names if name.startswith(("lorakeet_", "vllm:"))]
+        return {re.sub("_(total|created)$", "", name) for name in ours}
+
+    _, tables = (ROOT / "docs/monitoring.md").read_text().split("## Metrics")
+    scraped = httpx.get(f"{cluster.prometheus_url}/api/v1/metadata").json()["data"]
+    assert families(scraped) == families(re.findall(r"`([\w:]+)`", tables))
 
 
 def test_each_pod_monitor_selects_pods_and_names_the_port_of_their_metrics(cluster, printed):

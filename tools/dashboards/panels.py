@@ -16,6 +16,10 @@ def of_operator(metric: str) -> str:
     return f'sum by (state) ({metric}{{resource_namespace="$namespace", deployment="$deployment"}})'
 
 
+def operator_rate(metric: str, by: str = "") -> str:
+    return f"sum by ({by}) (rate({metric}[$__rate_interval]))"
+
+
 def total(metric: str, *matchers: str, by: str = "") -> str:
     return f"sum by ({by}) ({series(metric, *matchers)})"
 
@@ -48,7 +52,7 @@ def of_canaries(expression: str) -> str:
 
 GENERATED, PROMPTED = "lorakeet_generation_tokens_total", "lorakeet_prompt_tokens_total"
 REQUESTS, LOAD = "lorakeet_requests_total", "lorakeet_adapter_load_seconds"
-LOOKUPS = "lorakeet_adapter_lookups_total"
+LOOKUPS, READY = "lorakeet_adapter_lookups_total", "lorakeet_operator_adapter_ready_seconds"
 WHOLE_LOAD, FAILED = 'stage="total"', 'result!="success"'
 
 SERVING = [
@@ -156,6 +160,12 @@ ADAPTER_PANELS = [
         {"{{stage}}": percentile(99, LOAD, by="le, stage")},
     ),
     Panel(
+        "Load latency by stage, mean since pods started",
+        "s",
+        "Stays between loads, and counts those that came before a pod's first scrape.",
+        {"{{stage}}": f"{total(f'{LOAD}_sum', by='stage')} / {total(f'{LOAD}_count', by='stage')}"},
+    ),
+    Panel(
         "Loads",
         "ops",
         "Refused: the adapter does not fit the base. Error: its source or the pod failed.",
@@ -189,12 +199,6 @@ ADAPTER_PANELS = [
         {"{{adapter}} {{result}}": f"topk(10, {rate(REQUESTS, ADAPTERS, FAILED, by='adapter, result')})"},
     ),
     Panel(
-        "LoRAAdapters by state",
-        "short",
-        "kubectl describe gives the cause of each failure.",
-        {"{{state}}": of_operator("lorakeet_operator_adapters")},
-    ),
-    Panel(
         "Canary beside stable: requests",
         "reqps",
         "Empty while no adapter has a canary.",
@@ -215,6 +219,24 @@ ADAPTER_PANELS = [
                 f"{rate(GENERATED, by='adapter, track')} / {rate(REQUESTS, by='adapter, track')}"
             )
         },
+    ),
+    Panel(
+        "LoRAAdapters by state",
+        "short",
+        "kubectl describe gives the cause of each failure.",
+        {"{{state}}": of_operator("lorakeet_operator_adapters")},
+    ),
+    Panel(
+        "Operator: time to Ready, mean",
+        "s",
+        "From first seeing an adapter's spec, over all deployments.",
+        {"mean": f"{operator_rate(f'{READY}_sum')} / {operator_rate(f'{READY}_count')}"},
+    ),
+    Panel(
+        "Operator: passes",
+        "ops",
+        "Over all deployments. One that ends in an error is tried again.",
+        {"{{result}}": operator_rate("lorakeet_operator_reconciles_total", by="result")},
     ),
 ]
 
