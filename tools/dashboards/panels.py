@@ -53,7 +53,7 @@ def of_canaries(expression: str) -> str:
 GENERATED, PROMPTED = "lorakeet_generation_tokens_total", "lorakeet_prompt_tokens_total"
 REQUESTS, LOAD = "lorakeet_requests_total", "lorakeet_adapter_load_seconds"
 LOOKUPS, READY = "lorakeet_adapter_lookups_total", "lorakeet_operator_adapter_ready_seconds"
-WHOLE_LOAD, FAILED = 'stage="total"', 'result!="success"'
+WHOLE_LOAD, FAILED, ACCEPTED = 'stage="total"', 'result!="success"', 'result!="rejected"'
 
 SERVING = [
     Panel(
@@ -187,9 +187,9 @@ ADAPTER_PANELS = [
         {"{{tier}}": total("lorakeet_adapters", by="tier")},
     ),
     Panel(
-        "Busiest adapters",
+        "Busiest adapters, output tokens per second",
         "short",
-        "Output tokens per second. Past the label limit, adapters count as _other.",
+        "Past the label limit, adapters count as _other.",
         {"{{adapter}}": f"topk(10, {rate(GENERATED, ADAPTERS, by='adapter')})"},
     ),
     Panel(
@@ -213,10 +213,10 @@ ADAPTER_PANELS = [
     Panel(
         "Canary beside stable: answer length",
         "short",
-        "Output tokens a request.",
+        "Output tokens a request, leaving out requests that were rejected.",
         {
             "{{adapter}} {{track}}": of_canaries(
-                f"{rate(GENERATED, by='adapter, track')} / {rate(REQUESTS, by='adapter, track')}"
+                f"{rate(GENERATED, by='adapter, track')} / {rate(REQUESTS, ACCEPTED, by='adapter, track')}"
             )
         },
     ),
