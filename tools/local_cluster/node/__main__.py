@@ -13,6 +13,7 @@ from tools.local_cluster.node.api import Api, Mirror
 from tools.local_cluster.node.claims import Provisioner
 from tools.local_cluster.node.logs import serve_logs
 from tools.local_cluster.node.pod import Pod
+from tools.local_cluster.node.sandbox import Sandbox
 from tools.local_cluster.node.services import Forwarder
 from tools.local_cluster.node.sources import CAPACITY, Sources
 
@@ -51,7 +52,7 @@ async def run(api: Api, layout: Layout) -> None:
                 if uid in pods:
                     pods[uid].update(manifest)
                 else:
-                    pods[uid] = Pod(manifest, next(addresses), layout, api, sources)
+                    pods[uid] = Pod(Sandbox(manifest, next(addresses), layout, sources), api)
                     group.create_task(pods[uid].run())
             await forwarder.sync()
             await provisioner.sync()

@@ -8,17 +8,14 @@ import signal
 import subprocess
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tools.local_cluster.lifetime import end_with_parent
 from tools.local_cluster.node import Json, launch
 from tools.local_cluster.node.actions import Target
 from tools.local_cluster.node.api import now
 from tools.local_cluster.node.cgroup import Cgroup
+from tools.local_cluster.node.sandbox import Sandbox
 from tools.local_cluster.node.sources import NotYetError
-
-if TYPE_CHECKING:
-    from tools.local_cluster.node.pod import Pod
 
 _TOKEN_MOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 # The kubelet also restarts at once the first time, but then waits ten times as long.
@@ -28,7 +25,7 @@ _MESSAGE_BYTES = 2048
 
 
 class Container:
-    def __init__(self, pod: "Pod", spec: Json, restart_policy: str) -> None:
+    def __init__(self, pod: Sandbox, spec: Json, restart_policy: str) -> None:
         self.spec = spec
         self._restart_policy = restart_policy
         self.status: Json = {
