@@ -18,7 +18,7 @@ SMALL = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 64, "inte
     [
         ({"model_type": "mamba"}, False, "'mamba' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, False, "quantized"),
-        ({"hidden_size": 1 << 20, "intermediate_size": 1 << 22}, False, "does not fit"),
+        ({"intermediate_size": 1 << 36}, False, "does not fit"),
         ({}, True, "is gated"),
     ],
     ids=["architecture", "quantized", "memory", "gated"],
