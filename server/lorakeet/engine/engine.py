@@ -101,6 +101,7 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Event]:
+        self.stepper.draw()
         self._admit()
         chunks = self._scheduler.schedule()
         if chunks or self.stepper.busy:

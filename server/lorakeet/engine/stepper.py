@@ -2,6 +2,7 @@
 
 On a GPU, step n + 1 is started before the tokens of step n are read, and takes them from device memory. Its
 own tokens are drawn after that reading, so penalties and grammars see a sequence's whole past at no cost.
+A call ends with the reading, and the next begins with the draw, so tokens leave as soon as they are known.
 """
 
 import time
@@ -21,13 +22,15 @@ _SCORED_ROWS = 256
 """A prompt's logits are made this many rows at a time: all at once would take gigabytes."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Flight:
-    drawn: Drawn | None
-    landed: torch.cuda.Event | None
+    sequences: list[Sequence]
+    logits: torch.Tensor | None
     started: float
     prefill: bool
     lora: bool
+    drawn: Drawn | None = None
+    landed: torch.cuda.Event | None = None
 
 
 class Stepper:
@@ -62,13 +65,20 @@ class Stepper:
                 sequences.append(sequence)
         logits = self._ranks.logits(None if len(rows) == row else rows) if rows else None
         self._land()
-        drawn = None if logits is None else self._sampler.draw(logits, sequences)
-        for place, sequence in enumerate(sequences):
-            sequence.drawing = place
-        landed = torch.cuda.current_stream().record_event() if self._cuda else None
-        self._flight = _Flight(drawn, landed, started, prefill, batch.has_adapter)
+        self._flight = _Flight(sequences, logits, started, prefill, batch.has_adapter)
         if not self.runs_ahead:
+            self.draw()
             self._land()
+
+    def draw(self) -> None:
+        """For the step under way. The next one can be scheduled only after this."""
+        if not (flight := self._flight):
+            return
+        if flight.logits is not None:
+            flight.drawn, flight.logits = self._sampler.draw(flight.logits, flight.sequences), None
+        for place, sequence in enumerate(flight.sequences):
+            sequence.drawing = place
+        flight.landed = torch.cuda.current_stream().record_event() if self._cuda else None
 
     def _score_prompt(self, chunk: Chunk, first_row: int) -> None:
         sequence, start, size = chunk

@@ -67,7 +67,7 @@ _CANDIDATES = {
 
 def candidates(name: str) -> list[Shape | None]:
     if not name.startswith("product/"):
-        return _CANDIDATES[name]
+        return _CANDIDATES[name.replace("/96", "/128")]
     programs: list[float | None] = [1] if "/wide/" in name else [1, 2, 3]
     if name.endswith("/base"):
         return [None, *_each("columns depth stages", _PRODUCTS, programs=programs)]

@@ -1,7 +1,8 @@
 """Paged attention: one kernel for sequences that add many tokens, and one for those that add one.
 
-A value has VALUE numbers, padded to WIDTH. A key has as many; or, where it is its own value, a tail as well,
-so that 576 is a tile of 512 and one of 64. Sizes that need no padding get no mask.
+A key has SIZE numbers, and a value VALUE: as many, or fewer where it is the start of its key. They go in one
+tile of WIDTH, and what is left in one of TAIL: 576 is 512 + 64, and 96 is 64 + 32. Tiles that a size does not
+fill are masked; those that it fills pay nothing for that.
 """
 
 import triton
@@ -32,11 +33,14 @@ def load_queries(
     WIDTH: tl.constexpr,
     TAIL: tl.constexpr,
 ) -> tl.tuple:
-    main = load_columns(queries + index * VALUE, VALUE, WIDTH)
-    if SIZE == VALUE:
-        return main, main
-    else:  # noqa: RET505
+    MAIN: tl.constexpr = min(VALUE, WIDTH)
+    main = load_columns(queries + index * VALUE, MAIN, WIDTH)
+    if SIZE > VALUE:
         return main, load_columns(tails + index * (SIZE - VALUE), SIZE - VALUE, TAIL)
+    elif SIZE > MAIN:  # noqa: RET505
+        return main, load_columns(queries + MAIN + index * SIZE, SIZE - MAIN, TAIL)
+    else:
+        return main, tl.zeros((main.shape[0], TAIL), main.dtype)
 
 
 @triton.jit
@@ -55,19 +59,22 @@ def fold_keys(
     MASKED: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tl.tuple:
-    """Folds the keys from `begin` to `end` into a running softmax: its sum of values, peak and mass."""
-    mixed, peak, mass = state
+    """Folds the keys from `begin` to `end` into a running softmax: its peak, mass and sums of values."""
+    peak, mass, mixed, mixed_tail = state
+    WIDTH: tl.constexpr = q[0].shape[1]
+    TAIL: tl.constexpr = q[1].shape[1]
+    MAIN: tl.constexpr = min(VALUE, WIDTH)
     keys, values, pages, scale = source
     for start in range(begin, end, KEYS):
         position = start + tl.arange(0, KEYS)
         # Past the end, read the last token again: stale memory might hold a NaN, which no weight hides.
         held = tl.minimum(position, end - 1) if MASKED else position
         offsets = (tl.load(pages + held // PAGE).to(tl.int64) * (KV * PAGE) + held % PAGE) * SIZE
-        k = load_columns(keys + offsets, VALUE, q[0].shape[1])
-        v = load_columns(values + offsets, VALUE, q[0].shape[1]) if SIZE == VALUE else k
+        k = load_columns(keys + offsets, MAIN, WIDTH)
+        v = load_columns(values + offsets, MAIN, WIDTH) if SIZE == VALUE else k
         scores = tl.dot(q[0], tl.trans(k), input_precision="ieee")
-        if SIZE > VALUE:
-            tail = load_columns(keys + VALUE + offsets, SIZE - VALUE, q[1].shape[1])
+        if SIZE > MAIN:
+            tail = load_columns(keys + MAIN + offsets, SIZE - MAIN, TAIL)
             scores = tl.dot(q[1], tl.trans(tail), scores, input_precision="ieee")
         if CAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 * scale / CAP)) - 1) * (CAP * LOG2_E)
@@ -82,17 +89,21 @@ def fold_keys(
         weights = tl.exp2(scores - higher[:, None])
         fade = tl.exp2(peak - higher)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        if VALUE > MAIN:
+            tail = load_columns(values + MAIN + offsets, VALUE - MAIN, TAIL)
+            mixed_tail = tl.dot(weights.to(v.dtype), tail, mixed_tail * fade[:, None], input_precision="ieee")
         mass = mass * fade + tl.sum(weights, 1)
         peak = higher
-    return mixed, peak, mass
+    return peak, mass, mixed, mixed_tail
 
 
 @triton.jit
-def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr) -> tl.tuple:
     return (
-        tl.zeros((ROWS, WIDTH), tl.float32),
         tl.full((ROWS,), -1e30, tl.float32),
         tl.zeros((ROWS,), tl.float32),
+        tl.zeros((ROWS, WIDTH), tl.float32),
+        tl.zeros((ROWS, TAIL), tl.float32),
     )
 
 
@@ -100,9 +111,12 @@ def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
 def store_mean(
     out: tl.tensor, index: tl.tensor, present: tl.tensor, state: tl.tuple, VALUE: tl.constexpr
 ) -> None:
-    column = tl.arange(0, state[0].shape[1])[None, :]
-    mean = state[0] / state[2][:, None]
-    tl.store(out + index[:, None] * VALUE + column, mean, present[:, None] & (column < VALUE))
+    _, mass, mixed, mixed_tail = state
+    lines, column = out + index[:, None] * VALUE, tl.arange(0, mixed.shape[1])[None, :]
+    tl.store(lines + column, mixed / mass[:, None], present[:, None] & (column < VALUE))
+    if mixed.shape[1] < VALUE:
+        further = mixed.shape[1] + tl.arange(0, mixed_tail.shape[1])[None, :]
+        tl.store(lines + further, mixed_tail / mass[:, None], present[:, None] & (further < VALUE))
 
 
 @triton.jit
@@ -135,7 +149,7 @@ def attention_extend(
     q = load_queries(queries, tails, index, SIZE, VALUE, WIDTH, TAIL)
     shift = head // (QUERIES // KV) * PAGE * SIZE
     source = (keys + shift, values + shift, pages + tl.load(tile + 3), scale)
-    state = empty_softmax(ROWS, WIDTH)
+    state = empty_softmax(ROWS, WIDTH, TAIL)
     if WINDOW > 0:
         begin = tl.maximum(position - WINDOW + 1, 0) // KEYS * KEYS
     else:
@@ -190,13 +204,13 @@ def attention_decode(
     member, present = head * GROUP + tl.minimum(tl.arange(0, ROWS), GROUP - 1), tl.arange(0, ROWS) < GROUP
     q = load_queries(queries, tails, row * QUERIES + member, SIZE, VALUE, WIDTH, TAIL)
     source = (keys + head * PAGE * SIZE, values + head * PAGE * SIZE, pages + first_page, scale)
-    state = empty_softmax(ROWS, WIDTH)
+    state = empty_softmax(ROWS, WIDTH, TAIL)
     state = fold_keys(state, q, source, begin, end, end - 1, KV, SIZE, VALUE, CAP, KEYS, True, 0)
     if siblings == 1:
         store_mean(out, row * QUERIES + member, present, state, VALUE)
         return
     store_mean(partial, number * QUERIES + member, present, state, VALUE)
-    tl.store(partial_mass + number * QUERIES + member, state[1] + tl.log2(state[2]), present)
+    tl.store(partial_mass + number * QUERIES + member, state[0] + tl.log2(state[1]), present)
     tl.debug_barrier()
     if tl.atomic_add(arrivals + row * KV + head, 1) == siblings - 1:
         tl.store(arrivals + row * KV + head, 0)
@@ -222,7 +236,7 @@ def merge_pieces(
 ) -> None:
     """Averages the pieces' results by their masses (logarithms). Others wrote them, so L1 is bypassed."""
     member, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    mixed, peak, mass = empty_softmax(ROWS, WIDTH)
+    peak, mass, mixed, unused = empty_softmax(ROWS, WIDTH, 1)
     for start in range(0, count, PIECES):
         piece = start + tl.arange(0, PIECES)[:, None]
         place = piece * QUERIES + member[None, :]
@@ -240,4 +254,4 @@ def merge_pieces(
         mixed = mixed * fade[:, None] + tl.sum(results * weights[:, :, None], 0)
         mass = mass * fade + tl.sum(weights, 0)
         peak = higher
-    store_mean(out, member, member < GROUP, (mixed, peak, mass), VALUE)
+    store_mean(out, member, member < GROUP, (peak, mass, mixed, unused), VALUE)

@@ -14,26 +14,21 @@ _MERGED_NUMBERS = 8192
 
 
 def size_class(heads: Heads) -> int:
-    return 128 if heads.size <= 128 else 256 if heads.size <= 256 else 576
+    return next((size for size in (96, 128, 256) if heads.size <= size), 576)
+
+
+def _sizes(heads: Heads, width: int) -> tuple[float, ...]:
+    tail = triton.next_power_of_2(max(heads.size - min(heads.value_size, width), 16))
+    return heads.scale, heads.queries, heads.kv, heads.size, heads.value_size, width, tail, heads.cap
 
 
 class PagedAttention:
     def __init__(self, card: Card, heads: Heads, sequences: int, like: Tensor) -> None:
         self._card, self._heads = card, heads
-        width, tail = (
-            triton.next_power_of_2(max(size, 16))
-            for size in (heads.value_size, heads.size - heads.value_size)
-        )
-        self._sizes = (
-            heads.scale,
-            heads.queries,
-            heads.kv,
-            heads.size,
-            heads.value_size,
-            width,
-            tail,
-            heads.cap,
-        )
+        width = triton.next_power_of_2(max(heads.value_size, 16))
+        # Decode waits for memory, so padding costs it little. Extend pays for every number of a tile.
+        split = not heads.latent and 64 < heads.size <= width * 3 // 4
+        self._decode_sizes, self._extend_sizes = _sizes(heads, width), _sizes(heads, width // (1 + split))
         self._extend, self._decode = (
             card.shape(f"{kernel}/{size_class(heads)}").shrunk(like.element_size() // 2, "rows", "columns")
             for kernel in ("extend", "decode")
@@ -85,16 +80,17 @@ class PagedAttention:
         self, queries: Tensor, tails: Tensor | None, cache: Tensor, window: int, tables: dict[str, Tensor]
     ) -> Tensor:
         heads, out = self._heads, queries.new_empty(queries.shape)
-        common = (tables["pages"], queries, tails, cache[0], cache[-1], out, *self._sizes)
+        common = (tables["pages"], queries, tails, cache[0], cache[-1], out)
         if len(pieces := tables[f"pieces/{window}"]):
             self._card.launch(
                 *(attention_decode, len(pieces) * heads.kv, pieces, *self._scratch, *common),
-                *(max(self._group, 16), self._decode.columns, self._group, self._merged),
+                *(*self._decode_sizes, max(self._group, 16), self._decode.columns, self._group, self._merged),
                 shape=self._decode,
             )
         if len(tiles := tables["extends"]):
-            shape, programs = self._extend, len(tiles) * heads.queries
             self._card.launch(
-                attention_extend, programs, tiles, *common, shape.rows, shape.columns, window, shape=shape
+                *(attention_extend, len(tiles) * heads.queries, tiles, *common),
+                *(*self._extend_sizes, self._extend.rows, self._extend.columns, window),
+                shape=self._extend,
             )
         return out

@@ -3,7 +3,7 @@
 The defaults are sound on any card; `tables/smNN.json` holds what was measured on an architecture; and
 `lorakeet tune` saves what it has measured on the very card.
 
-    extend/HEAD, decode/HEAD    attention, for heads of up to 128, up to 256, or larger
+    extend/HEAD, decode/HEAD    attention, for heads of up to 96, 128 or 256, or larger
     shrink/ROWS, expand/ROWS    LoRA, for tiles of 16 or 64 rows
     grouped/ROWS                experts, by the rows that one gets
     grouped_lora/ROWS           their LoRA
@@ -45,9 +45,11 @@ class Shape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True)
 Table = dict[str, Shape | None]
 
 DEFAULTS: Table = {
+    "extend/96": Shape(rows=64, columns=64),
     "extend/128": Shape(rows=64, columns=64),
     "extend/256": Shape(rows=32, columns=32),
     "extend/576": Shape(rows=16, columns=16),
+    "decode/96": Shape(columns=32, warps=2, stages=5, programs=4),
     "decode/128": Shape(columns=32, warps=2, stages=5, programs=2),
     "decode/256": Shape(columns=32, stages=3, programs=2),
     "decode/576": Shape(columns=16, programs=2),
