@@ -1,6 +1,7 @@
 """What the chart renders, with no cluster."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -61,6 +62,17 @@ def test_images_come_from_the_registry_and_tag_unless_given_whole():
     assert variables(pod)["LORAKEET_SERVER_IMAGE_CPU"] == "example.com:5000/team/lorakeet-server-cpu:7"
     assert variables(pod)["LORAKEET_SERVER_IMAGE_CUDA"] == DIGEST
     assert variables(pod)["LORAKEET_IMAGE_PULL_SECRETS"] == "a,b"
+
+
+def test_make_push_builds_and_pushes_the_images_that_the_chart_names():
+    done = output(["make", "--silent", "push", "DOCKER=echo", "REGISTRY=example.com/team"], cwd=ROOT)
+    given = variables(operator_pod({"image": {"registry": "example.com/team"}}))
+    named = {
+        given[f"LORAKEET_{name}"] for name in ("OPERATOR_IMAGE", "SERVER_IMAGE_CPU", "SERVER_IMAGE_CUDA")
+    }
+    targets, built = zip(*re.findall(r"^build --target (\S+) --tag (\S+)", done, re.MULTILINE), strict=True)
+    assert set(built) == set(re.findall(r"^push (\S+)", done, re.MULTILINE)) == named
+    assert set(targets) <= set(re.findall(r" AS (\S+)", (ROOT / "Dockerfile").read_text()))
 
 
 def test_placement_reaches_the_pod_and_labels_cannot_change_its_selector():
