@@ -86,6 +86,9 @@ class Engine:
                 self._generate(command)
             case messages.Abort(request) if request in self._sequences:
                 self._end(self._sequences[request])
+            case messages.Abort(request) if self._trace and self._trace.id == request:
+                self._trace.cancel()
+                self._trace = None
             case messages.Load(request, adapter):
                 self._adapters.load(request, adapter)
             case messages.Drop(revision):

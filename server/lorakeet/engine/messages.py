@@ -58,7 +58,7 @@ class Generate(Message):
 
 
 class Abort(Message):
-    """Ends a generation with no further event. An unknown id is ignored."""
+    """Ends a generation, or a trace, with no further event. An unknown id is ignored."""
 
     id: int
 

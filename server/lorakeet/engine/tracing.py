@@ -21,9 +21,12 @@ _LABELS = {
 class Trace:
     def __init__(self, command: Profile) -> None:
         self._command = command
-        self.steps_left = command.steps
+        self.id, self.steps_left = command.id, command.steps
         self._profiler = torch.profiler.profile()
         self._profiler.start()
+
+    def cancel(self) -> None:
+        self._profiler.stop()
 
     def finish(self) -> Event:
         self._profiler.stop()
