@@ -207,8 +207,10 @@ spec:
               gpuResource:
                 description: The extended resource that stands for one GPU.
                 maxLength: 253
-                minLength: 1
                 type: string
+                x-kubernetes-validations:
+                - message: write DOMAIN/NAME, such as nvidia.com/gpu
+                  rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9_][A-Za-z0-9_.-]*)$')
                 default: nvidia.com/gpu
               image:
                 maxLength: 1024

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from lorakeet.cli import build_parser
 from lorakeet_operator.render.merge import InvalidSpecError
 from lorakeet_operator.render.server import server_template
 from lorakeet_operator.render.workload import Situation, render
@@ -64,6 +65,41 @@ def test_ranks_get_their_gpus_and_shared_memory():
     assert {"name": mount["name"], "emptyDir": {"medium": "Memory"}} in spec["volumes"]
 
 
+def test_the_server_takes_every_flag_that_a_spec_can_give():
+    arguments = container(
+        model={
+            "source": "s3://bucket/base",
+            "secretRef": {"name": "bucket"},
+            "dtype": "float16",
+            "maxLength": 8192,
+            "servedNames": ["acme/base"],
+            "cacheClaim": "models",
+        },
+        gpus=2,
+        threads=3,
+        engine={"gpuMemoryUtilization": 0.8, "maxSequences": 64, "extraArgs": ["--enforce-eager"]},
+        adapters={"deviceMemory": "1.5Gi", "hostMemory": "2G", "disk": "4096"},
+        apiKeysSecretRef={"name": "keys"},
+        drainSeconds=0,
+    )["args"]
+    expected = {
+        "served_model_name": ["base", "acme/base"],
+        "dtype": "float16",
+        "max_model_len": 8192,
+        "tensor_parallel_size": 2,
+        "threads": 3,
+        "gpu_memory_utilization": 0.8,
+        "max_num_seqs": 64,
+        "enforce_eager": True,
+        "adapter_device_memory": 3 << 29,
+        "adapter_host_memory": 2_000_000_000,
+        "adapter_disk": 4096,
+        "drain_seconds": 0,
+    }
+    parsed = vars(build_parser().parse_args(["serve", *arguments]))
+    assert {name: parsed[name] for name in expected} == expected
+
+
 def test_a_template_merges_by_name_and_cannot_change_the_selector():
     template = with_container(
         env=[{"name": "HOME", "value": "/home"}], resources={"limits": {"memory": "1Gi"}}
@@ -93,6 +129,8 @@ def test_a_template_merges_by_name_and_cannot_change_the_selector():
         ({"metadata": {"labels": "a=b"}}, "labels must be a map"),
         ({"spec": {"containers": [{"image": "x"}]}}, "must be a map with a name"),
         (with_container(env={"A": "b"}), "env must be a list"),
+        (with_container(args=["--enforce-eager"]), "spec.engine.extraArgs"),
+        (with_container(args=None), "cannot replace the args"),
         (with_container(resources={"limits": {"cpu": "lots"}}), "no CPU quantity"),
         (with_container(resources={"limits": {"cpu": "NaN"}}), "no CPU quantity"),
         (with_container(resources={"limits": {"cpu": [1]}}), "no CPU quantity"),

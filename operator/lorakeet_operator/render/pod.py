@@ -104,4 +104,11 @@ def customized(ours: Json, theirs: Json, path: str, fixed: Json) -> Json:
     pod: Json = merge(merge(ours, theirs, path), {"metadata": fixed}, path)
     if not pod.get("spec", {}).get("containers"):
         raise InvalidSpecError(f"{path} cannot remove the pod's containers")
+    # A list replaces ours, and a server that lost its arguments would ask for no API key.
+    own = ours["spec"]["containers"][0]
+    if pod["spec"]["containers"][0].get("args") != own["args"]:
+        raise InvalidSpecError(
+            f"{path} cannot replace the args of container {own['name']}. "
+            "Give the server more in spec.engine.extraArgs, and the gateway in LORAKEET_* variables"
+        )
     return pod

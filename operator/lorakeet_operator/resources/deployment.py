@@ -10,6 +10,7 @@ from lorakeet_operator.resources.fields import (
     Conditions,
     Cores,
     Count,
+    ExtendedResource,
     Metadata,
     Model,
     Name,
@@ -167,7 +168,7 @@ class DeploymentSpec(Model):
     """Compute threads for each rank. Default: derived from the CPU limit."""
     memory: Bytes | None = None
     """Each pod's memory limit and request. Adapters in host memory and shared memory count against it."""
-    gpu_resource: str = Field(default="nvidia.com/gpu", min_length=1, max_length=253)
+    gpu_resource: ExtendedResource = "nvidia.com/gpu"
     """The extended resource that stands for one GPU."""
     image: str | None = Field(default=None, min_length=1, max_length=1024)
     """The server's image. Default: the chart's, for CUDA or for CPU."""

@@ -59,6 +59,9 @@ ServedName = Annotated[
         ),
     ),
 ]
+ExtendedResource = Annotated[
+    str, _string(253, (_matches(rf"{_DNS_NAME}/{_WORD}"), "write DOMAIN/NAME, such as nvidia.com/gpu"))
+]
 Source = Annotated[
     str,
     _string(
