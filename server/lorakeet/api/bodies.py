@@ -1,5 +1,6 @@
 """The bodies of completion and chat requests. Null means absent, and an unknown parameter is refused."""
 
+import functools
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -57,16 +58,21 @@ def _at_most(entries: int) -> BeforeValidator:
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
+    @classmethod
+    @functools.cache
+    def _parameters(cls) -> frozenset[str]:
+        return frozenset(field.alias or name for name, field in cls.model_fields.items())
+
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        fields = {field.alias or name for name, field in cls.model_fields.items()}
         given = {key: value for key, value in data.items() if value is not None}
-        unknown = next((key for key in given if key not in fields), None)
-        if unknown is None or cls.model_config["extra"] == "ignore":
+        known = cls._parameters()
+        if cls.model_config["extra"] == "ignore" or given.keys() <= known:
             return given
+        unknown = next(key for key in given if key not in known)
         # Only the first is reported, so that a body with a million of them is refused as quickly.
         problem: Any = {"type": "value_error", "loc": (unknown[:100],), "input": None}
         raise ValidationError.from_exception_data(
@@ -110,7 +116,7 @@ class StructuredOutputs(Body):
 
     content: Json[dict[str, Any]] | dict[str, Any] | None = Field(default=None, alias="json")
     regex: str | None = None
-    choice: Annotated[Items[str], Field(min_length=1)] | None = None
+    choice: Annotated[Items[str], Field(min_length=1, max_length=limits.STRING_CHOICES)] | None = None
 
     @model_validator(mode="after")
     def _has_one(self) -> Self:
@@ -223,7 +229,7 @@ class ToolCall(Lenient):
 class Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
-        str | Annotated[Items[TextPart], Field(max_length=limits.MESSAGES)],
+        str | Items[TextPart],
         _expecting("a string or a list of text parts; images, audio and files are not supported"),
     ] = ""
     name: str | None = None
@@ -238,6 +244,21 @@ class Message(Lenient):
         if "content" not in self.model_fields_set and self.role not in ("assistant", "tool"):
             raise ValueError(f"a {self.role} message needs content")
         return self
+
+
+def _has_few_parts(messages: object) -> object:
+    """Counted before they are checked, which takes microseconds for each while every stream waits."""
+    if isinstance(messages, list):
+        checked = [each for each in messages[: limits.MESSAGES + 1] if isinstance(each, dict)]
+        values = [each.get(key) for each in checked for key in ("content", "tool_calls")]
+        if sum(len(value) for value in values if isinstance(value, list)) > limits.MESSAGE_PARTS:
+            raise ValueError(
+                f"must have at most {limits.MESSAGE_PARTS:,} content parts and tool calls in all"
+            )
+    return messages
+
+
+Messages = Annotated[Items[Message], Field(max_length=limits.MESSAGES), BeforeValidator(_has_few_parts)]
 
 
 class Function(Body):
@@ -260,7 +281,7 @@ class NamedTool(Lenient):
 class Conversation(Body):
     """What a chat template is given."""
 
-    messages: Items[Message] = Field(min_length=1, max_length=limits.MESSAGES)
+    messages: Messages = Field(min_length=1)
     tools: Items[Tool] = Field(default=[], max_length=limits.TOOLS)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

@@ -11,6 +11,8 @@ PROMPT_TOKENS = 4_000_000
 TOKENIZE_CHARACTERS = 2_000_000
 """A tokenizer takes hundreds of bytes of memory for each."""
 MESSAGES = 4096
+MESSAGE_PARTS = 8192
+"""Content parts and tool calls, of all messages together."""
 STOP_STRINGS = 32
 STOP_CHARACTERS = 256
 STOP_TOKENS = 256
@@ -18,6 +20,8 @@ LOGIT_BIASES = 1024
 TOOLS = 128
 SCHEMA_BYTES = 256 * 1024
 SCHEMA_DEPTH = 64
+STRING_CHOICES = 16384
+"""Of `structured_outputs`."""
 NAME_CHARACTERS = 1024
 """Of a model, an adapter, a source or a cache salt."""
 PROFILE_STEPS = 1000

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, model_validator
 
 from lorakeet.api import limits
-from lorakeet.api.bodies import Body, Conversation, Items, Message, Name, TokenId
+from lorakeet.api.bodies import Body, Conversation, Items, Messages, Name, TokenId
 from lorakeet.api.errors import ApiError
 from lorakeet.api.guard import GuardedRoute
 from lorakeet.api.inference.plan import check_tokens
@@ -19,7 +19,7 @@ router = APIRouter(route_class=GuardedRoute)
 class Tokenize(Conversation):
     model: Name | None = None
     prompt: str | None = None
-    messages: Items[Message] = Field(default=[], max_length=limits.MESSAGES)
+    messages: Messages = Field(default=[])
     return_token_strs: bool = False
 
     @model_validator(mode="after")
