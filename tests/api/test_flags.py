@@ -1,9 +1,11 @@
+import argparse
 import subprocess
 import sys
 
 import pytest
 
 from lorakeet.cli import build_parser
+from lorakeet.commands.flags import server_url
 
 
 def parse(line):
@@ -92,3 +94,15 @@ def test_a_bad_value_is_named(line, variable, reason, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         parse(f"m {line}")
     assert reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("end", ["", "/", "/v1", "/v1/", "/v1/completions", "/v1/chat/completions"])
+def test_a_url_may_be_copied_from_any_client(end):
+    assert server_url(f"localhost:8000{end}") == "http://localhost:8000"
+    assert server_url(f"https://[::1]/team{end}") == "https://[::1]/team"
+
+
+@pytest.mark.parametrize("text", ["", "localhost:80OO", "ftp://localhost", "http://[::1", ":8000"])
+def test_what_is_no_url_is_refused(text):
+    with pytest.raises(argparse.ArgumentTypeError, match="write a URL"):
+        server_url(text)

@@ -1,6 +1,7 @@
 """What every command's flags share: a LORAKEET_* variable each, and the kinds of value."""
 
 import argparse
+import contextlib
 import math
 import os
 import re
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from lorakeet.common.errors import LorakeetError
 
@@ -116,6 +118,17 @@ def read_text(file: Path, flag: str) -> str:
     return text
 
 
+def api_key(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("the key is empty. Is a shell variable unset?")
+    return text.strip()
+
+
 def server_url(text: str) -> str:
-    """With or without its scheme, and the /v1 that OpenAI's clients want."""
-    return (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
+    """With or without its scheme, the /v1 that OpenAI's clients want, and a route after that."""
+    url = text if "://" in text else f"http://{text}"
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return re.sub(r"/v1(/chat/completions|/completions|/models)?$", "", url.rstrip("/"))
+    raise argparse.ArgumentTypeError(f"write a URL such as http://127.0.0.1:8000, not {text!r}")

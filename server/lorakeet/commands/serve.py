@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lorakeet.commands import Commands
-from lorakeet.commands.flags import between, positive, size, token_count
+from lorakeet.commands.flags import api_key, between, positive, size, token_count
 from lorakeet.common.errors import LorakeetError
 
 logger = logging.getLogger(__name__)
@@ -49,12 +49,6 @@ def _adapter(text: str) -> tuple[str, str]:
     if not name or not source:
         raise argparse.ArgumentTypeError(f'write NAME=SOURCE or {{"name": ..., "path": ...}}, not {text!r}')
     return name, source
-
-
-def _api_key(text: str) -> str:
-    if not text.strip():
-        raise argparse.ArgumentTypeError("the key is empty. Is a shell variable unset?")
-    return text.strip()
 
 
 def _dtype(text: str) -> str:
@@ -139,7 +133,7 @@ def add_parser(commands: Commands) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on")
     add("--port", type=between(int, 0, 65535), default=8000, help="0 takes a free one")
-    add("--api-key", **several, type=_api_key, metavar="KEY", help="callers must give one of these")
+    add("--api-key", **several, type=api_key, metavar="KEY", help="callers must give one of these")
     add("--api-keys-dir", type=Path, metavar="DIR", help="or the content of a file in this folder")
     add("--max-body-size", type=size, default="8Mi", metavar="SIZE", help="of a request")
     add(

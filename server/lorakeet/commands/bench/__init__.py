@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from lorakeet.commands import Commands
-from lorakeet.commands.flags import between, positive, server_url
+from lorakeet.commands.flags import api_key, between, positive, server_url
 
 
 def add_parser(commands: Commands) -> None:
@@ -13,7 +13,7 @@ def add_parser(commands: Commands) -> None:
     parser.set_defaults(run=run)
     add = parser.add_argument
     add("url", nargs="?", type=server_url, default="http://127.0.0.1:8000", metavar="URL", help="the server")
-    add("--api-key", metavar="KEY", help="if the server wants one")
+    add("--api-key", type=api_key, metavar="KEY", help="if the server wants one")
     add("--endpoint", choices=["completions", "chat"], default="completions", help="the route to call")
     add("--output", type=Path, metavar="FILE", help="also write the figures there, as JSON")
 

@@ -70,7 +70,10 @@ async def _workload(args: argparse.Namespace, session: aiohttp.ClientSession) ->
 async def _list_models(session: aiohttp.ClientSession, url: str) -> dict[str, str | None]:
     """Each model's parent."""
     try:
-        async with session.get(f"{url}/v1/models", raise_for_status=True) as response:
+        async with session.get(f"{url}/v1/models") as response:
+            if response.status == 401:
+                raise LorakeetError(f"{url} wants a valid --api-key")
+            response.raise_for_status()
             first, *others = (await response.json())["data"]
             return {model["id"]: model.get("parent") for model in (first, *others)}
     except (aiohttp.ClientError, TimeoutError, LookupError, TypeError, ValueError) as error:
