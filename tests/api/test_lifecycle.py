@@ -6,6 +6,8 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 import httpx
@@ -13,7 +15,7 @@ import pytest
 
 from lorakeet.common.catalog import Catalog
 from tests.api.script import ENDLESS, events, user
-from tests.support.server import Server, wait_until
+from tests.support.server import LORAKEET, Server, wait_until
 
 SHORT = {"prompt": "Hi", "max_tokens": 2}
 
@@ -120,6 +122,17 @@ def test_loading_and_admin_routes_are_off_unless_asked_for(guarded, adapters):
     assert guarded.http.post("/admin/profile").status_code == 404
 
 
+def test_bench_asks_for_the_key_and_takes_one_as_it_was_pasted(guarded):
+    def bench(*flags):
+        sizes = ["--requests=1", "--warmup=0", "--prompts=text", "--prompt-tokens=2", "--output-tokens=2"]
+        return subprocess.run(
+            [LORAKEET, "bench", guarded.url, *sizes, *flags], capture_output=True, text=True
+        )
+
+    assert "wants a valid --api-key" in bench().stderr
+    assert bench("--api-key=first\r\n").returncode == 0
+
+
 def test_a_chat_template_can_be_given(guarded):
     assert guarded.http.post("/tokenize", json={"messages": user("ab")}).json()["count"] == 3
 
@@ -140,10 +153,30 @@ def test_a_stuck_engine_fails_health_until_it_moves(guarded):
     wait_until(lambda: guarded.http.get("/health").is_success)
 
 
+def test_the_engine_takes_at_most_two_more_steps_for_a_caller_who_has_left(guarded):
+    def count(name, **labels):
+        return guarded.metric(f"lorakeet_{name}", **labels)
+
+    cancelled = count("requests_total", result="cancelled")
+    with contextlib.ExitStack() as caller:
+        caller.enter_context(guarded.http.stream("POST", "/v1/completions", json=ENDLESS))
+        with frozen(engine_of(guarded)):
+            caller.close()
+            wait_until(lambda: count("requests_total", result="cancelled") > cancelled)
+            steps = count("step_seconds_count")
+    wait_until(lambda: guarded.metric("vllm:kv_cache_usage_perc") == 0)
+    # One more was under way when the engine was frozen.
+    assert count("step_seconds_count") - steps <= 3
+
+
 @pytest.fixture(scope="module")
 def doomed(tmp_path_factory, model):
     """Started together, since each takes seconds and serves one test."""
-    servers = [Server(model, folder=tmp_path_factory.mktemp("doomed")) for _ in range(3)]
+    token = tmp_path_factory.mktemp("admin") / "token"
+    token.write_text("none")
+    servers = [
+        Server(model, "--admin-token-file", token, folder=tmp_path_factory.mktemp("doomed")) for _ in range(3)
+    ]
     yield list(servers)
     for server in servers:
         server.stop()
@@ -152,11 +185,15 @@ def doomed(tmp_path_factory, model):
 def test_sigterm_lets_streams_end_and_turns_new_requests_away(doomed):
     server = doomed.pop().wait()
     engine = engine_of(server)
+    pool = ThreadPoolExecutor()
+    traces = as_completed([pool.submit(server.http.post, "/admin/profile?steps=1000") for _ in range(2)])
+    assert "already" in next(traces).result().text
     with (
         server.http.stream("POST", "/v1/completions", json=ENDLESS),
         server.http.stream("POST", "/v1/completions", json=ENDLESS | {"max_tokens": 200}) as response,
     ):
         server.process.terminate()
+        assert "shutting down" in next(traces).result().text
         wait_until(lambda: server.http.get("/ready").status_code == 503)
         assert server.http.post("/v1/completions", json=SHORT).status_code == 503
         assert server.http.get("/health").is_success

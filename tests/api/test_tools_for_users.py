@@ -10,7 +10,7 @@ import pytest
 from lorakeet.commands.bench import report, stream
 from lorakeet.commands.bench.workload import Workload, calls
 from tests.api.script import ENDLESS
-from tests.support.server import LORAKEET
+from tests.support.server import LORAKEET, wait_until
 
 WORKLOAD = Workload(
     "completions", "base", ["a", "b", "c"], 0, "uniform", 1, "ids", 4, 4, 100, True, 0, 6000, 8, None
@@ -75,6 +75,13 @@ def test_latencies_are_measured_between_chunks_with_output():
     means = [figures[name]["mean"] for name in ("ttft_ms", "tpot_ms", "itl_ms", "end_to_end_ms")]
     assert means == [1000, 1000, 2000, 5000]
     assert (figures["completed"], figures["failed"], figures["output_tokens_per_second"]) == (1, 1, 0.5)
+
+
+def test_a_trace_that_nobody_waits_for_does_not_block_the_next(server):
+    wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+    for _ in range(2):
+        done = lorakeet("profile", server.url, "--admin-token-file", server.token_file, "--timeout=1")
+        assert (done.returncode, "Send it requests" in done.stderr) == (1, True)
 
 
 def test_profile_saves_a_trace_for_the_holder_of_the_admin_token(server, tmp_path):

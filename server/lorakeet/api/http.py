@@ -64,7 +64,7 @@ async def serve(app: FastAPI, listener: socket.socket, stop: asyncio.Event, drai
     await asyncio.wait([serving, *ends], return_when=asyncio.FIRST_COMPLETED)
 
     # The port stays open meanwhile: new requests get a 503, and scrapes and sibling pods their answers.
-    service.draining = True
+    service.draining.set()
     if not service.client.stopped.is_set():
         logger.info("Stopping: requests in flight have %g s to end", drain_seconds)
     deadline = time.monotonic() + drain_seconds

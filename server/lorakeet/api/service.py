@@ -1,5 +1,6 @@
 """What the routes share."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -44,7 +45,7 @@ class Service:
     engine_timeout: float
     runtime_adapters: bool
     needs_catalog: bool
-    draining: bool = False
+    draining: asyncio.Event = field(default_factory=asyncio.Event)
     started_at: int = field(default_factory=lambda: int(time.time()))
     sequences: int = 0
     """Admitted, and not ended yet."""
@@ -58,7 +59,7 @@ class Service:
 
     def unready(self) -> str | None:
         """The reason, if requests should go to another replica."""
-        if self.draining:
+        if self.draining.is_set():
             return "the server is shutting down"
         if self.needs_catalog and not self.registry.has_catalog:
             return "the server has no catalog of adapters yet"

@@ -141,7 +141,12 @@ class EngineClient(asyncio.Protocol):
         return answer.info
 
     async def profile(self, steps: int, path: str) -> None:
-        await self._answer(Profile(self.new_id(), steps, path))
+        """If this is cancelled, so is the trace."""
+        command = Profile(self.new_id(), steps, path)
+        try:
+            await self._answer(command)
+        finally:
+            self.abort(command.id)
 
     def _start(self, start: wire.Start) -> None:
         with contextlib.suppress(OSError):  # `_greeted` reports it
