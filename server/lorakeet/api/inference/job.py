@@ -74,7 +74,7 @@ class Job:
             self._client.abort(self._running.pop())
 
     def _hear(self, choice: Choice, prompt_tokens: int, event: Started | Token | Failed) -> None:
-        if type(event) is Token:
+        if isinstance(event, Token):
             now = self._client.heard_at
             self._meter.token(now, self._heard_at.get(event.id))
             self._heard_at[event.id] = now

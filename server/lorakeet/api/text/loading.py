@@ -89,9 +89,11 @@ def digest(folder: Path) -> str:
 
 def _read(file: Path, kind: type[dict[str, Any]] = dict) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(file.read_bytes().removeprefix(codecs.BOM_UTF8), type=kind)
+        data = file.read_bytes().removeprefix(codecs.BOM_UTF8)
+        fields: dict[str, Any] = msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise ValueError(f"{file.name}: {error}") from None
+    return fields
 
 
 def _load_whole(folder: Path) -> Tokenizer:
