@@ -5,6 +5,7 @@ import shutil
 import pytest
 import yaml
 
+from tests.support import manual
 from tests.support.cluster import condition, wait_for
 from tools.local_cluster.cluster import CHART, RELEASE, RELEASE_NAMESPACE
 from tools.programs import ROOT, ToolError
@@ -56,6 +57,12 @@ def test_the_api_server_accepts_each_example(cluster, notes, example):
         cluster.kubectl("wait", "crd/scaledobjects.keda.sh", "--for=condition=Established")
     answer = cluster.kubectl("apply", "--dry-run=server", "--validate=strict", "--filename", example)
     assert answer.count("(server dry run)") == len(list(yaml.safe_load_all(example.read_text())))
+
+
+def test_the_api_server_accepts_the_manifests_in_the_manual(cluster, notes):
+    blocks = [block for page in manual.PAGES for block in manual.manifests(page)]
+    check = ["apply", "--dry-run=server", "--validate=strict", "--filename=-"]
+    assert cluster.kubectl(*check, stdin="---\n".join(blocks)).count("(server dry run)") >= len(blocks) > 0
 
 
 def test_an_upgrade_reaches_the_crds_even_after_kubectl_has_applied_them(cluster, kept, tmp_path):

@@ -4,6 +4,7 @@ import shutil
 import sys
 import sysconfig
 import venv
+import zipfile
 
 import pytest
 
@@ -15,8 +16,10 @@ PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 
 
-def wheel(folder):
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
     """Built from a copy, since setuptools leaves a build/ folder whose stale files reach later wheels."""
+    folder = tmp_path_factory.mktemp("source")
     for name in ("server", "operator"):
         shutil.copytree(ROOT / name, folder / name)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
@@ -25,18 +28,28 @@ def wheel(folder):
     return next(folder.glob("*.whl"))
 
 
-def git_url(_):
+@pytest.fixture
+def git_url():
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
-def test_an_installed_copy_serves_an_adapter(source, tmp_path, monkeypatch, tiny_model, tiny_adapters):
+def test_the_wheel_holds_every_file_of_both_packages(wheel):
+    tracked = output(["git", "ls-files", "server/lorakeet", "operator/lorakeet_operator"], cwd=ROOT).split()
+    wanted = {path.split("/", 1)[1] for path in tracked if (ROOT / path).exists()}
+    with zipfile.ZipFile(wheel) as archive:
+        assert wanted - set(archive.namelist()) == set()
+
+
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+def test_an_installed_copy_serves_an_adapter(
+    source, request, tmp_path, monkeypatch, tiny_model, tiny_adapters
+):
     environment = tmp_path / "environment"
     venv.create(environment, symlinks=True)
     python = environment / "bin/python"
     # Borrows the dependencies. Python reads no .pth file in a borrowed folder, so the checkout stays unseen.
     (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    output([python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", source(tmp_path / "source")])
+    output([python, *PIP[1:], "install", *OFFLINE, "--ignore-installed", request.getfixturevalue(source)])
     monkeypatch.chdir(tmp_path)
     assert output([python, "-c", "import lorakeet; print(lorakeet.__file__)"]).startswith(str(environment))
     assert "gateway" in output([environment / "bin/lorakeet-operator", "--help"])

@@ -25,7 +25,10 @@ spec:
           address, *namespaces = sys.argv[1:]
           urllib.request.urlopen(f"http://{address}:8080/healthz", timeout=10)
           print("The operator answers.")
-          config.load_config()
+          try:
+              config.load_incluster_config()
+          except config.ConfigException:
+              config.load_kube_config()
           api = client.CustomObjectsApi()
           for plural in ("inferencedeployments", "loraadapters"):
               for namespace in namespaces:
