@@ -6,6 +6,7 @@ import torch
 # Triton reads this as it is imported, which transformers does too.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    torch.set_num_threads(1)  # For tiny models, more threads only wait for one another.
 
 from tests.support import interpreter, tiny
 

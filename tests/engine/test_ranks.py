@@ -1,10 +1,17 @@
 """Tensor parallelism, against PEFT."""
 
+import contextlib
+from collections import Counter
+
+import openai
+import psutil
 import pytest
+import torch
 
 from tests.support import tiny
 from tests.support.engine import TRITON, generate, mixed, running
 from tests.support.families import FAMILIES
+from tests.support.server import Server, wait_until
 
 FORMS = [{"rank": 1}, {"rank": 2}, {"rank": 11}]
 DORA = {"rank": 3, "use_dora": True, "target_modules": r".*self_attn\..*proj.*"}
@@ -35,3 +42,36 @@ def test_sharded_triton_kernels_give_them_too(tmp_path, family, ranks):
     model, adapters = model_and_adapters(tmp_path, *family)
     with running(model, tensor_parallel_size=ranks, one_card=True, threads=1, **TRITON) as engine:
         tiny.assert_matches(generate(engine, mixed([None, *adapters])), model)
+
+
+def test_lora_adds_no_collective(tiny_model, tiny_adapters):
+    def collectives(adapter):
+        generate(engine, mixed([adapter]))
+        with torch.profiler.profile() as profile:
+            generate(engine, mixed([adapter]))
+        return Counter(event.name for event in profile.events() if event.name.startswith("c10d::"))
+
+    with running(tiny_model, tensor_parallel_size=2, threads=1) as engine:
+        base = collectives(None)
+        assert base["c10d::allreduce_"] == 4 * (1 + 2 * 2)
+        assert collectives(tiny_adapters["large"]) == base
+
+
+def test_when_a_rank_dies_requests_get_an_error_and_no_process_is_left(tiny_model, tmp_path):
+    with Server(tiny_model, "--tensor-parallel-size=2", folder=tmp_path) as server:
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        (rank,) = [process for process in family if "--multiprocessing-fork" in process.cmdline()]
+        asked = {"model": "base", "prompt": "Hi", "max_tokens": 500, "extra_body": {"ignore_eos": True}}
+        stream = server.openai.completions.create(stream=True, **asked)
+        next(stream)
+        rank.kill()
+        with pytest.raises(openai.APIError, match="engine"):
+            list(stream)
+        assert server.process.wait(30) == 1
+    wait_until(lambda: not any(map(alive, family)), 30)
+
+
+def alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -69,7 +69,7 @@ class AdapterCache:
     ) -> None:
         """The budgets are those of one rank."""
         self._store, self._ranks, self._vocab, self._emit = store, ranks, vocab, emit
-        self._spaces = {"host": Space(host_bytes // UNIT), "device": Space(device_bytes // UNIT)}
+        self._spaces = {"device": Space(device_bytes // UNIT), "host": Space(host_bytes // UNIT)}
         self._slots: OrderedDict[str, Slot] = OrderedDict()
         """The least recently used first."""
         self._requests: dict[int, Slot] = {}

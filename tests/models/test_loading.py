@@ -1,0 +1,72 @@
+"""Checkpoints in the forms that are published, and models that cannot be served."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from lorakeet.common.errors import ModelError
+from lorakeet.engine.budget import plan
+from lorakeet.engine.config import EngineConfig
+from tests.support import tiny
+from tests.support.engine import errors, generate, mixed, running
+from tests.support.families import FAMILIES
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "reason"),
+    [
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, {}, "'mine' is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "is quantized"),
+        ({"hidden_act": "relu2"}, {}, "'relu2', is not supported"),
+        ({"head_dim": 320}, {}, "The limit is 256"),
+        ({"num_key_value_heads": 4}, {}, "cannot share 4 KV heads"),
+        ({"model_type": "deepseek_v2", "q_lora_rank": 1536}, {}, "q_lora_rank=1536"),
+        ({"vocab_size": 1 << 24}, {"memory_limit_bytes": 4 << 30}, "does not fit"),
+        ({}, {"max_model_len": 513}, "knows 512 positions"),
+        ({}, {"max_model_len": 512, "kv_cache_bytes": 20_000}, "has room for 48 tokens"),
+        ({}, {"tensor_parallel_size": 3}, "sizes work: 1, 2"),
+    ],
+)
+def test_a_model_is_refused_from_its_config_alone(tmp_path, fields, settings, reason):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | tiny.SHAPE | fields))
+    with pytest.raises(ModelError, match=reason):
+        plan(EngineConfig(model=str(tmp_path), device="cpu", **settings))
+
+
+@pytest.mark.parametrize(
+    ("norm", "reason"),
+    [(None, "have no model.norm.weight"), (torch.ones(9), r"is \[9\]"), (torch.ones(72).char(), "Quantized")],
+)
+def test_weights_that_do_not_fit_their_config_are_named(tmp_path, norm, reason):
+    weights = load_file(file := tiny.save_model(tmp_path) / "model.safetensors") | {"model.norm.weight": norm}
+    save_file({name: own.clone() for name, own in weights.items() if own is not None}, file)
+    with pytest.raises(ModelError, match=reason):
+        running(tmp_path)
+
+
+def sharded(model, folder):
+    tiny.load_base(model).save_pretrained(folder, max_shard_size="100KB")
+
+
+def pickled(model, folder):
+    (folder / "config.json").write_bytes((model / "config.json").read_bytes())
+    torch.save(load_file(model / "model.safetensors"), folder / "pytorch_model.bin")
+
+
+def inside_a_vision_model(model, folder):
+    text = json.loads((model / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    weights = {f"language_model.{name}": own for name, own in load_file(model / "model.safetensors").items()}
+    save_file(weights | {"vision_tower.weight": torch.ones(3)}, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("save", [sharded, pickled, inside_a_vision_model])
+def test_other_forms_of_a_checkpoint_give_the_same_answer(tmp_path, save):
+    kind, config = FAMILIES["gemma-3"]
+    model = tiny.save_model(tmp_path / "plain", kind, **config)
+    save(model, tmp_path)
+    with running(tmp_path) as engine:
+        (answer,) = generate(engine, mixed([None]))
+    assert errors(answer, tiny.reference_for(answer, model)).max() < 1e-3
