@@ -19,12 +19,12 @@ UP, DOWN, ROUTER = "mlp.experts.gate_up_proj", "mlp.experts.down_proj", "mlp.gat
 @pytest.mark.parametrize("family", ["qwen3-moe", "deepseek"])
 def test_any_choice_of_target_parameters_gives_pefts_answer(tmp_path, family):
     kind, config = FAMILIES[family]
-    model = tiny.save_model(tmp_path, kind, **config)
+    model = tiny.save_model(tmp_path, kind, **config | {"routed_scaling_factor": 8.0})
     forms = [
         {"target_parameters": [UP, DOWN], "rank": 3, "use_rslora": True},
         {"target_parameters": [UP]},
         {"target_parameters": [DOWN], "rank": 20},
-        {"target_parameters": [ROUTER], "lora_alpha": 64},
+        {"target_parameters": [ROUTER]},
         {"target_parameters": [UP, DOWN], "rank_pattern": {"experts.down_proj": 2}},
     ]
     folders = [

@@ -82,7 +82,7 @@ REFUSED = {
     "no lora_B.bias": config(lora_bias=True),
     "trainable_tokens_delta": config(trainable_token_indices=[5]),
     "pattern that is not valid": config(rank_pattern={"(": 4}),
-    "take too long": config(alpha_pattern={r"(.+.*)*(.+.*)*\3\4\d\d": 4}),
+    "take too long": config(alpha_pattern={r"((.|..|.?.)+)+\4\d\d": 4}),
     "adapter_config.json cannot be read": rewritten(CONFIG, lambda data: data[:40]),
     "q_proj has 64 inputs, but the base model has 72": with_tensor(f"{Q}.lora_A.weight", torch.ones(4, 64)),
     "sharded run": with_tensor(f"{Q}.lora_A.weight", torch.ones(0)),
