@@ -156,6 +156,10 @@ def main() -> None:
         scrapes(connection)
         stall(port, "a prompt of 8 MB", "/v1/completions", {"prompt": "word " * 1_600_000})
         stall(port, "a prompt of 1M token ids", "/v1/completions", {"prompt": [12345] * 1_000_000})
+        parts = [{"role": "user", "content": [{"type": "text", "text": "word"}] * 2}] * 4096
+        stall(port, "a chat of 4,096 messages in 8,192 parts", "/v1/chat/completions", {"messages": parts})
+        lists: object = {"prompt": [[]] * 2_000_000}
+        stall(port, "a body of 2M empty lists", "/v1/completions", lists)
         stall(port, "/tokenize of 2 MB", "/tokenize", {"prompt": "word " * 400_000})
         save_tokenizer(model, adapter)
         own = {"lora_name": "own", "lora_path": str(adapter)}
