@@ -72,3 +72,7 @@ def test_any_head_size_is_right_in_float16(size, record_property):
 @pytest.mark.parametrize(("window", "cap"), [(0, 0), (40, 0), (7, 1.5)])
 def test_windows_caps_and_shared_heads_are_right_in_float32(window, cap):
     assert max(errors(Heads(6, 2, 24, 0.3, float(cap)), torch.float32, window)) < 1e-5
+
+
+def test_more_heads_than_a_tile_holds_can_share_one_kv_head():
+    assert max(errors(Heads(36, 2, 16, 0.3), torch.float32)) < 1e-5

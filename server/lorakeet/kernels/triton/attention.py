@@ -183,27 +183,29 @@ def attention_decode(
     CAP: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    GROUP: tl.constexpr,
     MERGED_ROWS: tl.constexpr,
     MERGED_PIECES: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    """One program takes one piece of one sequence, for all the query heads that share one KV head.
+    """One program takes one piece of one sequence, for GROUP query heads that share one KV head.
 
     The last piece of a sequence to end merges them all, in their own order, so the bits do not depend on
     which one that is. `arrivals` counts the pieces that have ended, and is left at zero.
     """
     admit_next(CHAINED)
-    GROUP: tl.constexpr = QUERIES // KV
-    number, head = tl.program_id(0) // KV, tl.program_id(0) % KV
+    GROUPS: tl.constexpr = QUERIES // GROUP
+    number, group = tl.program_id(0) // GROUPS, tl.program_id(0) % GROUPS
     piece = pieces + number * 8
     row, first_page, begin, end = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2), tl.load(piece + 3)
     first, siblings = tl.load(piece + 4), tl.load(piece + 5)
     await_inputs(CHAINED)
     if siblings == 0:
         return
-    member, present = head * GROUP + tl.minimum(tl.arange(0, ROWS), GROUP - 1), tl.arange(0, ROWS) < GROUP
+    member, present = group * GROUP + tl.minimum(tl.arange(0, ROWS), GROUP - 1), tl.arange(0, ROWS) < GROUP
     q = load_queries(queries, tails, row * QUERIES + member, SIZE, VALUE, WIDTH, TAIL)
-    source = (keys + head * PAGE * SIZE, values + head * PAGE * SIZE, pages + first_page, scale)
+    shift = group // (GROUPS // KV) * PAGE * SIZE
+    source = (keys + shift, values + shift, pages + first_page, scale)
     state = empty_softmax(ROWS, WIDTH, TAIL)
     state = fold_keys(state, q, source, begin, end, end - 1, KV, SIZE, VALUE, CAP, KEYS, True, 0)
     if siblings == 1:
@@ -212,11 +214,11 @@ def attention_decode(
     store_mean(partial, number * QUERIES + member, present, state, VALUE)
     tl.store(partial_mass + number * QUERIES + member, state[0] + tl.log2(state[1]), present)
     tl.debug_barrier()
-    if tl.atomic_add(arrivals + row * KV + head, 1) == siblings - 1:
-        tl.store(arrivals + row * KV + head, 0)
-        eldest = first * QUERIES + head * GROUP
+    if tl.atomic_add(arrivals + row * GROUPS + group, 1) == siblings - 1:
+        tl.store(arrivals + row * GROUPS + group, 0)
+        eldest = first * QUERIES + group * GROUP
         merge_pieces(
-            partial + eldest * VALUE, partial_mass + eldest, out + (row * QUERIES + head * GROUP) * VALUE,
+            partial + eldest * VALUE, partial_mass + eldest, out + (row * QUERIES + group * GROUP) * VALUE,
             siblings, QUERIES, GROUP, VALUE, WIDTH, MERGED_ROWS, MERGED_PIECES,
         )  # fmt: skip
 

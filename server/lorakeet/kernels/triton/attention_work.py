@@ -33,15 +33,18 @@ class PagedAttention:
             card.shape(f"{kernel}/{size_class(heads)}").shrunk(like.element_size() // 2, "rows", "columns")
             for kernel in ("extend", "decode")
         )
-        self._group = triton.next_power_of_2(heads.queries // heads.kv)
-        self._merged = max(_MERGED_NUMBERS // (self._group * width), 1)
-        self.spare_pieces: int = triton.cdiv(card.programs(self._decode), heads.kv)
+        sharing = heads.queries // heads.kv
+        group = max(size for size in range(1, self._decode.rows + 1) if sharing % size == 0)
+        self._groups, padded = heads.queries // group, triton.next_power_of_2(group)
+        self._merged = max(_MERGED_NUMBERS // (padded * width), 1)
+        self._tiling = self._decode.rows, self._decode.columns, group, padded, self._merged
+        self.spare_pieces: int = triton.cdiv(card.programs(self._decode), self._groups)
         """A batch has at most this many more pieces than decoding sequences."""
         most = sequences + self.spare_pieces
         self._scratch = (
             like.new_empty(most, heads.queries, heads.value_size).float(),
             like.new_empty(most, heads.queries).float(),
-            like.new_zeros(sequences, heads.kv).int(),
+            like.new_zeros(sequences, self._groups).int(),
         )
 
     def extend_tiles(self, batch: Batch) -> Ints:
@@ -83,8 +86,8 @@ class PagedAttention:
         common = (tables["pages"], queries, tails, cache[0], cache[-1], out)
         if len(pieces := tables[f"pieces/{window}"]):
             self._card.launch(
-                *(attention_decode, len(pieces) * heads.kv, pieces, *self._scratch, *common),
-                *(*self._decode_sizes, max(self._group, 16), self._decode.columns, self._group, self._merged),
+                *(attention_decode, len(pieces) * self._groups, pieces, *self._scratch, *common),
+                *(*self._decode_sizes, *self._tiling),
                 shape=self._decode,
             )
         if len(tiles := tables["extends"]):

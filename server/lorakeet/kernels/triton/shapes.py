@@ -1,6 +1,6 @@
 """Launch shapes, by name. Each of three tables overrules the one before it.
 
-The defaults are sound on any card; `tables/smNN.json` holds what was measured on an architecture; and
+The defaults are sound on any card; `tables/smNN.json` holds what suits an architecture; and
 `lorakeet tune` saves what it has measured on the very card.
 
     extend/HEAD, decode/HEAD    attention, for heads of up to 96, 128 or 256, or larger
@@ -26,7 +26,7 @@ Size = Literal[16, 32, 64, 128, 256, 512, 1024]
 
 
 class Shape(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    rows: Size = 16
+    rows: Literal[8] | Size = 16
     columns: Size = 16
     depth: Size = 16
     warps: Literal[1, 2, 4, 8, 16] = 4
