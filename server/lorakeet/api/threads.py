@@ -23,6 +23,9 @@ logger = logging.getLogger(__name__)
 
 # Threads of the two executors mostly wait on files and name look-ups, so a few more do no harm.
 _WAITING_THREADS = 2
+# By default an idle OpenMP thread spins for milliseconds. That spends the quota, and where anything else
+# wants a core it keeps the thread that it waits for from running, at every operation of a step.
+_SPINS = "1000"
 
 
 class Threads(Collector):
@@ -31,6 +34,8 @@ class Threads(Collector):
         self._environment = dict(os.environ)
         self.budget = self._plan(self._cgroup.cores())
         os.environ.update(self.budget.environment)
+        if "OMP_WAIT_POLICY" not in os.environ:
+            os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
         self._pools = {"intra_op": self.budget.threads, **self.budget.pools}
 
     async def follow(self, engine: EngineClient, every_seconds: float = 2.0) -> None:
