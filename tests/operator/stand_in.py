@@ -2,8 +2,8 @@
 
 A model or an adapter is a folder with `weights.json`, whose digest is its revision. The keys `refuse`,
 `seconds` and `size` say how it behaves. Any bucket holds one adapter, which `AWS_SECRET_ACCESS_KEY=right`
-opens. A file `throttled` beside the model makes every CPU period a throttled one, and with a file `deaf`
-there the operator's token is refused.
+opens. A file `throttled` beside the model makes every CPU period a throttled one. With a file `deaf` there
+the operator's token is refused, and with one named as a pod is, that pod leaves the operator's calls waiting.
 """
 
 import argparse
@@ -72,6 +72,8 @@ class StandIn:
                 token = f"Bearer {self.flags.admin_token_file.read_text()}"
                 if request.headers["Authorization"] != token or (self.folder / "deaf").exists():
                     raise web.HTTPUnauthorized()
+                while (self.folder / self.name).exists():
+                    await asyncio.sleep(0.1)
             return await handler(request)
 
         application = web.Application(client_max_size=16 << 20, middlewares=[guard])

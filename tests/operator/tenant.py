@@ -164,7 +164,10 @@ class Tenant:
             own = Counter[object]()
             while not own or not stop.is_set():
                 try:
-                    own[self.ask(model, url, **request).status_code] += 1
+                    answer = self.ask(model, url, **request)
+                    # A stream that fails has begun with a 200 all the same.
+                    cut = request.get("stream") and answer.is_success and not _is_whole(answer.text)
+                    own["cut short" if cut else answer.status_code] += 1
                 except httpx.TransportError as error:
                     own[type(error).__name__] += 1
                 time.sleep(0.05)
@@ -210,6 +213,10 @@ class Tenant:
         finally:
             self.cluster.kubectl(*scale, "--replicas=1")
             wait_for(lambda: condition(self.operator())["status"] == "True", "the operator to start")
+
+
+def _is_whole(stream: str) -> bool:
+    return stream.endswith("data: [DONE]\n\n") and 'data: {"error"' not in stream
 
 
 def _says(name: str, reason: str, status: Json) -> Callable[[Json], bool]:

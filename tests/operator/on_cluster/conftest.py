@@ -1,9 +1,11 @@
+import sys
 from concurrent.futures import wait
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from tests.operator.on_cluster import in_pod
 from tests.operator.on_cluster.side_by_side import running, scenario_of
 from tests.operator.tenant import Tenant, install
 from tests.support.cluster import LocalCluster
@@ -21,7 +23,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="package")
 def cluster(tmp_path_factory):
     with LocalCluster(tmp_path_factory.mktemp("cluster")) as cluster:
-        install(cluster)
+        cluster.stand_in("in-pod", [sys.executable, "-P", in_pod.__file__])
+        install(cluster, {"image": {"operator": "in-pod"}})
         yield cluster
 
 

@@ -91,6 +91,36 @@ def test_invalid_missing_and_slow_adapters_hold_back_no_valid_one(tenant):
 
 
 @side_by_side
+def test_a_ready_pod_that_never_answers_keeps_an_adapter_from_no_other(tenant):
+    tenant.apply(deployment(replicas=2))
+    tenant.deployment()
+    silent, other = tenant.pods()
+    (tenant.files / "model" / silent).touch()
+    revisions = {name: tenant.save(name) for name in "ab"}
+    tenant.apply(*map(adapter, revisions))
+    for name, revision in revisions.items():
+        tenant.adapter(name, "Publishing")
+        assert wait_for(lambda name=name: tenant.revision(name, tenant.address(other))) == revision
+        assert tenant.ask(name, tenant.address(silent)).status_code == 404
+
+    (tenant.files / "model" / silent).unlink()
+    for name, revision in revisions.items():
+        tenant.adapter(name)
+        assert tenant.revision(name, tenant.address(silent)) == revision
+
+
+@side_by_side
+def test_an_adapter_moves_to_another_deployment(tenant):
+    revision = tenant.save("a")
+    tenant.apply(deployment(), deployment("other"), adapter("a"))
+    tenant.adapter("a")
+    tenant.apply(adapter("a", on="other"))
+    tenant.adapter("a", pods=wait_for(lambda: tenant.pods(name="other")))
+    assert tenant.revision("a", tenant.url("other")) == revision
+    wait_for(lambda: tenant.ask("a").status_code == 404)
+
+
+@side_by_side
 def test_order_never_matters(tenant):
     tenant.apply(adapter("a", "s3://bucket/a", secretRef={"name": "bucket"}))
     tenant.adapter("a", "DeploymentNotFound")

@@ -78,16 +78,27 @@ def test_a_canary_takes_its_share_and_is_promoted_with_the_bytes_that_were_tried
     assert counted == sum(each["x-lorakeet-track"] == "canary" for each in headers)
 
     shutil.copytree(tiny_adapters["small"], tenant.files / "next", dirs_exist_ok=True)
-    tenant.apply(adapter("tried", "pvc://files/next"))
-    assert "canary" not in tenant.adapter("tried", revision=status["canary"]["revision"])["status"]
-    assert {tenant.revision("tried") for _ in range(10)} == {status["canary"]["revision"]}
+    with tenant.traffic("tried", tokens=8, stream=True) as outcomes:
+        tenant.apply(adapter("tried", "pvc://files/next"))
+        assert "canary" not in tenant.adapter("tried", revision=status["canary"]["revision"])["status"]
+        assert {tenant.revision("tried") for _ in range(10)} == {status["canary"]["revision"]}
+    assert set(outcomes) == {200}
+
+
+def test_a_restarted_container_serves_its_adapters_again(tenant, tiny_model, tiny_adapters):
+    (pod,) = tenant.pods()
+    tenant.adapter("small")
+    tenant.cluster.kill_container(pod, tenant.namespace)
+    tenant.adapter("small", "DeploymentNotReady")
+    tenant.adapter("small", warmReplicas=1, pods=[pod])
+    assert_answers_as(tenant, "small", tiny_model, tiny_adapters["small"])
 
 
 def test_an_overwritten_source_changes_no_answer(tenant, tiny_model, tiny_adapters):
     pinned = tenant.adapter("small")["status"]["revision"]
     tiny.save_adapter(tenant.files / "small", tiny_model, rank=2, seed=99)
     (old,) = tenant.pods()
-    with tenant.traffic("small", clients=1) as outcomes:
+    with tenant.traffic("small", clients=1, tokens=8, stream=True) as outcomes:
         tenant.kubectl("rollout", "restart", "deployment/base")
         wait_for(lambda: tenant.get(kinds.POD, old) is None, timeout=240)
     assert set(outcomes) == {200}
