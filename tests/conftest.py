@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     torch.set_num_threads(1)  # For tiny models, more threads only wait for one another.
 
 from tests.support import interpreter, tiny
+from tests.support.buckets import no_cloud_identity  # noqa: F401
 
 interpreter.speed_up()
 

@@ -12,7 +12,7 @@ from lorakeet.common.errors import AdapterError
 from lorakeet.engine.messages import AdapterInfo, Drop, KeepWarm, Residency
 from lorakeet.storage.places import Places
 from lorakeet.storage.store import AdapterStore
-from tests.support.buckets import no_cloud_identity, s3  # noqa: F401
+from tests.support.buckets import s3  # noqa: F401
 from tests.support.files import WEIGHTS, adapter_bytes, write
 
 

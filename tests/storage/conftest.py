@@ -6,7 +6,7 @@ from lorakeet.storage.places import Places
 from lorakeet.storage.store import AdapterStore
 from lorakeet.storage.transfer import Transfer
 from tests.storage.hub import Hub
-from tests.support.buckets import no_cloud_identity, s3  # noqa: F401
+from tests.support.buckets import s3  # noqa: F401
 
 
 @pytest.fixture

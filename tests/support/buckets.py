@@ -1,4 +1,4 @@
-"""Fixtures for tests that read buckets. A conftest imports both."""
+"""Fixtures for tests that read buckets."""
 
 import socket
 
