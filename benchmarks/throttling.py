@@ -28,7 +28,7 @@ from safetensors.torch import load_file
 
 from benchmarks.workload import write_adapters, write_model
 from lorakeet.adapters.space import Extent
-from lorakeet.adapters.store import AdapterStore
+from lorakeet.adapters.store import AdapterMemory
 from lorakeet.common import cgroup, cpu
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
@@ -90,7 +90,7 @@ def tensor_by_tensor(adapter: str, rank: int, ranks: int) -> list[torch.Tensor]:
 def rank_process(model: Path, adapter: str, rank: int, ranks: int, quota: Quota, orders: Connection) -> None:
     layout = Layout(read_spec(model), rank, ranks)
     quota.join()
-    store = AdapterStore(layout, torch.bfloat16, torch.empty(0), 1 << 30)
+    store = AdapterMemory(layout, torch.bfloat16, torch.empty(0), 1 << 30)
     while True:
         case = orders.recv()
         torch.set_num_threads(case.threads)

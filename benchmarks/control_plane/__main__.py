@@ -3,13 +3,14 @@
 import argparse
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.control_plane import fleet, serving
 from tests.operator.tenant import Tenant, install
 from tests.support.cluster import LocalCluster
 
-PARTS = {
+PARTS: dict[str, Callable[[Tenant], None]] = {
     "first-answer": serving.first_answer,
     "roll": serving.roll,
     "200": lambda tenant: fleet.measure(tenant, 200),

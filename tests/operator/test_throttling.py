@@ -32,5 +32,10 @@ def test_the_condition_clears_at_a_lower_share_than_sets_it():
 
 def test_too_many_threads_are_named_as_the_cause():
     _, cpu = server_template(deployment(cpu="2", threads=16), SETTINGS)
-    cause = throttling_cause(True, cpu)
+    cause = throttling_cause(True, cpu, [])
     assert (cause.reason, "spec.threads" in cause.message) == ("TooManyThreads", True)
+
+
+def test_the_limit_that_is_named_is_the_one_that_a_pod_really_has():
+    _, cpu = server_template(deployment(cpu="4"), SETTINGS)
+    assert "CPU limit of 1," in throttling_cause(True, cpu, [server("resized")]).message

@@ -24,10 +24,6 @@ FULL = Cause(
 )
 
 
-def versions(entry: Entry) -> list[Version]:
-    return [entry.stable, entry.canary] if entry.canary else [entry.stable]
-
-
 def holders(servers: list[Server]) -> dict[str, list[str]]:
     """The ready pods that have each revision in memory."""
     found = defaultdict(list)
@@ -60,7 +56,7 @@ def next_catalog(
 
     def first(count: int) -> Catalog:
         kept = sorted(entries[:count], key=lambda entry: entry.name)
-        used = {version.secret for entry in kept for version in versions(entry) if version.secret}
+        used = {version.secret for entry in kept for version in entry.versions if version.secret}
         secrets = {name: access.credentials(name) for name in sorted(used)}
         return Catalog(number=last.number, adapters=kept, secrets=secrets, peers=peers)
 
@@ -115,7 +111,7 @@ def _entry(
     if (
         (old := known.get(name))
         and (old.canary_percent, old.warm_on) == (percent, warm[name])
-        and [(one.source, one.pin.revision, one.pin.locator, one.secret) for one in versions(old)] == wanted
+        and [(one.source, one.pin.revision, one.pin.locator, one.secret) for one in old.versions] == wanted
     ):
         return old
     stable, *second = (

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lorakeet.common.catalog import Catalog, Entry
-from lorakeet_operator.plan.catalog import versions
 from lorakeet_operator.plan.conditions import holds
 from lorakeet_operator.plan.pods import Server
 from lorakeet_operator.resources.adapter import LoRAAdapter
@@ -32,7 +31,7 @@ class Delivery:
         for entry in stored.adapters:
             status = serving.get(entry.name)
             reported = [one.revision for one in (status.stable, status.canary) if one] if status else []
-            current = reported == [version.pin.revision for version in versions(entry)]
+            current = reported == [version.pin.revision for version in entry.versions]
             self.arrivals[entry.name] = Arrival(entry, stored.number, status is not None, current)
 
     def observe(self, catalog: Catalog, servers: list[Server]) -> None:
@@ -50,4 +49,4 @@ class Delivery:
 
 
 def _meaning(entry: Entry) -> tuple[object, ...]:
-    return (entry.canary_percent, *(version.pin.revision for version in versions(entry)))
+    return (entry.canary_percent, *(version.pin.revision for version in entry.versions))

@@ -62,7 +62,7 @@ def deployment_status(seen: Observed, now: float) -> tuple[DeploymentStatus, dic
     verdicts = {
         "Ready": _ready(seen, trouble or waiting, holds(before, "Ready")),
         "Progressing": (waiting is not None and trouble is None, trouble or waiting or complete),
-        "CPUThrottled": (seen.throttled, throttling_cause(seen.throttled, seen.cpu)),
+        "CPUThrottled": (seen.throttled, throttling_cause(seen.throttled, seen.cpu, seen.servers)),
     }
     generation = deployment.metadata.generation
     status = DeploymentStatus(

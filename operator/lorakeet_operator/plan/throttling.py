@@ -47,12 +47,14 @@ class Throttling:
         return max(shares) >= (CLEARS_AT if before else SETS_AT)
 
 
-def throttling_cause(throttled: bool, cpu: Cpu | None) -> Cause:
+def throttling_cause(throttled: bool, cpu: Cpu | None, servers: list[Server]) -> Cause:
     if not throttled or cpu is None:
         return Cause("WithinLimit", "No pod is being held back by its CPU limit.", fault=False)
-    symptom = (
-        f"The kernel keeps stopping pods at their CPU limit of {cpu.limit}, which slows loads and tokens."
+    # A pod that was resized in place has another limit than the spec.
+    limit = min(
+        (f"{one.report.cpu.limit_cores:g}" for one in servers if one.report), key=float, default=cpu.limit
     )
+    symptom = f"The kernel keeps stopping pods at their CPU limit of {limit}, which slows loads and tokens."
     if cpu.budget.warnings:
         return Cause(
             "TooManyThreads",

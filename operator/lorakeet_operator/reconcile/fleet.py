@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from lorakeet.common.catalog import Catalog
 from lorakeet.common.routing import Demand
-from lorakeet_operator.plan.catalog import versions
 from lorakeet_operator.plan.pods import Pod, Server
 from lorakeet_operator.reconcile.links import GatewayLink, Line, Link, ServerLink
 from lorakeet_operator.resources import names
@@ -65,7 +64,7 @@ class Fleet:
         warm: dict[str, set[str]] = defaultdict(set)
         for entry in catalog.adapters:
             for pod in entry.warm_on:
-                warm[pod] |= {version.pin.revision for version in versions(entry)}
+                warm[pod] |= {version.pin.revision for version in entry.versions}
         self.line.warm = warm
         self.line.catalog_number = catalog.number
         self.line.catalog = catalog.model_dump_json(exclude_defaults=True).encode()

@@ -90,4 +90,7 @@ def _refuse_other_arithmetic(fields: dict[str, Any]) -> None:
     # A field that we do not know may be a variant newer than this code, so it must be switched off.
     for key, value in fields.items():
         if value and key not in _HARMLESS and key not in LoraConfig.__struct_fields__:
-            raise AdapterError(f"adapter_config.json sets {key}, a variant of LoRA that cannot be served")
+            raise AdapterError(
+                f"adapter_config.json sets {key}, which may be a variant of LoRA that cannot be served. "
+                "If it does not change the arithmetic, delete it"
+            )

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _SLIDE_BYTES = 64 << 20
 
 
-class AdapterStore:
+class AdapterMemory:
     def __init__(self, layout: Layout, dtype: torch.dtype, pool: Tensor, host_bytes: int) -> None:
         self._layout, self._dtype, self._pool = layout, dtype, pool
         self.base: Base | None = None

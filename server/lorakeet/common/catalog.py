@@ -51,6 +51,10 @@ class Entry(BaseModel):
     warm_on: list[str] = []
     """Names of the pods that keep it in memory."""
 
+    @property
+    def versions(self) -> list[Version]:
+        return [self.stable, self.canary] if self.canary else [self.stable]
+
 
 class Catalog(BaseModel):
     """Every adapter of one deployment. All of its pods get the same one."""

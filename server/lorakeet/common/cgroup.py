@@ -29,9 +29,6 @@ class Cgroup:
         self._cpu = _lineage("cpu", memberships, mounts)
         self._memory = _lineage("memory", memberships, mounts)
 
-    def quota_cores(self) -> float | None:
-        return min(self._quotas().values(), default=None)
-
     def cores(self) -> float:
         """The least of the quotas and the affinity mask."""
         allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

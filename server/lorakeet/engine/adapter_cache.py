@@ -25,7 +25,7 @@ _UNMEASURED = Measures(0, 0, 0, False, False, None)
 
 
 class Store(Protocol):
-    """`AdapterStore`, on all ranks at once."""
+    """`AdapterMemory`, on all ranks at once."""
 
     def measure(self, folder: str) -> Future[Measures]: ...
     def squares(self, folder: str) -> Future[Squares]: ...

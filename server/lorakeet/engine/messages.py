@@ -11,6 +11,8 @@ from msgspec import Struct
 Tier = Literal["device", "host"]
 
 MAX_LOGPROBS = 20
+COLDEST = 1e-5
+"""Below this temperature a draw is the largest logit anyway, and dividing by it overflows."""
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):

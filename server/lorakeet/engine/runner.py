@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 from tqdm import tqdm
 
 from lorakeet.adapters.base import Base
-from lorakeet.adapters.store import AdapterStore
+from lorakeet.adapters.store import AdapterMemory
 from lorakeet.engine.budget import Budget
 from lorakeet.engine.config import EngineConfig
 from lorakeet.engine.ends import Ends
@@ -72,7 +72,7 @@ class Runner:
         with contextlib.suppress(RuntimeError):  # It can be set only once in a process.
             torch.set_num_interop_threads(1)
         self.backend = _choose_backend(config, capacity_of(layout, budget, self.device))
-        self.store = AdapterStore(layout, budget.dtype, self.backend.pool, budget.adapter_host_bytes)
+        self.store = AdapterMemory(layout, budget.dtype, self.backend.pool, budget.adapter_host_bytes)
         weights = RandomWeights() if config.random_weights else Checkpoint(Path(config.model), layout.spec)
         with _timed("Loading weights"):
             self.model = load_decoder(layout, weights, budget.max_model_len, budget.dtype, self.device)

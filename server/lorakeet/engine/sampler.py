@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorakeet.engine.messages import Logprobs
+from lorakeet.engine.messages import COLDEST, Logprobs
 from lorakeet.engine.sequence import Sequence
 from lorakeet.kernels.backend import Backend, Draws
 
-_COLDEST = 1e-5
-"""Below this temperature a draw is the largest logit anyway, and dividing by it overflows."""
 _LEAST_LOGPROB = -9999.0
 _GOLDEN = 0x9E3779B97F4A7C15
 
@@ -65,7 +63,7 @@ class Sampler:
         scored_rows = self._send(scored, torch.int64) if scored else None
         raw = logits[scored_rows] if scored_rows is not None else logits
         logits = self._mask(self._adjust(logits, sequences), sequences)
-        if any(sequence.sampling.temperature >= _COLDEST for sequence in sequences):
+        if any(sequence.sampling.temperature >= COLDEST for sequence in sequences):
             tokens = self._backend.draw(self._keep_top_k(logits, sequences), self._draws(sequences))
         else:
             tokens = logits.argmax(-1)
@@ -136,7 +134,7 @@ class Sampler:
         # Each token has a seed of its own, so a draw depends on neither the batch nor preemption.
         seeds = [hash((sequence.seed * _GOLDEN, sequence.generated)) for sequence in sequences]
         return Draws(
-            self._send([s.temperature if s.temperature >= _COLDEST else 0 for s in settings], torch.float32),
+            self._send([s.temperature if s.temperature >= COLDEST else 0 for s in settings], torch.float32),
             self._send([s.top_p for s in settings], torch.float32),
             self._send([s.min_p for s in settings], torch.float32),
             self._send(seeds, torch.int64),

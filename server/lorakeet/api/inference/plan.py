@@ -13,11 +13,9 @@ from lorakeet.api.errors import ApiError
 from lorakeet.api.text import chat, grammar, tool_calls
 from lorakeet.api.text.conventions import Conventions
 from lorakeet.api.text.tokenizer import Tokenizer
-from lorakeet.engine.messages import Sampling
+from lorakeet.engine.messages import COLDEST, Sampling
 
 _COMPLETION_TOKENS = 16
-# Dividing logits by less overflows, and the outcome is the likeliest token anyway.
-_LEAST_TEMPERATURE = 1e-5
 _AMPLE_CHARACTERS_PER_TOKEN = 8
 
 
@@ -213,7 +211,7 @@ def _sampling(
         raise ApiError(f"{param} cannot be honoured where a schema decides when the answer ends", param)
     stops = set(body.stop_token_ids) | (set() if body.ignore_eos else conventions.stop_tokens)
     temperature, top_p, top_k = chosen("temperature", 1.0), chosen("top_p", 1.0), int(chosen("top_k", 0))
-    greedy = temperature < _LEAST_TEMPERATURE or top_p == 0
+    greedy = temperature < COLDEST or top_p == 0
     return Sampling(
         min_tokens=body.min_tokens,
         temperature=0.0 if greedy else temperature,

@@ -1,17 +1,11 @@
 """Served names and the versions behind them. It decides; it loads nothing."""
 
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from lorakeet.api.registry.errors import UnknownAdapterError
 from lorakeet.api.registry.uses import Track, Uses
 from lorakeet.common.catalog import Entry, Version
-
-
-def versions(entry: Entry) -> Iterator[Version]:
-    yield entry.stable
-    if entry.canary:
-        yield entry.canary
 
 
 class Names:
@@ -61,4 +55,4 @@ class Names:
 
 
 def _revisions(entry: Entry) -> set[str]:
-    return {version.pin.revision for version in versions(entry)}
+    return {version.pin.revision for version in entry.versions}

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 
 from lorakeet.api.registry.errors import NameTakenError, refusal
 from lorakeet.api.registry.loader import Inspect, Loader
-from lorakeet.api.registry.names import Names, versions
+from lorakeet.api.registry.names import Names
 from lorakeet.api.registry.upkeep import Upkeep
 from lorakeet.api.registry.uses import Lease
 from lorakeet.common import sources
@@ -144,10 +144,8 @@ class Registry:
         self.catalog_number, self._catalog_names = catalog.number, entries.keys()
         self._loader.reach_sources_with(catalog.secrets, catalog.peers)
         self.upkeep.plan(
-            warm=[
-                v for entry in entries.values() if self._pod_name in entry.warm_on for v in versions(entry)
-            ],
-            replacements=[version for entry in busy for version in versions(entry)],
+            warm=[v for entry in entries.values() if self._pod_name in entry.warm_on for v in entry.versions],
+            replacements=[version for entry in busy for version in entry.versions],
         )
         for revision in [revision for revision in self._admitted if self._names.of(revision)]:
             self._end_admission(revision)

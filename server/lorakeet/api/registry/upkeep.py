@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 
 from lorakeet.api.registry.loader import Loader
-from lorakeet.api.registry.names import Names, versions
+from lorakeet.api.registry.names import Names
 from lorakeet.common.catalog import Version
 from lorakeet.common.errors import AdapterError, LorakeetError
 from lorakeet.engine.client import EngineClient
@@ -87,7 +87,7 @@ class Upkeep:
                 await self._loader.load(version)
 
     def _versions(self) -> list[Version]:
-        return [version for entry in self._names.entries.values() for version in versions(entry)]
+        return [version for entry in self._names.entries.values() for version in entry.versions]
 
 
 async def _each(
