@@ -57,13 +57,11 @@ def traffic(cluster, printed):
     url = f"{cluster.service_url('smol')}/v1/completions"
 
     def both_tracks_have_moved():
-        httpx.post(
-            url, json={"model": "json", "prompt": "Hi", "max_tokens": 2}, timeout=60
-        ).raise_for_status()
-        assert httpx.post(url, json={"model": "json", "prompt": "Hi " * 3000}, timeout=60).status_code == 400
-        return len(
-            cluster.query('rate(lorakeet_requests_total{adapter="json"}[10m]) > 0')
-        ) >= 3 and cluster.query('rate(lorakeet_adapter_request_seconds_count{track="canary"}[10m]) > 0')
+        # Two of each in a row, since at 50% the tracks take turns.
+        for prompt, status in [("Hi", 200)] * 2 + [("Hi " * 3000, 400)] * 2:
+            request = {"model": "json", "prompt": prompt, "max_tokens": 2}
+            assert httpx.post(url, json=request, timeout=60).status_code == status
+        return len(cluster.query('rate(lorakeet_requests_total{adapter="json"}[10m]) > 0')) == 4
 
     wait_for(both_tracks_have_moved)
 
