@@ -57,8 +57,7 @@ def traffic(cluster, printed):
     url = f"{cluster.service_url('smol')}/v1/completions"
 
     def both_tracks_have_moved():
-        # Two of each in a row, since at 50% the tracks take turns.
-        for prompt, status in [("Hi", 200)] * 2 + [("Hi " * 3000, 400)] * 2:
+        for prompt, status in [("Hi", 200), ("Hi " * 3000, 400)]:
             request = {"model": "json", "prompt": prompt, "max_tokens": 2}
             assert httpx.post(url, json=request, timeout=60).status_code == status
         return len(cluster.query('rate(lorakeet_requests_total{adapter="json"}[10m]) > 0')) == 4

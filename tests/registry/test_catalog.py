@@ -122,6 +122,13 @@ async def test_a_canary_gets_its_exact_share(registry, pinned, percent):
     assert all(lease.adapter.revision == getattr(entry, lease.track).pin.revision for lease in leases)
 
 
+async def test_a_caller_who_alternates_two_kinds_of_request_sends_both_to_both_tracks(registry, pinned):
+    entry = Entry(name="a", stable=await pinned("v1", 1), canary=await pinned("v2", 2), canary_percent=50)
+    registry.apply(Catalog(number=1, adapters=[entry]))
+    tracks = [(await registry.acquire("a")).track for _ in range(200)]
+    assert set(tracks[::2]) == set(tracks[1::2]) == {"stable", "canary"}
+
+
 async def test_warm_adapters_are_loaded_here_and_again_after_an_eviction(registry, engine, pinned):
     here, there = await pinned("a", 1), await pinned("b", 2)
     entries = [*catalog(1, ["this-pod"], a=here).adapters, *catalog(1, ["another"], b=there).adapters]

@@ -13,18 +13,19 @@ class Names:
         self.entries: dict[str, Entry] = {}
         self._uses = uses
         self._by_revision: dict[str, set[str]] = {}
-        self._canary_credit: dict[str, int] = {}
+        self._decks: dict[str, list[bool]] = {}
 
     def of(self, revision: str) -> Collection[str]:
         return self._by_revision.get(revision, ())
 
     def choose(self, name: str) -> tuple[Version, Track]:
-        """Canary requests are spaced evenly from a random start, so every hundred holds the exact share."""
+        """Each hundred requests holds the canary's exact share, shuffled: callers have rhythms of their own."""
         entry = self.get(name)
         if entry.canary:
-            credit = self._canary_credit.get(name, random.randrange(100)) + entry.canary_percent
-            self._canary_credit[name] = credit % 100
-            if credit >= 100:
+            if not self._decks.get(name):
+                shares = [entry.canary_percent, 100 - entry.canary_percent]
+                self._decks[name] = random.sample([True, False], 100, counts=shares)
+            if self._decks[name].pop():
                 return entry.canary, "canary"
         return entry.stable, "stable"
 
@@ -37,13 +38,13 @@ class Names:
         """All at once, so that a revision that only changes its name is not freed on the way."""
         old = [self.entries[name] for name in {*removed, *(e.name for e in entries)} if name in self.entries]
         for entry in old:
+            self._decks.pop(entry.name, None)
             for revision in _revisions(entry):
                 self._by_revision[revision].remove(entry.name)
                 if not self._by_revision[revision]:
                     del self._by_revision[revision]
         for name in removed:
             del self.entries[name]
-            self._canary_credit.pop(name, None)
         for entry in entries:
             self.entries[entry.name] = entry
             for revision in _revisions(entry):
