@@ -19,7 +19,7 @@ class Names:
         return self._by_revision.get(revision, ())
 
     def choose(self, name: str) -> tuple[Version, Track]:
-        """Each hundred requests holds the canary's exact share, shuffled: callers have rhythms of their own."""
+        """Each hundred requests holds the canary's exact share, shuffled: callers have rhythms too."""
         entry = self.get(name)
         if entry.canary:
             if not self._decks.get(name):
