@@ -80,7 +80,7 @@ class Deployment:
 
     async def _forward(self, reader, writer):
         async def pipe(source, target):
-            while data := await source.read(65536):
+            while (data := await source.read(65536)) and not target.is_closing():
                 target.write(data)
             target.close()
 

@@ -21,6 +21,8 @@ from tests.support.kernels import DEVICE, capacity, ragged_batch
 
 GPU = DEVICE.type == "cuda"
 HIDDEN, RANKS = (3424, [1, 8, 13, 16, 72, 256]) if GPU else (168, [3, 16, 77])
+GAIN = (3424 / HIDDEN) ** 0.5
+"""Inputs are this much larger and base weights smaller, so that adapters of a narrow layer matter as much."""
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +50,7 @@ def test_a_product_with_adapters_of_mixed_ranks_is_right(layout, way):
     counts = [1] * (len(owners) - 1) + [250 if way == "prefill" else 1]
     batch = ragged_batch(counts, [0] * len(counts), *map(list, zip(*owners, strict=True)))
     widths = tuple(len(part.rows) for part in stack.parts)
-    weight = (torch.randn(sum(widths), HIDDEN) * 0.02).to(DEVICE, dtype)
+    weight = (torch.randn(sum(widths), HIDDEN) * 0.02 / GAIN).to(DEVICE, dtype)
     linear = Linear(weight, torch.randn_like(weight[:, 0]).contiguous(), widths, stack.entry)
 
     graph = (
@@ -60,7 +62,7 @@ def test_a_product_with_adapters_of_mixed_ranks_is_right(layout, way):
         card = dataclasses.replace(card, shapes=card.shapes | {shape_name(card, graph, linear): shape})
     room = capacity(layout.heads, dtype, modules=layout.entries)
     backend = TritonBackend(room, card, pool)
-    x = torch.randn(32 if graph else sum(counts), HIDDEN).to(weight)
+    x = torch.randn(32 if graph else sum(counts), HIDDEN).to(weight) * GAIN
 
     terms = backend.begin(batch, graph).project(x, linear)[:, : sum(counts)]
     wanted = TorchStep(batch, room, backend.drawn, pool).project(x[: sum(counts)], linear)[0]

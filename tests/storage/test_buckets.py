@@ -54,13 +54,13 @@ async def bad_link(s3, passes, then):
 
     async def connect(reader, writer):
         async def requests():
-            while data := await reader.read(1 << 16):
+            while (data := await reader.read(1 << 16)) and not s3_writer.is_closing():
                 s3_writer.write(data)
 
         s3_reader, s3_writer = await asyncio.open_connection("127.0.0.1", URL(s3.endpoint).port)
         asking, left = asyncio.create_task(requests()), passes
         with suppress(OSError, asyncio.CancelledError):
-            while left and (data := await s3_reader.read(left)):
+            while left and (data := await s3_reader.read(left)) and not writer.is_closing():
                 writer.write(data)
                 left -= len(data)
             if then == "stalls":
