@@ -15,22 +15,10 @@ import pytest
 
 from lorakeet.common.catalog import Catalog
 from tests.api.script import ENDLESS, events, user
+from tests.support.processes import engine_of, is_gone
 from tests.support.server import LORAKEET, Server, wait_until
 
 SHORT = {"prompt": "Hi", "max_tokens": 2}
-
-
-def engine_of(server):
-    pid = server.process.pid
-    (child,) = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return int(child)
-
-
-def is_gone(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return True
 
 
 @contextlib.contextmanager

@@ -1,16 +1,18 @@
 """Tensor parallelism, against PEFT."""
 
-import contextlib
+import os
+import signal
 from collections import Counter
+from pathlib import Path
 
 import openai
-import psutil
 import pytest
 import torch
 
 from tests.support import tiny
 from tests.support.engine import TRITON, generate, mixed, running
 from tests.support.families import FAMILIES
+from tests.support.processes import descendants, is_gone
 from tests.support.server import Server, wait_until
 
 FORMS = [{"rank": 1}, {"rank": 2}, {"rank": 11}]
@@ -59,19 +61,15 @@ def test_lora_adds_no_collective(tiny_model, tiny_adapters):
 
 def test_when_a_rank_dies_requests_get_an_error_and_no_process_is_left(tiny_model, tmp_path):
     with Server(tiny_model, "--tensor-parallel-size=2", folder=tmp_path) as server:
-        family = psutil.Process(server.process.pid).children(recursive=True)
-        (rank,) = [process for process in family if "--multiprocessing-fork" in process.cmdline()]
+        family = descendants(server.process.pid)
+        (rank,) = [
+            pid for pid in family if "--multiprocessing-fork" in Path(f"/proc/{pid}/cmdline").read_text()
+        ]
         asked = {"model": "base", "prompt": "Hi", "max_tokens": 500, "extra_body": {"ignore_eos": True}}
         stream = server.openai.completions.create(stream=True, **asked)
         next(stream)
-        rank.kill()
+        os.kill(rank, signal.SIGKILL)
         with pytest.raises(openai.APIError, match="engine"):
             list(stream)
         assert server.process.wait(30) == 1
-    wait_until(lambda: not any(map(alive, family)), 30)
-
-
-def alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
+    wait_until(lambda: all(map(is_gone, family)), 30)

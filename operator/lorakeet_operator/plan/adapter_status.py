@@ -128,8 +128,7 @@ def _unready(revisions: Revisions, unserved: Cause | None, around: Surroundings)
     if cause := claim_fault or unserved:
         return cause
     name = revisions.adapter.served_name
-    stored = [version.pin.revision for version in around.entries[name].versions]
-    if stored != [checked.revision for checked in revisions.served]:
+    if around.entries[name].revisions != [checked.revision for checked in revisions.served]:
         return around.unpublished
     return None if around.arrivals[name].current else _PUBLISHING
 

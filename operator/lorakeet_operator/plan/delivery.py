@@ -31,7 +31,7 @@ class Delivery:
         for entry in stored.adapters:
             status = serving.get(entry.name)
             reported = [one.revision for one in (status.stable, status.canary) if one] if status else []
-            current = reported == [version.pin.revision for version in entry.versions]
+            current = reported == entry.revisions
             self.arrivals[entry.name] = Arrival(entry, stored.number, status is not None, current)
 
     def observe(self, catalog: Catalog, servers: list[Server]) -> None:
@@ -49,4 +49,4 @@ class Delivery:
 
 
 def _meaning(entry: Entry) -> tuple[object, ...]:
-    return (entry.canary_percent, *(version.pin.revision for version in entry.versions))
+    return (entry.canary_percent, *entry.revisions)

@@ -64,7 +64,7 @@ class Fleet:
         warm: dict[str, set[str]] = defaultdict(set)
         for entry in catalog.adapters:
             for pod in entry.warm_on:
-                warm[pod] |= {version.pin.revision for version in entry.versions}
+                warm[pod].update(entry.revisions)
         self.line.warm = warm
         self.line.catalog_number = catalog.number
         self.line.catalog = catalog.model_dump_json(exclude_defaults=True).encode()

@@ -55,6 +55,10 @@ class Entry(BaseModel):
     def versions(self) -> list[Version]:
         return [self.stable, self.canary] if self.canary else [self.stable]
 
+    @property
+    def revisions(self) -> list[str]:
+        return [version.pin.revision for version in self.versions]
+
 
 class Catalog(BaseModel):
     """Every adapter of one deployment. All of its pods get the same one."""

@@ -39,7 +39,7 @@ class Names:
         old = [self.entries[name] for name in {*removed, *(e.name for e in entries)} if name in self.entries]
         for entry in old:
             self._decks.pop(entry.name, None)
-            for revision in _revisions(entry):
+            for revision in set(entry.revisions):
                 self._by_revision[revision].remove(entry.name)
                 if not self._by_revision[revision]:
                     del self._by_revision[revision]
@@ -47,13 +47,9 @@ class Names:
             del self.entries[name]
         for entry in entries:
             self.entries[entry.name] = entry
-            for revision in _revisions(entry):
+            for revision in set(entry.revisions):
                 self._by_revision.setdefault(revision, set()).add(entry.name)
                 self._uses.add(revision)
         for entry in old:
-            for revision in _revisions(entry):
+            for revision in set(entry.revisions):
                 self._uses.remove(revision)
-
-
-def _revisions(entry: Entry) -> set[str]:
-    return {version.pin.revision for version in entry.versions}

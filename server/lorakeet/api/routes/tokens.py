@@ -1,4 +1,6 @@
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Self
 
 import msgspec
@@ -65,19 +67,19 @@ def _detokenize(body: Detokenize, target: Target) -> Response:
     return _json({"prompt": target.conventions.tokenizer.decode(body.tokens)})
 
 
-@router.post("/tokenize")
-async def tokenize(body: Tokenize, request: Request) -> Response:
+async def _answer(request: Request, model: str | None, work: Callable[[Target], Response]) -> Response:
     service = service_of(request)
     with ExitStack() as held:
         service.reserve(1, held)
-        target = await service.resolve(body.model, held)
-        return await service.library.run(lambda: _tokenize(body, target))
+        target = await service.resolve(model, held)
+        return await service.library.run(lambda: work(target))
+
+
+@router.post("/tokenize")
+async def tokenize(body: Tokenize, request: Request) -> Response:
+    return await _answer(request, body.model, partial(_tokenize, body))
 
 
 @router.post("/detokenize")
 async def detokenize(body: Detokenize, request: Request) -> Response:
-    service = service_of(request)
-    with ExitStack() as held:
-        service.reserve(1, held)
-        target = await service.resolve(body.model, held)
-        return await service.library.run(lambda: _detokenize(body, target))
+    return await _answer(request, body.model, partial(_detokenize, body))
