@@ -27,13 +27,13 @@ import torch
 from safetensors.torch import load_file
 
 from benchmarks.workload import write_adapters, write_model
-from lorakeet.adapters.space import Extent
+from lorakeet.adapters.allocator import Extent
 from lorakeet.adapters.store import AdapterMemory
 from lorakeet.common import cgroup, cpu
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
 from lorakeet.storage.model import open_model
-from lorakeet.storage.places import Places
+from lorakeet.storage.paths import StoragePaths
 from tests.support.server import Server, wait_until
 from tools.local_cluster.node.cgroup import Cgroup as Quota
 
@@ -95,7 +95,7 @@ def rank_process(model: Path, adapter: str, rank: int, ranks: int, quota: Quota,
         case = orders.recv()
         torch.set_num_threads(case.threads)
         if case.loader == OURS:
-            store.pack(adapter, [Extent(0, store.measure(adapter).result().units)]).result()
+            store.pack(adapter, [Extent(0, store.inspect(adapter).result().units)]).result()
         else:
             tensor_by_tensor(adapter, rank, ranks)
         orders.send(None)
@@ -197,7 +197,7 @@ def main() -> None:
             pack(write_model(folder / "8B", "llama-8b"), 1, [Case(2, OURS, 1), Case(2, OURS, 2)], quota)
         else:
             header("limit", "threads", "tokens a second", "periods throttled", "seconds to load")
-            shutil.copy(asyncio.run(open_model(SERVED, Places())).folder / "config.json", folder)
+            shutil.copy(asyncio.run(open_model(SERVED, StoragePaths())).folder / "config.json", folder)
             (adapter,) = write_adapters(folder, [16], float32=True)
             for threads, limits in (1, (1, 1.5, 2)), (2, (1, 1.5, 2)), (NODE_CORES, (1, 2)):
                 serve(folder, adapter.folder, threads, limits, quota)

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 
 from lorakeet.engine.engine import Engine
-from lorakeet.engine.messages import AdapterRef, Drop, Event, Failed, Generate, Load, Sampling, Token
+from lorakeet.engine.messages import AdapterRef, Drop, Event, Failed, Generate, Load, SamplingParams, Token
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
 
@@ -170,7 +170,7 @@ class Driver:
             self.engine.info.vocab_size, size=(count, self._prompt_tokens)
         ).tolist()
         return [
-            Generate(next(self.ids), prompt, Sampling(max_tokens=new_tokens), adapter)
+            Generate(next(self.ids), prompt, SamplingParams(max_tokens=new_tokens), adapter)
             for prompt, adapter in zip(prompts, itertools.cycle(adapters))
         ]
 

@@ -15,7 +15,7 @@ _MEAN_CONTEXT = PROMPT_TOKENS + (8 + 136) / 2
 def _numbers(layout: Layout, tokens: int, rank: int = 0, experts: bool = True) -> float:
     """In the layers' matrices that so many tokens meet, or in an adapter of them. Routing is even."""
     routed = layout.spec.experts
-    met = (1 - (1 - routed.routing.chosen / routed.count) ** tokens) * experts if routed else 0
+    met = (1 - (1 - routed.routing.top_k / routed.num_experts) ** tokens) * experts if routed else 0
     return sum(
         (rank * sum(shape) if rank else math.prod(shape)) * (met if ".experts." in module else 1)
         for module, shape in layout.shapes.items()
@@ -25,9 +25,14 @@ def _numbers(layout: Layout, tokens: int, rank: int = 0, experts: bool = True) -
 def decode_ms(layout: Layout, batch: int, adapters: int = 0, experts: bool = False) -> float:
     """A step reads the weights, the KV cache and each distinct adapter once."""
     spec = layout.spec
-    cache = batch * _MEAN_CONTEXT * spec.layers * math.prod(layout.heads.cache_shape(1)) / 16
+    cache = batch * _MEAN_CONTEXT * spec.num_layers * math.prod(layout.heads.cache_shape(1)) / 16
     own = adapters and adapters * _numbers(layout, batch // adapters, 16, experts)
-    return 2 * (_numbers(layout, batch) + spec.vocab * spec.hidden + cache + own) / BYTES_PER_SECOND * 1e3
+    return (
+        2
+        * (_numbers(layout, batch) + spec.vocab_size * spec.hidden_size + cache + own)
+        / BYTES_PER_SECOND
+        * 1e3
+    )
 
 
 def prefill_ms(layout: Layout, prompts: int, adapters: bool = False) -> float:

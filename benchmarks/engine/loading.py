@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.engine.session import Session, change
 from benchmarks.workload import Driver, copies
-from lorakeet.engine.messages import AdapterRef, Drop, Load, Loaded, Staged, Token
+from lorakeet.engine.messages import AdapterRef, Drop, Load, Loaded, LoadStageDone, Token
 
 LOADS_PER_SECOND = 10
 
@@ -18,7 +18,7 @@ def run(session: Session) -> None:
     for rank, float32 in (16, False), (16, True), (64, False):
         driver.events.clear()
         ms = driver.load_ms(adapters := session.adapters(9, rank, float32=float32))
-        uploads = [e.seconds for e in driver.events if isinstance(e, Staged) and e.stage == "upload"]
+        uploads = [e.seconds for e in driver.events if isinstance(e, LoadStageDone) and e.stage == "upload"]
         row(
             f"rank {rank}, saved in {'float32' if float32 else 'bfloat16'}",
             ms,

@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.engine.floors import BYTES_PER_SECOND
 from benchmarks.engine.session import Session
-from lorakeet.engine.rehearsal import blank_batch
 from lorakeet.engine.tuning.bench import random_adapter, replay_ms
-from lorakeet.kernels.backend import Capacity, Linear
+from lorakeet.engine.warmup import dummy_batch
+from lorakeet.kernels.backend import BackendConfig, Linear
 from lorakeet.kernels.packed import UNIT
 from lorakeet.kernels.pytorch.lora import RowAdapters
 from lorakeet.kernels.triton import lora
@@ -23,7 +23,7 @@ CASES = {"decode, 32 rows of 32 adapters": (32, 1), "prefill, 16 adapters of 512
 
 def run(session: Session) -> None:
     session.stop()
-    layout = Layout(replace(read_spec(session.model), layers=LAYERS))
+    layout = Layout(replace(read_spec(session.model), num_layers=LAYERS))
     row = session.table("LoRA for one layer, µs", "case", "rank", "Triton", "floor", "PyTorch")
     packed = {
         rank: random_adapter(layout, rank, torch.bfloat16).cuda() for rank in (1, 4, 8, 16, 32, 64, 128, 256)
@@ -38,9 +38,11 @@ def _measure(
 ) -> tuple[float, float, float]:
     pool, dtype, addresses = one.repeat(adapters), torch.bfloat16, np.arange(adapters, dtype=np.int32)
     batch = replace(
-        blank_batch([rows] * adapters), adapters=addresses * (len(one) // UNIT), ranks=0 * addresses + rank
+        dummy_batch([rows] * adapters),
+        adapters=addresses * (len(one) // UNIT),
+        lora_ranks=0 * addresses + rank,
     )
-    capacity = Capacity(pool.device, dtype, layout.heads, frozenset([0]), 256, 1024, layout.entries, 0)
+    capacity = BackendConfig(pool.device, dtype, layout.heads, frozenset([0]), 256, 1024, layout.entries, 0)
     step, plain = (
         TritonBackend(capacity, pool=pool).begin(batch),
         RowAdapters(batch, pool, dtype, layout.entries),
@@ -54,8 +56,8 @@ def _measure(
     def kernels() -> None:
         assert step.lora
         for x, linear, out in products:
-            lora.shrink(step.card, step.lora, x, linear)
-            lora.expand(step.card, step.lora, out, linear, add=True)
+            lora.shrink(step.gpu, step.lora, x, linear)
+            lora.expand(step.gpu, step.lora, out, linear, add=True)
 
     def pytorch() -> None:
         for product in products:

@@ -24,8 +24,8 @@ class Session:
         self.model = write_model(folder / "llama-8b", "llama-8b")
         self._driver: Driver | None = None
         self._config: EngineConfig | None = None
-        card = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"
-        print(f"{card}, torch {torch.__version__}, Triton {triton.__version__}")
+        gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{os.cpu_count()} CPU cores"
+        print(f"{gpu}, torch {torch.__version__}, Triton {triton.__version__}")
 
     def driver(self, model: Path | None = None, **settings: Any) -> Driver:
         """Ends the engine that runs, unless it is this one."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchmarks.engine.session import Session, change
-from lorakeet.engine.messages import Staged
+from lorakeet.engine.messages import LoadStageDone
 
 KNOWN, ROOM, RUNNING, REQUESTS = 400, 128, 128, 640
 ADAPTER_BYTES = 84_000_000
@@ -27,7 +27,7 @@ def run(session: Session) -> None:
         rates.append(REQUESTS * 128 / driver.seconds(REQUESTS, 128, asked))
         row(
             device,
-            sum(isinstance(event, Staged) for event in driver.events),
+            sum(isinstance(event, LoadStageDone) for event in driver.events),
             rates[-1],
             change(rates[-1], rates[0]),
         )

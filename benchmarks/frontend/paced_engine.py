@@ -16,13 +16,13 @@ from lorakeet.engine.messages import (
     AdapterInfo,
     Command,
     Event,
-    Gauges,
     Generate,
     Load,
     Loaded,
     Residency,
+    SchedulerStats,
     Started,
-    Stepped,
+    StepStats,
     Token,
 )
 
@@ -87,8 +87,10 @@ class PacedEngine:
             if made == each.sampling.max_tokens:
                 del self._generations[each.id], self._made[each.id]
         adapters = sorted({each.adapter.revision for each in running if each.adapter})
-        events.append(Gauges(len(running), len(self._generations) - len(running), 0.5, adapters, [], 0, 1))
-        events.append(Stepped("decode", bool(adapters), STEP_SECONDS))
+        events.append(
+            SchedulerStats(len(running), len(self._generations) - len(running), 0.5, adapters, [], 0, 1)
+        )
+        events.append(StepStats("decode", bool(adapters), STEP_SECONDS))
         self._due += STEP_SECONDS
         time.sleep(max(0.0, self._due - time.monotonic()))
         return events

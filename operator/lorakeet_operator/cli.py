@@ -46,7 +46,7 @@ def _run(_: argparse.Namespace) -> None:
     from kubernetes.aio.config import ConfigException
     from pydantic import ValidationError
 
-    from lorakeet_operator.reconcile import service
+    from lorakeet_operator.reconcile import main as operator
     from lorakeet_operator.settings import Settings
 
     try:
@@ -55,7 +55,7 @@ def _run(_: argparse.Namespace) -> None:
         problems = (f"{Settings.variable(str(one['loc'][0]))}: {one['msg']}" for one in error.errors())
         raise SystemExit(f"lorakeet-operator: {'; '.join(problems)}") from None
     try:
-        uvloop.run(service.run(settings))
+        uvloop.run(operator.run(settings))
     except ConfigException as error:
         raise SystemExit(
             f"lorakeet-operator: found no service account and no usable kubeconfig: {error}"

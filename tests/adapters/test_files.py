@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lorakeet.adapters import contents
+from lorakeet.adapters import writer
 from lorakeet.adapters.summary import check
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.spec import read_spec
@@ -135,7 +135,7 @@ def test_anything_else_is_refused_with_its_cause(tiny_model, clean, tmp_path, re
 def test_an_adapter_read_in_many_windows_and_threads_is_the_same(tiny_model, tmp_path, monkeypatch, dtype):
     folder = tiny.save_adapter(tmp_path, tiny_model, rank=16)
     tensors(lambda saved: {name: own.to(dtype) for name, own in saved.items()})(folder)
-    monkeypatch.setattr(contents, "_WINDOW_BYTES", 2048)
+    monkeypatch.setattr(writer, "_WINDOW_BYTES", 2048)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     with running(tiny_model) as engine:
         tiny.assert_matches(generate(engine, mixed([folder])), tiny_model)

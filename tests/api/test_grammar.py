@@ -7,7 +7,7 @@ from llguidance.hf import from_tokenizer
 from lorakeet.api.bodies import Function, StructuredOutputs
 from lorakeet.api.errors import ApiError
 from lorakeet.api.text.grammar import for_choice
-from lorakeet.api.text.tool_calls import FORMATS, CallReader
+from lorakeet.api.text.tool_calls import FORMATS, ToolCallParser
 from tests.api.script import CITY
 from tests.support import tiny
 
@@ -56,7 +56,7 @@ def test_a_model_may_talk_or_call_but_not_break_a_strict_schema(allows, format):
     assert allows(format, written(format, ("sky", "Oslo")), several=False)
     assert not allows(format, written(format, ("sky", "Atlantis")))
     assert not allows(format, written(format, ("other", "Oslo")))
-    content, parts = CallReader(FORMATS[format], {"sky", "loose"}, 8).feed(good, last=True)
+    content, parts = ToolCallParser(FORMATS[format], {"sky", "loose"}, 8).feed(good, last=True)
     assert (content, [part.name for part in parts]) == ("", ["sky", "loose"])
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from transformers import LlamaTokenizer
 
 from lorakeet.api.text.loading import Tokenizers
-from lorakeet.api.text.stops import Finder
-from lorakeet.api.text.tool_calls import FORMATS, CallReader, format_of
+from lorakeet.api.text.stop_strings import StopStringMatcher
+from lorakeet.api.text.tool_calls import FORMATS, ToolCallParser, format_of
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
@@ -17,7 +17,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=2
 @seeded
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
 def test_text_is_passed_on_up_to_the_first_stop_and_as_soon_as_is_safe(pieces, stops):
-    finder, seen, passed = Finder(stops), "", ""
+    finder, seen, passed = StopStringMatcher(stops), "", ""
     for piece in pieces:
         seen += piece
         text, stop, rest = finder.feed(piece)
@@ -33,7 +33,7 @@ def test_text_is_passed_on_up_to_the_first_stop_and_as_soon_as_is_safe(pieces, s
 
 
 def read(format, pieces):
-    reader, content, calls = CallReader(FORMATS[format], {"f", "g"}, most=8), "", []
+    reader, content, calls = ToolCallParser(FORMATS[format], {"f", "g"}, most=8), "", []
     for number, piece in enumerate([*pieces, ""]):
         text, parts = reader.feed(piece, last=number == len(pieces))
         content += text
@@ -82,7 +82,7 @@ def test_calls_are_read_wherever_the_text_is_cut(format, text, content, calls):
 
 
 def test_arguments_are_passed_on_before_the_call_ends():
-    _, (part,) = CallReader(FORMATS["hermes"], {"f"}, 1).feed(
+    _, (part,) = ToolCallParser(FORMATS["hermes"], {"f"}, 1).feed(
         '<tool_call>{"name": "f", "arguments": {"a', False
     )
     assert (part.name, part.arguments) == ("f", '{"a')

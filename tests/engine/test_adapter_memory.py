@@ -78,7 +78,7 @@ def test_an_adapter_that_is_moved_to_make_room_goes_on_answering_rightly(tiny_mo
     larger = tiny.save_adapter(tmp_path, tiny_model, rank=15)
     with running(tiny_model, adapter_device_bytes=3 * size) as engine:
         events = load(engine, *folders[:3])
-        engine.stepper.runs_ahead = True
+        engine.step_loop.overlap = True
         engine.send(long := scored(prompt(9), folders[1], max_tokens=400))
         events += engine.step()
         engine.send(late := scored(prompt(9), larger))

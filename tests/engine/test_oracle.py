@@ -19,5 +19,5 @@ def test_a_mixed_batch_matches_peft_request_by_request(tiny_model, tiny_adapters
 
 def test_running_one_step_ahead_changes_no_answer(tiny_model, tiny_adapters):
     with running(tiny_model, max_num_batched_tokens=32) as engine:
-        engine.stepper.runs_ahead = True
+        engine.step_loop.overlap = True
         tiny.assert_matches(generate(engine, mixed(folders(tiny_adapters), max_tokens=20)), tiny_model)

@@ -10,7 +10,7 @@ from tests.support.engine import generate, prompt, request, running
 @pytest.fixture(scope="module")
 def engine(tiny_model):
     with running(tiny_model) as engine:
-        engine.stepper.runs_ahead = True
+        engine.step_loop.overlap = True
         yield engine
 
 

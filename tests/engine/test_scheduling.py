@@ -4,24 +4,24 @@ import random
 
 import pytest
 
-from lorakeet.engine.messages import Abort, AdapterRef, Gauges, Stepped, Token
+from lorakeet.engine.messages import Abort, AdapterRef, SchedulerStats, StepStats, Token
 from tests.support import tiny
 from tests.support.engine import answers, drain, errors, generate, mixed, prompt, request, running
 from tests.support.families import FAMILIES
 
-PAGE_BYTES = 2 * 2 * 2 * 16 * 12 * 4
+BLOCK_BYTES = 2 * 2 * 2 * 16 * 12 * 4
 
 
 def last_gauges(events):
-    return [event for event in events if isinstance(event, Gauges)][-1]
+    return [event for event in events if isinstance(event, SchedulerStats)][-1]
 
 
 @pytest.mark.parametrize("ahead", [False, True])
 @pytest.mark.parametrize("prefix_cache", [False, True])
 def test_a_full_cache_preempts_and_changes_no_answer(tiny_model, tiny_adapters, ahead, prefix_cache):
     requests = mixed([None, *tiny_adapters.values()], (30, 14, 9, 31), max_tokens=50)
-    with running(tiny_model, kv_cache_bytes=8 * PAGE_BYTES, prefix_cache=prefix_cache) as engine:
-        engine.stepper.runs_ahead = ahead
+    with running(tiny_model, kv_cache_bytes=8 * BLOCK_BYTES, prefix_cache=prefix_cache) as engine:
+        engine.step_loop.overlap = ahead
         for one in requests:
             engine.send(one)
         events = drain(engine)
@@ -47,9 +47,13 @@ def test_random_arrivals_and_aborts_change_no_other_answer_and_leak_nothing(tiny
     ]
     with running(tiny_model, prefix_cache=False) as engine:
         alone = [generate(engine, [one])[0].tokens for one in requests]
-    tight = {"kv_cache_bytes": 12 * PAGE_BYTES, "max_num_batched_tokens": 40, "adapter_device_bytes": 260_000}
+    tight = {
+        "kv_cache_bytes": 12 * BLOCK_BYTES,
+        "max_num_batched_tokens": 40,
+        "adapter_device_bytes": 260_000,
+    }
     with running(tiny_model, max_num_seqs=5, **tight) as engine:
-        engine.stepper.runs_ahead = True
+        engine.step_loop.overlap = True
         events, aborted = [], set()
         for number, one in enumerate(requests):
             engine.send(one)
@@ -94,7 +98,7 @@ def test_a_sequence_that_outgrows_longropes_short_frequencies_takes_the_long_one
     kind, config = FAMILIES["phi-3"]
     model = tiny.save_model(tmp_path, kind, **config)
     with running(model) as engine:
-        engine.stepper.runs_ahead = ahead
+        engine.step_loop.overlap = ahead
         (answer,) = generate(engine, [request(tokens := prompt(61), max_tokens=8, logprobs=0)])
     for token, scores in zip(answer.tokens, answer.logprobs, strict=True):
         assert scores.chosen == pytest.approx(
@@ -108,7 +112,7 @@ def test_steps_say_whether_they_held_an_adapter(tiny_model, tiny_adapters):
     with running(tiny_model) as engine:
         for adapter in None, tiny_adapters["small"]:
             engine.send(request(prompt(9), adapter, max_tokens=2))
-            steps = [(event.phase, event.lora) for event in drain(engine) if isinstance(event, Stepped)]
+            steps = [(event.phase, event.lora) for event in drain(engine) if isinstance(event, StepStats)]
             assert steps == [("prefill", bool(adapter)), ("decode", bool(adapter))]
 
 

@@ -9,9 +9,9 @@ from yarl import URL
 
 from benchmarks.stand_in_pod import TOKEN, StandInPod
 from lorakeet.common.admin_token import AdminToken
-from lorakeet_operator.gateway.fleet import Fleet
 from lorakeet_operator.gateway.metrics import Metrics
-from lorakeet_operator.gateway.relay import Relay
+from lorakeet_operator.gateway.pod_pool import PodPool
+from lorakeet_operator.gateway.proxy import Proxy
 from tests.support.eventually import eventually
 
 
@@ -49,10 +49,10 @@ class Deployment:
         for _ in range(pods):
             await self.add_pod(**options)
         self.metrics = Metrics()
-        self.fleet = Fleet(self.service, AdminToken(self._token_file), 0.03, timeout_seconds)
-        self.relay = Relay(self.fleet, self.metrics, hold_seconds, max_held)
-        runner = web.ServerRunner(self.relay.server(), shutdown_timeout=0.01)
-        for close in (self.fleet.close, self.relay.close, runner.cleanup):
+        self.fleet = PodPool(self.service, AdminToken(self._token_file), 0.03, timeout_seconds)
+        self.proxy = Proxy(self.fleet, self.metrics, hold_seconds, max_held)
+        runner = web.ServerRunner(self.proxy.server(), shutdown_timeout=0.01)
+        for close in (self.fleet.close, self.proxy.close, runner.cleanup):
             self._stack.push_async_callback(close)
         await self.fleet.start()
         await runner.setup()

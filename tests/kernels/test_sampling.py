@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lorakeet.kernels.backend import Draws, Heads
+from lorakeet.kernels.backend import AttentionHeads, SamplingMetadata
 from lorakeet.kernels.pytorch.backend import TorchBackend
 from lorakeet.kernels.triton.backend import TritonBackend
 from tests.support.kernels import DEVICE, capacity
@@ -11,10 +11,14 @@ from tests.support.kernels import DEVICE, capacity
 SHARES = torch.tensor([0.05, 0.4, 0.0, 0.1, 0.3, 0.15])
 
 
-def draw(backend, logits, temperature=1.0, top_p=1.0, min_p=0.0):
+def sample(backend, logits, temperature=1.0, top_p=1.0, min_p=0.0):
     settings = [torch.full((len(logits),), value, device=DEVICE) for value in (temperature, top_p, min_p)]
-    draws = Draws(*settings, torch.arange(len(logits), device=DEVICE) * 7919)
-    return backend(capacity(Heads(1, 1, 16, 1.0), torch.float32)).draw(logits.to(DEVICE), draws).cpu()
+    metadata = SamplingMetadata(*settings, torch.arange(len(logits), device=DEVICE) * 7919)
+    return (
+        backend(capacity(AttentionHeads(1, 1, 16, 1.0), torch.float32))
+        .sample(logits.to(DEVICE), metadata)
+        .cpu()
+    )
 
 
 @pytest.mark.parametrize("backend", [TorchBackend, TritonBackend])
@@ -28,7 +32,7 @@ def draw(backend, logits, temperature=1.0, top_p=1.0, min_p=0.0):
 )
 def test_draws_follow_the_distribution(backend, settings, weights):
     count = 40 if backend is TritonBackend and DEVICE.type == "cpu" else 3000
-    found = draw(backend, SHARES.log().repeat(count, 1), **settings).bincount(minlength=len(SHARES))
+    found = sample(backend, SHARES.log().repeat(count, 1), **settings).bincount(minlength=len(SHARES))
     wanted = weights / weights.sum()
     assert ((found - count * wanted).abs() <= 3.5 * (count * wanted * (1 - wanted)).sqrt()).all()
 
@@ -36,4 +40,4 @@ def test_draws_follow_the_distribution(backend, settings, weights):
 @pytest.mark.parametrize("backend", [TorchBackend, TritonBackend])
 def test_logits_that_are_no_numbers_still_give_a_token(backend):
     logits = torch.tensor([[torch.nan] * 3, [-torch.inf] * 3, [0, torch.inf, 1]])
-    assert set(draw(backend, logits, top_p=0.5).tolist()) <= {0, 1, 2}
+    assert set(sample(backend, logits, top_p=0.5).tolist()) <= {0, 1, 2}

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from lorakeet_operator import kinds
-from lorakeet_operator.reconcile.cache import Cache, Key
+from lorakeet_operator.reconcile.cache import Key, ObjectCache
 
 KEY = Key("team", "a")
 
@@ -39,7 +39,7 @@ def listed(at, *versions):
 )
 def test_any_order_of_arrival_gives_the_same_end(steps, expected):
     for order in itertools.permutations(steps):
-        cache = Cache(lambda _: None)
+        cache = ObjectCache(lambda _: None)
         for step in order:
             step(cache)
         assert cache.group(kinds.ADAPTER, Key("team", "base")) == expected
@@ -47,7 +47,7 @@ def test_any_order_of_arrival_gives_the_same_end(steps, expected):
 
 def test_an_adapter_that_moves_wakes_both_deployments():
     woken = []
-    cache = Cache(woken.append)
+    cache = ObjectCache(woken.append)
     cache.put(kinds.ADAPTER, body(1))
     cache.put(kinds.ADAPTER, body(2, on="other"))
     assert [key.name for key in woken] == ["base", "base", "other"]

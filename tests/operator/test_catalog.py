@@ -10,10 +10,10 @@ import pytest
 from lorakeet.common.catalog import Catalog, Refusal
 from lorakeet_operator.plan import catalog as catalogs
 from lorakeet_operator.plan.access import Access, read_credentials
-from lorakeet_operator.plan.adapter_status import Surroundings, adapter_status, judge
+from lorakeet_operator.plan.adapter_status import StatusContext, adapter_status, assess_readiness
 from lorakeet_operator.plan.conditions import Cause, holds
-from lorakeet_operator.plan.delivery import Delivery
-from lorakeet_operator.plan.revisions import Knowledge, choose
+from lorakeet_operator.plan.propagation import PropagationTracker
+from lorakeet_operator.plan.revisions import CheckResults, choose
 from lorakeet_operator.render import secrets
 from tests.operator.objects import adapter, checked, deployment, server
 
@@ -24,17 +24,22 @@ EMPTY = Catalog(number=0)
 def admitted(name, revision="r1", access=ACCESS, **spec):
     one = adapter(name, **spec)
     return choose(
-        one, Knowledge(checked(one.spec.source, revision, secret_name=one.secret_name), None), access, "base"
+        one,
+        CheckResults(checked(one.spec.source, revision, secret_name=one.secret_name), None),
+        access,
+        "base",
     )
 
 
-def status(revisions, catalog, servers, delivery=None):
-    delivery = delivery or Delivery(EMPTY, [])
-    delivery.observe(catalog, servers)
+def status(revisions, catalog, servers, tracker=None):
+    tracker = tracker or PropagationTracker(EMPTY, [])
+    tracker.observe(catalog, servers)
     entries = {entry.name: entry for entry in catalog.adapters}
-    around = Surroundings(ACCESS, None, None, servers, catalogs.holders(servers), entries, delivery.arrivals)
-    verdict = judge(revisions, around)
-    return adapter_status(revisions, verdict, 0), verdict.cause
+    status_context = StatusContext(
+        ACCESS, None, None, servers, catalogs.holders(servers), entries, tracker.propagations
+    )
+    readiness = assess_readiness(revisions, status_context)
+    return adapter_status(revisions, readiness, 0), readiness.cause
 
 
 def test_a_catalog_gets_a_new_number_only_when_it_must():
@@ -79,11 +84,11 @@ def test_the_youngest_adapters_are_left_out_of_a_full_catalog():
 
 
 def test_ready_waits_for_the_slowest_ready_pod():
-    revisions, delivery = admitted("a"), Delivery(EMPTY, [])
+    revisions, tracker = admitted("a"), PropagationTracker(EMPTY, [])
     catalog = catalogs.next_catalog(EMPTY, [revisions], [], ACCESS, 1)
     told, behind = server("told", catalog_number=catalog.number), server("behind")
-    assert status(revisions, catalog, [told, behind], delivery)[1].reason == "Publishing"
-    assert status(revisions, catalog, [told, server("behind", ready=False)], delivery)[1].reason == "Served"
+    assert status(revisions, catalog, [told, behind], tracker)[1].reason == "Publishing"
+    assert status(revisions, catalog, [told, server("behind", ready=False)], tracker)[1].reason == "Served"
 
 
 def test_a_pod_that_cannot_load_an_adapter_is_named():
@@ -110,8 +115,8 @@ def test_a_status_stays_small_with_hundreds_of_pods():
 def test_a_bad_canary_leaves_the_stable_revision_serving():
     one = adapter("a", canary={"source": "s3://bucket/next", "percent": 10})
     stable = checked(one.spec.source, "r1")
-    (check,) = choose(one, Knowledge(stable, None), ACCESS, "base").checks
-    refused = Knowledge(stable, None, refusals={check: Cause("InvalidAdapter", "NaN.")})
+    (check,) = choose(one, CheckResults(stable, None), ACCESS, "base").checks
+    refused = CheckResults(stable, None, refusals={check: Cause("InvalidAdapter", "NaN.")})
     revisions = choose(one, refused, ACCESS, "base")
     assert (revisions.served, revisions.problem.message) == ([stable], "Canary: NaN.")
 

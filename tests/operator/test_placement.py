@@ -3,11 +3,11 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lorakeet_operator.plan.placement import WARM_SHARE, Wish, place
+from lorakeet_operator.plan.placement import WARM_SHARE, PlacementRequest, place
 
 
-def again(wishes, placed):
-    return [wish._replace(placed_on=placed[wish.name]) for wish in wishes]
+def again(requests, placed):
+    return [request._replace(placed_on=placed[request.name]) for request in requests]
 
 
 def pods(count, budget=10_000):
@@ -18,7 +18,7 @@ def loads(placed):
     return Counter(pod for chosen in placed.values() for pod in chosen)
 
 
-WISHES = [Wish(f"adapter-{index}", size=10, copies=1) for index in range(120)]
+WISHES = [PlacementRequest(f"adapter-{index}", size=10, copies=1) for index in range(120)]
 
 
 def test_a_pod_with_more_free_memory_takes_more():
@@ -46,12 +46,12 @@ def test_a_restarting_pod_keeps_its_adapters():
 
 
 def test_the_pod_that_holds_an_adapter_already_keeps_it_warm():
-    assert place([Wish("a", 10, 1, held_on=["pod-2"])], pods(4), ()) == {"a": ["pod-2"]}
+    assert place([PlacementRequest("a", 10, 1, held_on=["pod-2"])], pods(4), ()) == {"a": ["pod-2"]}
 
 
 def test_the_oldest_get_the_room():
     placed = place(WISHES, pods(1, budget=100), ())
-    assert [name for name, chosen in placed.items() if chosen] == [wish.name for wish in WISHES[:7]]
+    assert [name for name, chosen in placed.items() if chosen] == [request.name for request in WISHES[:7]]
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
@@ -60,20 +60,20 @@ def test_the_oldest_get_the_room():
     st.lists(st.integers(100, 3000), min_size=1, max_size=6),
 )
 def test_a_placement_fits_and_comes_to_rest(forms, budgets):
-    wishes = [Wish(str(index), size, copies) for index, (size, copies) in enumerate(forms)]
+    requests = [PlacementRequest(str(index), size, copies) for index, (size, copies) in enumerate(forms)]
     budgets = {f"pod-{index}": budget for index, budget in enumerate(budgets)}
-    placed = place(wishes, dict(list(budgets.items())[:-1]), ())
+    placed = place(requests, dict(list(budgets.items())[:-1]), ())
     for _ in range(6):
-        placed = place(again(wishes, placed), budgets, ())
-    assert place(again(wishes, placed), budgets, ()) == placed
+        placed = place(again(requests, placed), budgets, ())
+    assert place(again(requests, placed), budgets, ()) == placed
     free = {
-        pod: budget * WARM_SHARE - sum(wish.size for wish in wishes if pod in placed[wish.name])
+        pod: budget * WARM_SHARE - sum(request.size for request in requests if pod in placed[request.name])
         for pod, budget in budgets.items()
     }
     assert min(free.values()) >= 0
-    for wish in wishes:
-        chosen = placed[wish.name]
-        assert len(set(chosen)) == len(chosen) <= wish.copies
-        assert len(chosen) == wish.copies or all(
-            free[pod] < wish.size for pod in budgets if pod not in chosen
+    for request in requests:
+        chosen = placed[request.name]
+        assert len(set(chosen)) == len(chosen) <= request.copies
+        assert len(chosen) == request.copies or all(
+            free[pod] < request.size for pod in budgets if pod not in chosen
         )

@@ -5,7 +5,7 @@ import pytest
 from lorakeet.cli import build_parser
 from lorakeet_operator.render.merge import InvalidSpecError
 from lorakeet_operator.render.server import server_template
-from lorakeet_operator.render.workload import Situation, render
+from lorakeet_operator.render.workload import WorkloadState, render
 from lorakeet_operator.resources import names
 from tests.operator.objects import SETTINGS, deployment
 
@@ -26,10 +26,10 @@ def with_container(**fields):
     return {"spec": {"containers": [{"name": "server"} | fields]}}
 
 
-def objects(situation, **spec):
+def objects(state, **spec):
     return {
         (one["kind"], one["metadata"]["name"]): one
-        for one in render(deployment(**spec), SETTINGS, situation).objects
+        for one in render(deployment(**spec), SETTINGS, state).objects
     }
 
 
@@ -149,7 +149,7 @@ def test_nesting_has_a_limit_wherever_the_schema_has_none():
         ({"networkPolicy": {"from": [deep]}}, "spec.networkPolicy.from"),
     ):
         with pytest.raises(InvalidSpecError, match=f"{field} is nested more than 32 deep"):
-            objects(Situation(1, pods_ip="10.0.0.9"), **spec)
+            objects(WorkloadState(1, pods_ip="10.0.0.9"), **spec)
 
 
 def test_a_users_text_is_not_expanded_by_the_kubelet():
@@ -169,14 +169,14 @@ def test_each_claim_is_one_volume_and_only_the_cache_is_writable():
 
 
 def test_pods_mount_no_service_account_token():
-    made = objects(Situation(1, pods_ip="10.0.0.9"))
+    made = objects(WorkloadState(1, pods_ip="10.0.0.9"))
     for name in ("base", "base-gateway"):
         assert made["Deployment", name]["spec"]["template"]["spec"]["automountServiceAccountToken"] is False
 
 
 @pytest.mark.parametrize(("gateway_ready", "component"), [(True, "gateway"), (False, "server")])
 def test_the_url_leads_to_the_servers_while_no_gateway_is_ready(gateway_ready, component):
-    service = objects(Situation(1, gateway_ready=gateway_ready))["Service", "base"]
+    service = objects(WorkloadState(1, gateway_ready=gateway_ready))["Service", "base"]
     assert service["spec"]["selector"][names.COMPONENT_LABEL] == component
 
 
@@ -185,14 +185,14 @@ def test_the_url_leads_to_the_servers_while_no_gateway_is_ready(gateway_ready, c
     [("Auto", False, 1, 0), ("Auto", True, 1, 1), ("Replace", False, 0, 1)],
 )
 def test_the_update_strategy_says_who_goes_first(strategy, replace, surge, unavailable):
-    made = objects(Situation(2, replace=replace), updateStrategy=strategy)
+    made = objects(WorkloadState(2, replace=replace), updateStrategy=strategy)
     rolling = made["Deployment", "base"]["spec"]["strategy"]["rollingUpdate"]
     assert rolling == {"maxSurge": surge, "maxUnavailable": unavailable}
 
 
 def test_a_network_policy_lets_in_the_operator_the_pods_and_the_callers():
     caller = {"namespaceSelector": {"matchLabels": {"team": "apps"}}}
-    policy = objects(Situation(1), networkPolicy={"from": [caller]})["NetworkPolicy", "base"]["spec"]
+    policy = objects(WorkloadState(1), networkPolicy={"from": [caller]})["NetworkPolicy", "base"]["spec"]
     own, operator, *callers = policy["ingress"][0]["from"]
     assert own == {"podSelector": policy["podSelector"]}
     assert operator["namespaceSelector"]["matchLabels"] == {"kubernetes.io/metadata.name": "system"}

@@ -10,7 +10,7 @@ from lorakeet.api.registry.registry import Registry
 from lorakeet.common.catalog import Version
 from lorakeet.common.errors import AdapterError
 from lorakeet.engine.messages import AdapterInfo, Drop, KeepWarm, Residency
-from lorakeet.storage.places import Places
+from lorakeet.storage.paths import StoragePaths
 from lorakeet.storage.store import AdapterStore
 from tests.support.buckets import s3  # noqa: F401
 from tests.support.files import WEIGHTS, adapter_bytes, write
@@ -68,7 +68,7 @@ async def engine():
 
 @pytest.fixture
 def store(tmp_path):
-    with closing(AdapterStore(Places(tmp_path / "cache", tmp_path / "claims"))) as store:
+    with closing(AdapterStore(StoragePaths(tmp_path / "cache", tmp_path / "claims"))) as store:
         yield store
 
 
@@ -94,7 +94,7 @@ def pinned(tmp_path, publish):
 
     async def pinned(path, seed=0, size=1000):
         source = publish(path, seed, size)
-        with closing(AdapterStore(Places(tmp_path / "elsewhere", tmp_path / "claims"))) as other:
+        with closing(AdapterStore(StoragePaths(tmp_path / "elsewhere", tmp_path / "claims"))) as other:
             return Version(source=source, pin=await other.fetch(source, {}))
 
     return pinned

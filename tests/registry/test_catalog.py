@@ -4,8 +4,8 @@ import gzip
 import pytest
 from prometheus_client import CollectorRegistry
 
+from lorakeet.api.registry import preloader
 from lorakeet.api.registry import registry as registry_module
-from lorakeet.api.registry import upkeep
 from lorakeet.api.registry.catalog_file import follow_catalog
 from lorakeet.api.registry.errors import NameTakenError
 from lorakeet.common.catalog import Candidate, Catalog, Entry
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture(autouse=True)
 def quick_passes(monkeypatch):
-    monkeypatch.setattr(upkeep, "_PASS_SECONDS", 0.01)
+    monkeypatch.setattr(preloader, "_PASS_SECONDS", 0.01)
 
 
 def catalog(number, warm_on=(), **versions):
@@ -141,7 +141,7 @@ async def test_warm_adapters_are_loaded_here_and_again_after_an_eviction(registr
 async def test_more_warm_adapters_than_fit_do_not_evict_each_other_for_ever(registry, engine, pinned):
     registry.apply(catalog(1, ["this-pod"], **{str(n): await pinned(str(n), n, 4000) for n in range(3)}))
     await eventually(lambda: metric(registry, "adapter_loads_total", result="success") == 3)
-    await asyncio.sleep(20 * upkeep._PASS_SECONDS)
+    await asyncio.sleep(20 * preloader._PASS_SECONDS)
     assert len(engine.loads) == 3
 
 

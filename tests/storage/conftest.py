@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from lorakeet.storage.places import Places
+from lorakeet.storage.paths import StoragePaths
 from lorakeet.storage.store import AdapterStore
 from lorakeet.storage.transfer import Transfer
 from tests.storage.hub import Hub
@@ -21,12 +21,12 @@ async def hub():
 
 
 @pytest.fixture
-def places(tmp_path):
-    return Places(tmp_path / "cache", tmp_path / "claims")
+def storage_paths(tmp_path):
+    return StoragePaths(tmp_path / "cache", tmp_path / "claims")
 
 
 @pytest.fixture
-def store(places):
-    with closing(AdapterStore(places)) as store:
+def store(storage_paths):
+    with closing(AdapterStore(storage_paths)) as store:
         store.transfer = Transfer(backoff_seconds=(0.01, 0.01))
         yield store

@@ -85,10 +85,10 @@ async def test_a_file_that_is_cut_off_leaves_nothing(store, s3, upload):
     assert left_in(store) == []
 
 
-async def test_a_file_that_stalls_is_given_up(s3, upload, places):
+async def test_a_file_that_stalls_is_given_up(s3, upload, storage_paths):
     source = upload("alice", adapter_bytes(size=9 << 20))
     async with bad_link(s3, 1 << 19, "stalls") as keys:
-        origin = open_origin(source, places, keys)
+        origin = open_origin(source, storage_paths, keys)
         file = (await origin.list()).files[WEIGHTS]
         with pytest.raises(SourceUnavailableError, match="too slow"):
             await Transfer(stall_seconds=0.3).copy(origin, file, None)
@@ -128,8 +128,8 @@ async def test_an_overwrite_is_told_where_they_are_not(store, s3, upload):
         await store.restore(source, keys, pin, [])
 
 
-async def test_an_object_replaced_after_the_listing_is_not_mixed_in(store, s3, upload, places):
-    origin = open_origin(upload("alice", adapter_bytes()), places, s3.credentials("alice"))
+async def test_an_object_replaced_after_the_listing_is_not_mixed_in(store, s3, upload, storage_paths):
+    origin = open_origin(upload("alice", adapter_bytes()), storage_paths, s3.credentials("alice"))
     found = await origin.list()
     upload("alice", adapter_bytes(1))
     with pytest.raises(SourceUnavailableError, match="still being written"):
@@ -173,9 +173,11 @@ async def test_no_credential_reaches_a_message_or_a_log(store, s3, caplog, statu
     assert "of-alice" not in str(error.getrepr(style="native")) + caplog.text
 
 
-async def test_no_credential_reaches_the_cache_or_a_pin(store, s3, upload, places):
+async def test_no_credential_reaches_the_cache_or_a_pin(store, s3, upload, storage_paths):
     pin = await store.fetch(upload("versioned", adapter_bytes()), s3.credentials("alice"))
-    kept = [path.read_bytes() if path.is_file() else bytes(path) for path in places.cache_dir.rglob("*")]
+    kept = [
+        path.read_bytes() if path.is_file() else bytes(path) for path in storage_paths.cache_dir.rglob("*")
+    ]
     assert b"of-alice" not in b"".join(kept) + pin.model_dump_json().encode()
 
 

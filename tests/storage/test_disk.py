@@ -52,10 +52,10 @@ async def test_an_adapter_larger_than_the_budget_is_refused_and_evicts_nothing(s
     assert store.disk.has(kept)
 
 
-async def test_fetches_at_once_stay_within_the_budget(store, fetch, places):
+async def test_fetches_at_once_stay_within_the_budget(store, fetch, storage_paths):
     fetching, most = asyncio.gather(*map(fetch, range(40))), 0
     while not fetching.done():
-        most = max(most, sum(len(names) for _, _, names in os.walk(places.adapters)) - 1)
+        most = max(most, sum(len(names) for _, _, names in os.walk(storage_paths.adapters)) - 1)
         await asyncio.sleep(0)
     assert len(set(await fetching)) == 40
     assert most <= 3 * 2
@@ -76,32 +76,34 @@ async def test_the_wait_for_room_has_an_end(tmp_path):
                 await disk.staging(800, "second").__aenter__()
 
 
-async def test_a_restarted_server_needs_no_source(store, places, tmp_path):
+async def test_a_restarted_server_needs_no_source(store, storage_paths, tmp_path):
     source = write(tmp_path / "a", adapter_bytes())
     pin = await store.fetch(source, {})
     store.close()
     shutil.rmtree(source)
-    with closing(AdapterStore(places)) as again:
+    with closing(AdapterStore(storage_paths)) as again:
         await again.restore(source, {}, pin, [])
         assert again.disk.has(pin.revision)
 
 
-async def test_a_copy_damaged_while_the_server_was_down_is_fetched_again(store, places, tmp_path):
+async def test_a_copy_damaged_while_the_server_was_down_is_fetched_again(store, storage_paths, tmp_path):
     source = write(tmp_path / "a", adapter_bytes())
     pin = await store.fetch(source, {})
     store.close()
     (store.disk.folder(pin.revision) / WEIGHTS).write_bytes(bytes(1000))
-    with closing(AdapterStore(places)) as again:
+    with closing(AdapterStore(storage_paths)) as again:
         assert not again.disk.has(pin.revision)
         await again.restore(source, {}, pin, [])
         assert read(again.disk.folder(pin.revision)) == adapter_bytes()
 
 
-async def test_servers_that_share_a_cache_lend_bytes_and_never_remove_each_others(store, places, tmp_path):
+async def test_servers_that_share_a_cache_lend_bytes_and_never_remove_each_others(
+    store, storage_paths, tmp_path
+):
     source = write(tmp_path / "a", adapter_bytes())
     pin = await store.fetch(source, {})
     shutil.rmtree(source)
-    with closing(AdapterStore(places)) as other:
+    with closing(AdapterStore(storage_paths)) as other:
         await other.restore(source, {}, pin, [])
         await other.disk.remove(pin.revision)
     assert read(store.disk.folder(pin.revision)) == adapter_bytes()

@@ -76,10 +76,10 @@ async def test_a_lasting_fault_is_named_and_leaves_nothing(store, hub, fault, wo
     assert (left_in(store), hub.faults) == ([], [])
 
 
-async def test_a_slow_source_is_given_up(hub, places):
+async def test_a_slow_source_is_given_up(hub, storage_paths):
     hub.push(FILES)
     hub.faults = [stalls]
-    origin = open_origin(SOURCE, places, hub.credentials)
+    origin = open_origin(SOURCE, storage_paths, hub.credentials)
     file = (await origin.list()).files[WEIGHTS]
     with pytest.raises(SourceUnavailableError, match="too slow"):
         await Transfer(stall_seconds=0.2).copy(origin, file, None)
@@ -107,8 +107,8 @@ async def test_a_hung_server_delays_no_other_and_cancelling_leaves_nothing(store
     assert len(left_in(store)) == 1
 
 
-async def test_a_file_written_while_it_is_read_is_not_taken(places, tmp_path):
-    origin = open_origin(write(tmp_path / "a", FILES), places, {})
+async def test_a_file_written_while_it_is_read_is_not_taken(storage_paths, tmp_path):
+    origin = open_origin(write(tmp_path / "a", FILES), storage_paths, {})
     file = (await origin.list()).files[WEIGHTS]
     with pytest.raises(SourceUnavailableError, match="still being written"):
         await Transfer().copy(origin, file, None, lambda _: os.utime(tmp_path / "a" / WEIGHTS, (0, 0)))
@@ -136,21 +136,21 @@ async def test_a_full_disk_is_cleared_of_idle_adapters_before_it_is_an_error(sto
     assert list(store.disk.sizes) == [second.revision]
 
 
-async def test_a_kill_in_the_middle_of_a_write_leaves_nothing_to_serve(hub, places):
+async def test_a_kill_in_the_middle_of_a_write_leaves_nothing_to_serve(hub, storage_paths):
     hub.push(FILES)
     hub.faults = [stalls]
     code = f"""
 import asyncio, pathlib
 from lorakeet.storage.store import AdapterStore, Places
-store = AdapterStore(Places(pathlib.Path({str(places.cache_dir)!r})))
+store = AdapterStore(Places(pathlib.Path({str(storage_paths.cache_dir)!r})))
 asyncio.run(store.fetch({SOURCE!r}, {hub.credentials!r}))
 """
     with subprocess.Popen([sys.executable, "-c", code]) as process:
         try:
             await eventually(
-                lambda: any(file.stat().st_size for file in places.adapters.glob(f"*/*/{WEIGHTS}"))
+                lambda: any(file.stat().st_size for file in storage_paths.adapters.glob(f"*/*/{WEIGHTS}"))
             )
         finally:
             process.kill()
-    with closing(AdapterStore(places)) as store:
-        assert (store.disk.sizes, list(places.adapters.glob("*/*/"))) == ({}, [])
+    with closing(AdapterStore(storage_paths)) as store:
+        assert (store.disk.sizes, list(storage_paths.adapters.glob("*/*/"))) == ({}, [])

@@ -70,11 +70,11 @@ async def test_a_huge_config_is_refused_unread(store, tmp_path):
         await store.fetch(source, {})
 
 
-async def test_links_are_followed_inside_a_claim_and_not_out_of_it(store, places, tmp_path):
+async def test_links_are_followed_inside_a_claim_and_not_out_of_it(store, storage_paths, tmp_path):
     volume = tmp_path / "volume"
     write(volume / "v1", adapter_bytes())
-    places.claims_dir.mkdir()
-    (places.claims_dir / "models").symlink_to(volume)
+    storage_paths.claims_dir.mkdir()
+    (storage_paths.claims_dir / "models").symlink_to(volume)
     (volume / "latest").symlink_to("v1")
     assert await store.fetch("pvc://models/latest", {})
 
@@ -113,8 +113,8 @@ async def test_the_same_bytes_written_again_still_match_their_pin(store, tmp_pat
     assert read(store.disk.folder(pin.revision)) == adapter_bytes()
 
 
-async def test_a_check_leaves_nothing_behind(places, tmp_path):
-    async with fetch_once(write(tmp_path / "a", adapter_bytes()), places) as folder:
+async def test_a_check_leaves_nothing_behind(storage_paths, tmp_path):
+    async with fetch_once(write(tmp_path / "a", adapter_bytes()), storage_paths) as folder:
         assert read(folder) == adapter_bytes()
     assert not folder.exists()
-    assert not places.cache_dir.exists()
+    assert not storage_paths.cache_dir.exists()

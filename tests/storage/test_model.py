@@ -9,7 +9,7 @@ from lorakeet.common.errors import LorakeetError
 from lorakeet.storage.credentials import read_credentials
 from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceDeniedError
 from lorakeet.storage.model import open_model
-from lorakeet.storage.places import Places
+from lorakeet.storage.paths import StoragePaths
 from tests.storage.hub import SOURCE
 from tests.support.files import LFS_POINTER, adapter_bytes, read, write
 
@@ -41,25 +41,25 @@ def publish(request, tmp_path, hub):
 
 
 async def fetched(source, credentials, cache, pin=None):
-    model = await open_model(source, Places(cache), credentials, pin)
+    model = await open_model(source, StoragePaths(cache), credentials, pin)
     await model.fetch_weights()
     return await model.pin(), {name: data for name, data in read(model.folder).items() if name in MODEL}
 
 
 @pytest.mark.parametrize("kind", ["hub", "alice"])
-async def test_the_config_comes_first_and_only_one_copy_of_the_weights_after(publish, places, kind):
+async def test_the_config_comes_first_and_only_one_copy_of_the_weights_after(publish, storage_paths, kind):
     source, credentials = publish(kind, MODEL)
-    model = await open_model(source, places, credentials)
+    model = await open_model(source, storage_paths, credentials)
     assert (read(model.folder).keys() & MODEL.keys(), model.has_weights) == (TEXTS.keys(), False)
-    assert (await fetched(source, credentials, places.cache_dir))[1] == TEXTS | WEIGHTS
+    assert (await fetched(source, credentials, storage_paths.cache_dir))[1] == TEXTS | WEIGHTS
     assert model.has_weights
 
 
 @pytest.mark.parametrize("kind", ["hub", "alice"])
-async def test_a_model_without_safetensors_is_fetched_as_pytorch_saved_it(publish, places, kind):
+async def test_a_model_without_safetensors_is_fetched_as_pytorch_saved_it(publish, storage_paths, kind):
     names = ["config.json", "pytorch_model.bin.index.json", "pytorch_model-00001-of-00001.bin"]
     source, credentials = publish(kind, dict.fromkeys([*names, "training_args.bin"], b"x"))
-    model = await open_model(source, places, credentials)
+    model = await open_model(source, storage_paths, credentials)
     await model.fetch_weights()
     assert read(model.folder).keys() & {*names, "training_args.bin"} == set(names)
 
@@ -87,32 +87,32 @@ async def test_a_folder_that_was_only_touched_keeps_its_pin(publish, tmp_path):
     assert (await fetched(*source, tmp_path, pin))[0] == pin
 
 
-async def test_pods_may_fill_one_cache_at_once(publish, places):
+async def test_pods_may_fill_one_cache_at_once(publish, storage_paths):
     source = publish("alice", MODEL)
-    results = await asyncio.gather(*(fetched(*source, places.cache_dir) for _ in range(3)))
+    results = await asyncio.gather(*(fetched(*source, storage_paths.cache_dir) for _ in range(3)))
     assert {pin.revision for pin, _ in results} == {results[0][0].revision}
     assert [files for _, files in results] == [TEXTS | WEIGHTS] * 3
 
 
-async def test_a_cached_model_starts_while_the_hub_is_down(publish, hub, places):
+async def test_a_cached_model_starts_while_the_hub_is_down(publish, hub, storage_paths):
     source = publish("hub", MODEL)
-    first = await fetched(*source, places.cache_dir)
+    first = await fetched(*source, storage_paths.cache_dir)
     await hub.__aexit__()
-    assert await fetched(*source, places.cache_dir) == first
+    assert await fetched(*source, storage_paths.cache_dir) == first
 
 
-async def test_a_gated_model_is_told_before_its_weights(publish, hub, places):
+async def test_a_gated_model_is_told_before_its_weights(publish, hub, storage_paths):
     source, credentials = publish("hub", MODEL)
     hub.token, hub.gated = "hf_right", True
     with pytest.raises(SourceDeniedError, match="is gated"):
-        await open_model(source, places, credentials)
+        await open_model(source, storage_paths, credentials)
     assert hub.downloads == []
 
 
 @pytest.mark.parametrize("kind", ["hub", "alice"])
-async def test_weights_that_do_not_fit_are_not_begun(publish, places, monkeypatch, kind):
+async def test_weights_that_do_not_fit_are_not_begun(publish, storage_paths, monkeypatch, kind):
     source, credentials = publish(kind, MODEL)
-    model = await open_model(source, places, credentials)
+    model = await open_model(source, storage_paths, credentials)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=149))
     with pytest.raises(DiskFullError, match="needs 150 bytes"):
         await model.fetch_weights()

@@ -13,11 +13,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lorakeet.engine.rehearsal import blank_batch
-from lorakeet.kernels.backend import Capacity, Draws, Graph
+from lorakeet.engine.warmup import dummy_batch
+from lorakeet.kernels.backend import BackendConfig, GraphKey, SamplingMetadata
 from lorakeet.kernels.triton.backend import TritonBackend
-from lorakeet.kernels.triton.card import Card
-from lorakeet.kernels.triton.shapes import table_for
+from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.kernels.triton.launch_config import table_for
 from lorakeet.kernels.triton.transfer import read_from_host
 from lorakeet.models.layout import Layout
 from lorakeet.models.loading import load_decoder, windows
@@ -41,31 +41,31 @@ class _AbsentCard:
         return 0
 
 
-def _run(card, folder, dtype):
+def _run(gpu, folder, dtype):
     layout = Layout(read_spec(folder))
-    capacity = Capacity(
+    capacity = BackendConfig(
         META, dtype, layout.heads, frozenset(windows(layout, 8192)), 256, 4096, layout.entries, 64
     )
-    backend = TritonBackend(capacity, card)
+    backend = TritonBackend(capacity, gpu)
     model = load_decoder(layout, RandomWeights(), 8192, dtype, META)
-    cache = torch.empty(layout.spec.layers, *layout.heads.cache_shape(16), dtype=dtype, device=META)
-    cases = [(blank_batch([2048], 0, True), None), (blank_batch([1]), Graph(256, "many", True))]
+    cache = torch.empty(layout.spec.num_layers, *layout.heads.cache_shape(16), dtype=dtype, device=META)
+    cases = [(dummy_batch([2048], 0, True), None), (dummy_batch([1]), GraphKey(256, "many", True))]
     if not layout.spec.experts and not layout.spec.family.scaled_embedding:
-        cases += [(blank_batch([1]), Graph(32, load, False)) for load in ("base", "few", "many")]
+        cases += [(dummy_batch([1]), GraphKey(32, load, False)) for load in ("base", "few", "many")]
     for batch, graph in cases:
         step = backend.begin(batch, graph)
-        x = cache.new_empty(graph.rows if graph else len(batch.tokens), layout.spec.hidden)
+        x = cache.new_empty(graph.rows if graph else len(batch.token_ids), layout.spec.hidden_size)
         step.embed(model.embedding, 0, x)
         model.forward(step, x, cache)
     ones = torch.ones(len(x), device=META)
-    backend.draw(x @ model.head.T, Draws(ones, ones, ones, ones.long()))
-    card.launch(read_from_host, 1, ones.int(), ones.int(), 1, 256)
+    backend.sample(x @ model.head.T, SamplingMetadata(ones, ones, ones, ones.long()))
+    gpu.launch(read_from_host, 1, ones.int(), ones.int(), 1, 256)
 
 
 def main(architecture, dtype, *folders):
     triton.runtime.driver.set_active(_AbsentCard(int(architecture)))
-    card, needs, run = (
-        Card(int(architecture), 132, table_for(int(architecture)), compiled=[]),
+    gpu, needs, run = (
+        Gpu(int(architecture), 132, table_for(int(architecture)), compiled=[]),
         {},
         triton.JITFunction.run,
     )
@@ -76,7 +76,7 @@ def main(architecture, dtype, *folders):
 
     triton.JITFunction.run = record
     for folder in folders:
-        _run(card, Path(folder), getattr(torch, dtype))
+        _run(gpu, Path(folder), getattr(torch, dtype))
     print(json.dumps(needs))
 
 

@@ -8,7 +8,7 @@ import torch
 
 from lorakeet.engine.config import EngineConfig
 from lorakeet.engine.engine import Engine
-from lorakeet.engine.messages import AdapterRef, Failed, Generate, Sampling, Started, Token
+from lorakeet.engine.messages import AdapterRef, Failed, Generate, SamplingParams, Started, Token
 
 TRITON = {"backend": "triton", "device": "cuda" if torch.cuda.is_available() else "cpu", "dtype": "float32"}
 """On the GPU if there is one, and else in Triton's interpreter."""
@@ -41,7 +41,7 @@ def ref(folder):
 
 
 def request(prompt, adapter=None, cache_salt=None, **sampling):
-    return Generate(next(_ids), list(prompt), Sampling(**sampling), ref(adapter), cache_salt)
+    return Generate(next(_ids), list(prompt), SamplingParams(**sampling), ref(adapter), cache_salt)
 
 
 def prompt(length, seed=0, vocab=259):

@@ -14,10 +14,10 @@ from pydantic import ValidationError
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.errors import LorakeetError
 from lorakeet.common.routing import Pods
-from lorakeet_operator.gateway.fleet import Fleet
 from lorakeet_operator.gateway.messages import RefusedError
 from lorakeet_operator.gateway.metrics import Metrics
-from lorakeet_operator.gateway.relay import Relay
+from lorakeet_operator.gateway.pod_pool import PodPool
+from lorakeet_operator.gateway.proxy import Proxy
 
 logger = logging.getLogger(__name__)
 
@@ -42,26 +42,26 @@ async def serve(settings: Settings) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     token, metrics = AdminToken(settings.admin_token_file), Metrics()
-    fleet = Fleet(settings.servers, token)
-    relay = Relay(fleet, metrics, settings.hold_seconds, settings.max_held)
+    pool = PodPool(settings.servers, token)
+    proxy = Proxy(pool, metrics, settings.hold_seconds, settings.max_held)
     public = web.ServerRunner(
-        relay.server(),
+        proxy.server(),
         shutdown_timeout=settings.drain_seconds / 2,  # aiohttp waits this long twice
     )
-    private = web.AppRunner(_private_app(fleet, relay, metrics, token), access_log=None, shutdown_timeout=1)
+    private = web.AppRunner(_private_app(pool, proxy, metrics, token), access_log=None, shutdown_timeout=1)
     async with AsyncExitStack() as stack:
         # In reverse: the private port outlives the drain, since held requests must still be reported.
-        for close in (fleet.close, relay.close, private.cleanup, public.cleanup):
+        for close in (pool.close, proxy.close, private.cleanup, public.cleanup):
             stack.push_async_callback(close)
-        await fleet.start()
+        await pool.start()
         await _listen(public, settings.host, settings.port)
         await _listen(private, settings.host, settings.private_port)
         ports = public.addresses[0][1], private.addresses[0][1]
         logger.info("Listening on %s, port %d; the private port is %d", settings.host, *ports)
         await stop.wait()
-        relay.draining = True
+        proxy.draining = True
         await asyncio.sleep(LINGER_SECONDS)
-        logger.info("No longer listening; %d requests are finishing", relay.demand().in_flight)
+        logger.info("No longer listening; %d requests are finishing", proxy.demand().in_flight)
 
 
 async def _listen(runner: web.ServerRunner | web.AppRunner, host: str, port: int) -> None:
@@ -72,7 +72,7 @@ async def _listen(runner: web.ServerRunner | web.AppRunner, host: str, port: int
         raise LorakeetError(f"cannot listen on {host}:{port}: {error}") from None
 
 
-def _private_app(fleet: Fleet, relay: Relay, metrics: Metrics, token: AdminToken) -> web.Application:
+def _private_app(pool: PodPool, proxy: Proxy, metrics: Metrics, token: AdminToken) -> web.Application:
     routes = web.RouteTableDef()
 
     @routes.get("/healthz")
@@ -81,15 +81,15 @@ def _private_app(fleet: Fleet, relay: Relay, metrics: Metrics, token: AdminToken
 
     @routes.get("/ready")
     async def ready(request: web.Request) -> web.Response:
-        return web.Response(status=503 if relay.draining else 200)
+        return web.Response(status=503 if proxy.draining else 200)
 
     @routes.get("/metrics")
     async def scrape(request: web.Request) -> web.Response:
-        demand, ready = relay.demand(), sum(pod.ready for pod in fleet.pods.values())
+        demand, ready = proxy.demand(), sum(pod.ready for pod in pool.pods.values())
         metrics.held.set(demand.held)
         metrics.in_flight.set(demand.in_flight)
         metrics.pods.labels("ready").set(ready)
-        metrics.pods.labels("unready").set(len(fleet.pods) - ready)
+        metrics.pods.labels("unready").set(len(pool.pods) - ready)
         return web.Response(
             body=generate_latest(metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST}
         )
@@ -99,10 +99,10 @@ def _private_app(fleet: Fleet, relay: Relay, metrics: Metrics, token: AdminToken
         if not token.accepts(request.headers.get("Authorization", "")):
             return RefusedError(401, "invalid_token", "this route needs the admin token").response()
         try:
-            await fleet.relist(Pods.model_validate_json(await request.read()).urls)
+            await pool.relist(Pods.model_validate_json(await request.read()).urls)
         except ValidationError:
             return RefusedError(400, "invalid_body", 'send {"urls": [...]}').response()
-        return web.json_response(text=relay.demand().model_dump_json())
+        return web.json_response(text=proxy.demand().model_dump_json())
 
     app = web.Application()
     app.add_routes(routes)

@@ -9,8 +9,8 @@ from lorakeet.common.catalog import Entry, Refusal
 from lorakeet_operator.plan import catalog
 from lorakeet_operator.plan.access import Access, claim_of, redact
 from lorakeet_operator.plan.conditions import IF_IT_LASTS, Cause, condition
-from lorakeet_operator.plan.delivery import Arrival
 from lorakeet_operator.plan.pods import Server
+from lorakeet_operator.plan.propagation import Propagation
 from lorakeet_operator.plan.revisions import Revisions
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.adapter import AdapterStatus, Checked
@@ -25,7 +25,7 @@ _REFRESH = f"To take what the source holds now, give the annotation {names.REFRE
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class StatusContext:
     """What holds for all of a deployment's adapters."""
 
     access: Access
@@ -36,7 +36,7 @@ class Surroundings:
     ready: list[Server] = field(default_factory=list)
     holders: Mapping[str, list[str]] = field(default_factory=dict)
     entries: Mapping[str, Entry] = field(default_factory=dict)
-    arrivals: Mapping[str, Arrival] = field(default_factory=dict)
+    propagations: Mapping[str, Propagation] = field(default_factory=dict)
     claim_faults: Mapping[str, Cause] = field(default_factory=dict)
 
     @cached_property
@@ -55,7 +55,7 @@ class Surroundings:
         return {claim for claim in self.access.claims for one in self.ready if claim not in one.claims}
 
 
-class Verdict(NamedTuple):
+class Readiness(NamedTuple):
     """What a status takes from an adapter's surroundings. It is cheap, and a status is not."""
 
     ready: bool
@@ -65,19 +65,19 @@ class Verdict(NamedTuple):
     pods: list[str]
 
 
-def judge(revisions: Revisions, around: Surroundings) -> Verdict:
+def assess_readiness(revisions: Revisions, status_context: StatusContext) -> Readiness:
     adapter, served = revisions.adapter, revisions.served
-    entry = around.entries.get(adapter.served_name) if served else None
-    unserved = _unserved(revisions, entry, around)
-    unready = _unready(revisions, unserved, around)
-    holders = around.holders.get(served[0].revision, []) if entry else []
+    entry = status_context.entries.get(adapter.served_name) if served else None
+    unserved = _unserved(revisions, entry, status_context)
+    unready = _unready(revisions, unserved, status_context)
+    holders = status_context.holders.get(served[0].revision, []) if entry else []
     warm = [pod for pod in entry.warm_on if pod in holders] if entry else []
-    cause = unready or _served(adapter.spec.warm_replicas, entry, len(around.ready))
+    cause = unready or _served(adapter.spec.warm_replicas, entry, len(status_context.ready))
     pods = list(dict.fromkeys(warm + holders))[:MAX_LISTED_PODS]
-    return Verdict(unready is None, cause, unserved, len(warm), pods)
+    return Readiness(unready is None, cause, unserved, len(warm), pods)
 
 
-def adapter_status(revisions: Revisions, verdict: Verdict, now: float) -> AdapterStatus:
+def adapter_status(revisions: Revisions, readiness: Readiness, now: float) -> AdapterStatus:
     adapter, stable = revisions.adapter, revisions.stable.checked
     generation, before = adapter.metadata.generation, adapter.status.conditions
     return AdapterStatus(
@@ -87,11 +87,13 @@ def adapter_status(revisions: Revisions, verdict: Verdict, now: float) -> Adapte
         rank=stable.rank if stable else None,
         stable=stable,
         canary=revisions.canary.checked,
-        warm_replicas=verdict.warm_replicas,
-        pods=verdict.pods,
+        warm_replicas=readiness.warm_replicas,
+        pods=readiness.pods,
         conditions=[
-            condition("Ready", verdict.ready, verdict.cause, generation, before, now),
-            condition("Serving", not verdict.unserved, verdict.unserved or _SERVED, generation, before, now),
+            condition("Ready", readiness.ready, readiness.cause, generation, before, now),
+            condition(
+                "Serving", not readiness.unserved, readiness.unserved or _SERVED, generation, before, now
+            ),
         ],
     )
 
@@ -101,25 +103,27 @@ def explain(reason: str, message: str) -> Cause:
     return Cause(reason, f"{message} {_REFRESH}" if reason == "RevisionLost" else message)
 
 
-def _unserved(revisions: Revisions, entry: Entry | None, around: Surroundings) -> Cause | None:
+def _unserved(revisions: Revisions, entry: Entry | None, status_context: StatusContext) -> Cause | None:
     """Why a request for the name may fail now."""
     problem = revisions.stable.problem
     if not revisions.served and problem and problem.fault:
         return problem
-    if around.outage or not revisions.served:
-        return around.outage or problem
+    if status_context.outage or not revisions.served:
+        return status_context.outage or problem
     if entry is None:
-        return around.unpublished or catalog.FULL
-    if not around.arrivals[entry.name].named:
+        return status_context.unpublished or catalog.FULL
+    if not status_context.propagations[entry.name].named:
         return _PUBLISHING
-    return next((fault for one in revisions.served if (fault := _pod_fault(one, around))), None)
+    return next((fault for one in revisions.served if (fault := _pod_fault(one, status_context))), None)
 
 
-def _unready(revisions: Revisions, unserved: Cause | None, around: Surroundings) -> Cause | None:
+def _unready(revisions: Revisions, unserved: Cause | None, status_context: StatusContext) -> Cause | None:
     """Why what is served is not, or may not stay, what the spec asks for."""
     problem = revisions.problem
     claims = (claim_of(checked.source) or "" for checked in revisions.served)
-    claim_fault = next((around.claim_faults[one] for one in claims if one in around.claim_faults), None)
+    claim_fault = next(
+        (status_context.claim_faults[one] for one in claims if one in status_context.claim_faults), None
+    )
     if problem and unserved is None:
         note = f" Meanwhile revision {revisions.served[0].revision} keeps serving."
         return replace(problem, message=problem.message[:800] + note)
@@ -128,17 +132,17 @@ def _unready(revisions: Revisions, unserved: Cause | None, around: Surroundings)
     if cause := claim_fault or unserved:
         return cause
     name = revisions.adapter.served_name
-    if around.entries[name].revisions != [checked.revision for checked in revisions.served]:
-        return around.unpublished
-    return None if around.arrivals[name].current else _PUBLISHING
+    if status_context.entries[name].revisions != [checked.revision for checked in revisions.served]:
+        return status_context.unpublished
+    return None if status_context.propagations[name].current else _PUBLISHING
 
 
-def _pod_fault(checked: Checked, around: Surroundings) -> Cause | None:
-    if (claim := claim_of(checked.source)) in around.unmounted:
+def _pod_fault(checked: Checked, status_context: StatusContext) -> Cause | None:
+    if (claim := claim_of(checked.source)) in status_context.unmounted:
         return Cause("Publishing", f"Waiting for every pod to mount claim {claim}.", fault=False)
-    if failure := around.failures.get(checked.revision):
+    if failure := status_context.failures.get(checked.revision):
         pod, refusal = failure
-        why = redact(refusal.message, around.access.credentials(checked.secret_name))
+        why = redact(refusal.message, status_context.access.credentials(checked.secret_name))
         return explain(refusal.reason, f"Pod {pod} cannot load it: {why}")
     return None
 

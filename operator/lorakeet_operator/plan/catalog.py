@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from lorakeet.common.catalog import Catalog, Entry, Pin, Version
 from lorakeet_operator.plan.access import Access
 from lorakeet_operator.plan.conditions import Cause
-from lorakeet_operator.plan.placement import Wish, place
+from lorakeet_operator.plan.placement import PlacementRequest, place
 from lorakeet_operator.plan.pods import Server, in_memory
 from lorakeet_operator.plan.revisions import Revisions
 
@@ -74,8 +74,8 @@ def _warm(
     last: Catalog, served: list[Revisions], servers: list[Server], held: Mapping[str, list[str]], now: float
 ) -> dict[str, list[str]]:
     placed_on = {entry.name: entry.warm_on for entry in last.adapters}
-    wishes = [
-        Wish(
+    requests = [
+        PlacementRequest(
             name=one.adapter.served_name,
             size=sum(checked.size_bytes for checked in one.served),
             copies=one.adapter.spec.warm_replicas,
@@ -89,8 +89,8 @@ def _warm(
         for server in servers
         if server.ready and server.answering and server.report
     }
-    staying = {one.name for one in servers if not one.ending and one.unready_for(now) < ABSENCE_SECONDS}
-    return place(wishes, budgets, staying - budgets.keys())
+    staying = {one.name for one in servers if not one.terminating and one.unready_for(now) < ABSENCE_SECONDS}
+    return place(requests, budgets, staying - budgets.keys())
 
 
 def _entry(

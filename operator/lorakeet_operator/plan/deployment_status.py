@@ -69,12 +69,14 @@ def deployment_status(seen: Observed, now: float) -> tuple[DeploymentStatus, dic
         observed_generation=generation,
         url=workload.url(deployment) if seen.routed else None,
         desired_replicas=seen.replicas,
-        replicas=sum(not server.ending for server in seen.servers),
+        replicas=sum(not server.terminating for server in seen.servers),
         ready_replicas=seen.ready,
         selector=",".join(f"{key}={value}" for key, value in metadata.selector(deployment, "server").items()),
         model_revision=seen.pin.revision if seen.pin else None,
         cpu=CpuStatus(limit=seen.cpu.limit, threads_per_rank=seen.cpu.budget.threads) if seen.cpu else None,
-        conditions=[condition(name, *verdict, generation, before, now) for name, verdict in verdicts.items()],
+        conditions=[
+            condition(name, *readiness, generation, before, now) for name, readiness in verdicts.items()
+        ],
     )
     return status, {name: cause for name, (_, cause) in verdicts.items()}
 

@@ -25,7 +25,7 @@ def first_fault(workloads: list[Json], pods: list[Pod], warnings: Mapping[str, s
             if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
                 return Cause("PodRefused", f"Kubernetes refuses to create a pod: {condition.get('message')}")
     newest_first = sorted(pods, key=lambda pod: (pod.created, pod.name), reverse=True)
-    troubled = (pod for pod in newest_first if not pod.ready and not pod.ending)
+    troubled = (pod for pod in newest_first if not pod.ready and not pod.terminating)
     return next((fault for pod in troubled for fault in _faults(pod, warnings.get(pod.name))), None)
 
 
@@ -44,7 +44,11 @@ def unreachable(servers: list[Server], now: float) -> Cause | None:
 
 def is_starting(pod: Pod) -> bool:
     """On a node, with no container started. Only events say what such a pod is waiting for."""
-    return not pod.ending and pod.status.get("phase") == "Pending" and bool(pod.body["spec"].get("nodeName"))
+    return (
+        not pod.terminating
+        and pod.status.get("phase") == "Pending"
+        and bool(pod.body["spec"].get("nodeName"))
+    )
 
 
 def needs_room(pods: Sequence[Pod], now: float) -> bool:
@@ -101,7 +105,7 @@ def _exit(which: str, pod: Pod, ended: Json) -> Cause:
 
 def _unschedulable(pod: Pod) -> str:
     scheduled = pod.condition("PodScheduled")
-    stuck = not pod.ending and scheduled.get("reason") == "Unschedulable"
+    stuck = not pod.terminating and scheduled.get("reason") == "Unschedulable"
     return str(scheduled.get("message", "")).partition(" preemption:")[0] if stuck else ""
 
 

@@ -10,7 +10,7 @@ UNEVEN = 0.75
 """A pod with less than this share of the mean fill takes adapters from the others."""
 
 
-class Wish(NamedTuple):
+class PlacementRequest(NamedTuple):
     name: str
     size: int
     copies: int
@@ -20,42 +20,44 @@ class Wish(NamedTuple):
 
 
 def place(
-    wishes: Sequence[Wish], budgets: Mapping[str, int], absent: Collection[str]
+    requests: Sequence[PlacementRequest], budgets: Mapping[str, int], absent: Collection[str]
 ) -> dict[str, list[str]]:
     """Earlier wishes get room first. `budgets` has the pods that can take more; an `absent` pod, such as
     one whose container restarts, only keeps what it has."""
     room = {pod: max(1, budget * WARM_SHARE) for pod, budget in sorted(budgets.items())}
     used = Counter[str]()
-    placed: dict[str, list[str]] = {wish.name: [] for wish in wishes}
+    placed: dict[str, list[str]] = {request.name: [] for request in requests}
 
-    def put(wish: Wish, pod: str) -> None:
-        placed[wish.name].append(pod)
-        used[pod] += wish.size
+    def put(request: PlacementRequest, pod: str) -> None:
+        placed[request.name].append(pod)
+        used[pod] += request.size
 
-    def fits(wish: Wish, pod: str) -> bool:
-        return pod not in placed[wish.name] and used[pod] + wish.size <= room[pod]
+    def fits(request: PlacementRequest, pod: str) -> bool:
+        return pod not in placed[request.name] and used[pod] + request.size <= room[pod]
 
-    for wish in wishes:
-        for pod in wish.placed_on:
-            if len(placed[wish.name]) < wish.copies and (pod in absent or (pod in room and fits(wish, pod))):
-                put(wish, pod)
-    for wish in wishes:
-        if missing := wish.copies - len(placed[wish.name]):
-            free = [pod for pod in room if fits(wish, pod)]
-            free.sort(key=lambda pod: (pod not in wish.held_on, used[pod] - room[pod]))
+    for request in requests:
+        for pod in request.placed_on:
+            if len(placed[request.name]) < request.copies and (
+                pod in absent or (pod in room and fits(request, pod))
+            ):
+                put(request, pod)
+    for request in requests:
+        if missing := request.copies - len(placed[request.name]):
+            free = [pod for pod in room if fits(request, pod)]
+            free.sort(key=lambda pod: (pod not in request.held_on, used[pod] - room[pod]))
             for pod in free[:missing]:
-                put(wish, pod)
+                put(request, pod)
 
     mean = sum(used[pod] for pod in room) / max(1, sum(room.values()))
     for taker in [pod for pod in room if used[pod] < UNEVEN * mean * room[pod]]:
-        for wish in wishes:
-            givers = [pod for pod in placed[wish.name] if pod in room and used[pod] > mean * room[pod]]
-            if not givers or not fits(wish, taker) or used[taker] >= mean * room[taker]:
+        for request in requests:
+            givers = [pod for pod in placed[request.name] if pod in room and used[pod] > mean * room[pod]]
+            if not givers or not fits(request, taker) or used[taker] >= mean * room[taker]:
                 continue
             giver = max(givers, key=lambda pod: used[pod] / room[pod])
             # The taker must stay below where the giver was, or the adapter would move back next time.
-            if (used[taker] + wish.size) / room[taker] < used[giver] / room[giver]:
-                placed[wish.name].remove(giver)
-                used[giver] -= wish.size
-                put(wish, taker)
+            if (used[taker] + request.size) / room[taker] < used[giver] / room[giver]:
+                placed[request.name].remove(giver)
+                used[giver] -= request.size
+                put(request, taker)
     return {name: sorted(pods) for name, pods in placed.items()}

@@ -33,12 +33,12 @@ class Pod:
         return self.status.get("phase") in ("Failed", "Succeeded")
 
     @cached_property
-    def ending(self) -> bool:
+    def terminating(self) -> bool:
         return "deletionTimestamp" in self.body["metadata"] or self.finished
 
     @cached_property
     def ready(self) -> bool:
-        return not self.ending and self.condition("Ready").get("status") == "True"
+        return not self.terminating and self.condition("Ready").get("status") == "True"
 
     @property
     def containers(self) -> list[Json]:
@@ -46,7 +46,7 @@ class Pod:
         return [*self.status.get("initContainerStatuses", []), *self.status.get("containerStatuses", [])]
 
     @cached_property
-    def incarnation(self) -> str:
+    def instance_id(self) -> str:
         """Changes when what the pod last reported no longer counts."""
         restarts = sum(container.get("restartCount", 0) for container in self.containers)
         return f"{self.body['metadata']['uid']}/{restarts}/{self.status.get('podIP')}"

@@ -82,7 +82,7 @@ class Revisions:
 
 
 def name_conflicts(adapters: Iterable[LoRAAdapter], base_names: Sequence[str]) -> dict[str, Cause]:
-    """For each adapter that loses its served name, why. `adapters` come in `seniority` order."""
+    """For each adapter that loses its served name, why. `adapters` come in `creation_order` order."""
     owners = dict.fromkeys(base_names, "the base model")
     conflicts = {}
     for adapter in adapters:
@@ -94,13 +94,13 @@ def name_conflicts(adapters: Iterable[LoRAAdapter], base_names: Sequence[str]) -
     return conflicts
 
 
-def seniority(adapter: LoRAAdapter) -> tuple[str, int]:
+def creation_order(adapter: LoRAAdapter) -> tuple[str, int]:
     """Creation times count whole seconds. Within one, an adapter that serves comes first."""
     return adapter.metadata.creation_timestamp, -holds(adapter.status.conditions, "Serving")
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class CheckResults:
     """What pods have said of one adapter."""
 
     stable: Checked | None
@@ -110,7 +110,7 @@ class Knowledge:
     refusals: Mapping[Check, Cause] = field(default_factory=dict)
 
 
-def choose(adapter: LoRAAdapter, known: Knowledge, access: Access, base: str | None) -> Revisions:
+def choose(adapter: LoRAAdapter, known: CheckResults, access: Access, base: str | None) -> Revisions:
     """`base` stands for the model that adapters must fit; None while no pod has loaded it."""
 
     def question(

@@ -30,7 +30,7 @@ class Throttling:
         kept = {}
         for server in servers:
             if server.ready and server.report:
-                samples = kept[server.incarnation] = self._samples.get(server.incarnation, deque())
+                samples = kept[server.instance_id] = self._samples.get(server.instance_id, deque())
                 if not samples or samples[-1].time < server.reported_at:
                     cpu = server.report.cpu
                     samples.append(_Sample(server.reported_at, cpu.periods, cpu.throttled_periods))

@@ -40,7 +40,7 @@ def deployment_of(kind: Kind, body: Json) -> Key:
     return Key(namespace, name)
 
 
-class Cache:
+class ObjectCache:
     def __init__(self, changed: Callable[[Key], None]) -> None:
         self._changed = changed
         self._objects: dict[Kind, dict[Key, Json]] = defaultdict(dict)

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from lorakeet_operator.reconcile.cache import Cache
-from lorakeet_operator.reconcile.kube import Kube
-from lorakeet_operator.reconcile.statuses import Statuses
+from lorakeet_operator.reconcile.cache import ObjectCache
+from lorakeet_operator.reconcile.kube import KubeClient
+from lorakeet_operator.reconcile.status_writer import StatusWriter
 from lorakeet_operator.settings import Settings
 
 
 @dataclass(frozen=True)
 class Context:
     settings: Settings
-    kube: Kube
-    cache: Cache
-    statuses: Statuses
+    kube: KubeClient
+    cache: ObjectCache
+    statuses: StatusWriter
     pods: aiohttp.ClientSession

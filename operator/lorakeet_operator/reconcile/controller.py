@@ -9,11 +9,11 @@ import aiohttp
 
 from lorakeet_operator import kinds
 from lorakeet_operator.reconcile import metrics
-from lorakeet_operator.reconcile.cache import Cache, Key, key_of, version_of
+from lorakeet_operator.reconcile.cache import Key, ObjectCache, key_of, version_of
 from lorakeet_operator.reconcile.context import Context
-from lorakeet_operator.reconcile.kube import ApiError, Kube
-from lorakeet_operator.reconcile.loop import Loop
-from lorakeet_operator.reconcile.statuses import Statuses
+from lorakeet_operator.reconcile.kube import ApiError, KubeClient
+from lorakeet_operator.reconcile.status_writer import StatusWriter
+from lorakeet_operator.reconcile.worker import Worker
 from lorakeet_operator.resources.fields import Json
 from lorakeet_operator.settings import Settings
 
@@ -21,14 +21,14 @@ logger = logging.getLogger(__name__)
 
 RESYNC_SECONDS = 60
 _LEAST_RESYNC_SECONDS = 2
-_LAST_RETRY_SECONDS = 15
+_MAX_BACKOFF_SECONDS = 15
 
 
 class Controller:
-    def __init__(self, settings: Settings, kube: Kube, pods: aiohttp.ClientSession) -> None:
-        cache = Cache(self._changed)
-        self._context = Context(settings, kube, cache, Statuses(kube, cache), pods)
-        self._loops: dict[Key, Loop] = {}
+    def __init__(self, settings: Settings, kube: KubeClient, pods: aiohttp.ClientSession) -> None:
+        cache = ObjectCache(self._changed)
+        self._context = Context(settings, kube, cache, StatusWriter(kube, cache), pods)
+        self._workers: dict[Key, Worker] = {}
         self._listed: set[str | None] = set()
         self._early: set[Key] = set()
         """Deployments seen before the first whole list. A catalog made then would lack adapters."""
@@ -65,7 +65,7 @@ class Controller:
                 metrics.ERRORS.labels("resync").inc()
                 logger.error("cannot list the objects of %s: %s", scope or "the cluster", error)
                 await asyncio.sleep(retry)
-                retry = min(2 * retry, _LAST_RETRY_SECONDS)
+                retry = min(2 * retry, _MAX_BACKOFF_SECONDS)
                 continue
             retry = _LEAST_RESYNC_SECONDS
             await asyncio.sleep(_LEAST_RESYNC_SECONDS)
@@ -84,7 +84,7 @@ class Controller:
                     raise ApiError(error.status, f"there is no CRD for {kind.name}. Apply crds/") from None
         self._listed.add(scope)
         self.connected.set()
-        keys = {key for key in (*self._loops, *self._early) if scope in (None, key.namespace)}
+        keys = {key for key in (*self._workers, *self._early) if scope in (None, key.namespace)}
         self._early -= keys
         for key in keys:
             self._changed(key)
@@ -93,15 +93,15 @@ class Controller:
         if self._listed.isdisjoint((None, key.namespace)):
             self._early.add(key)
         elif not key.name:
-            for other, loop in self._loops.items():
+            for other, worker in self._workers.items():
                 if other.namespace == key.namespace:
-                    loop.wake()
-        elif key in self._loops:
-            self._loops[key].wake()
+                    worker.wake()
+        elif key in self._workers:
+            self._workers[key].wake()
         else:
-            self._loops[key] = Loop(self._context, key)
-            self._tasks.create_task(self._run_loop(key))
+            self._workers[key] = Worker(self._context, key)
+            self._tasks.create_task(self._run_worker(key))
 
-    async def _run_loop(self, key: Key) -> None:
-        await self._loops[key].run()
-        del self._loops[key]
+    async def _run_worker(self, key: Key) -> None:
+        await self._workers[key].run()
+        del self._workers[key]

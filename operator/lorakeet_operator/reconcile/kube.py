@@ -23,7 +23,7 @@ class ApiError(Exception):
         self.status = status
 
 
-class Kube:
+class KubeClient:
     def __init__(self, api: client.ApiClient) -> None:
         self._api = api
 

@@ -11,8 +11,8 @@ from http import HTTPStatus
 from lorakeet_operator import kinds
 from lorakeet_operator.kinds import Kind
 from lorakeet_operator.plan.conditions import Cause
-from lorakeet_operator.reconcile.cache import Cache, Key, key_of, version_of
-from lorakeet_operator.reconcile.kube import ApiError, Kube
+from lorakeet_operator.reconcile.cache import Key, ObjectCache, key_of, version_of
+from lorakeet_operator.reconcile.kube import ApiError, KubeClient
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.fields import Json
 
@@ -39,10 +39,10 @@ class _Attempt:
     time: float = 0
 
 
-class Owned:
+class OwnedObjects:
     """One deployment's objects. Nothing is sent while neither side has changed since the last write."""
 
-    def __init__(self, kube: Kube, cache: Cache, deployment: Key, uid: str) -> None:
+    def __init__(self, kube: KubeClient, cache: ObjectCache, deployment: Key, uid: str) -> None:
         self._kube = kube
         self._cache = cache
         self._deployment = deployment

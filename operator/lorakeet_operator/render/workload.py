@@ -17,7 +17,7 @@ from lorakeet_operator.settings import Settings
 
 
 @dataclass(frozen=True)
-class Situation:
+class WorkloadState:
     """What the objects depend on besides the spec."""
 
     replicas: int
@@ -38,21 +38,19 @@ def url(deployment: InferenceDeployment) -> str:
     return f"http://{deployment.metadata.name}.{deployment.metadata.namespace}.svc:{names.PORT}"
 
 
-def render(deployment: InferenceDeployment, settings: Settings, situation: Situation) -> Workload:
+def render(deployment: InferenceDeployment, settings: Settings, state: WorkloadState) -> Workload:
     name, spec = deployment.metadata.name, deployment.spec
     template, cpu = server_template(deployment, settings)
     with_gateway = spec.routing.mode == "Gateway"
     # Any server pod gives right answers, so the URL leads straight to them while no gateway is ready.
-    objects = [
-        _service(deployment, name, "gateway" if with_gateway and situation.gateway_ready else "server")
-    ]
+    objects = [_service(deployment, name, "gateway" if with_gateway and state.gateway_ready else "server")]
     if spec.network_policy:
         objects.append(_network_policy(deployment, spec.network_policy, settings))
-    objects += _pods(deployment, name, "server", template, situation.replicas, situation.replace)
+    objects += _pods(deployment, name, "server", template, state.replicas, state.replace)
     if with_gateway:
         objects.append(_service(deployment, names.pods_service(name), "server"))
-    if with_gateway and situation.pods_ip:
-        servers = URL.build(scheme="http", host=situation.pods_ip, port=names.PORT)
+    if with_gateway and state.pods_ip:
+        servers = URL.build(scheme="http", host=state.pods_ip, port=names.PORT)
         template = gateway_template(deployment, settings, str(servers))
         objects += _pods(deployment, names.gateway(name), "gateway", template, spec.routing.gateway.replicas)
     if spec.routing.endpoint_picker:

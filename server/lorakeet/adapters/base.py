@@ -5,34 +5,34 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lorakeet.adapters.factors import Factors
+from lorakeet.adapters.factors import LoraWeights
 from lorakeet.kernels.backend import Linear
 from lorakeet.models.layout import Stack
 from lorakeet.models.weights import Weights, cut
 
 
 @dataclass(frozen=True)
-class Base:
+class BaseModelView:
     weights: Weights
     linears: dict[int, Linear] = field(default_factory=dict)
     stream: torch.cuda.Stream | None = None
     """Work on the device goes beside the steps."""
 
-    def squared_lengths(self, stack: Stack, modules: dict[str, Factors]) -> Tensor:
+    def squared_row_norms(self, stack: Stack, modules: dict[str, LoraWeights]) -> Tensor:
         """Of the rows of this rank's share of a stack, once it is adapted."""
         weight = self.linears[stack.entry].weight
         with torch.cuda.StreamContext(self.stream):
             rows = (weight.mT if stack.transposed else weight).flatten(0, -2)
-            squares = []
+            squared_norms = []
             for part, own in zip(
                 stack.parts, rows.split([len(part.rows) for part in stack.parts]), strict=True
             ):
                 if factors := modules.get(part.module):
                     a, b = cut(factors.a.values().T, part.columns).T, cut(factors.b.values(), part.rows)
-                    squares.append(squared_lengths(own, a, b, factors.scale))
+                    squared_norms.append(squared_row_norms(own, a, b, factors.scale))
                 else:
-                    squares.append(own.new_ones(len(own), dtype=torch.float32))
-            return torch.cat(squares).cpu()
+                    squared_norms.append(own.new_ones(len(own), dtype=torch.float32))
+            return torch.cat(squared_norms).cpu()
 
     def bias(self, stack: Stack) -> Tensor | None:
         bias = self.linears[stack.entry].bias
@@ -40,7 +40,7 @@ class Base:
             return None if bias is None else bias.cpu().float()
 
 
-def squared_lengths(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+def squared_row_norms(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     """Of the rows of weight + scale * b @ a, without making that matrix."""
     a, b = a.to(weight.device), b.to(weight.device).float() * scale
     crossed = (weight @ a.to(weight.dtype).T).float()

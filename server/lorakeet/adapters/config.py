@@ -51,7 +51,7 @@ class LoraConfig(msgspec.Struct, dict=True):
             raise AdapterError(f"adapter_config.json gives {module} a lora_alpha of {alpha}")
         return rank, scale
 
-    def doubt(self) -> str | None:
+    def base_warning(self) -> str | None:
         """The name is only a hint of the base, so it is never a reason to refuse."""
         if _QUANTIZED.search(name := self.base_model_name_or_path):
             return (

@@ -3,30 +3,30 @@
 from dataclasses import dataclass
 
 from lorakeet.adapters.config import LoraConfig
-from lorakeet.adapters.tensors import Saved, Tensors, take
+from lorakeet.adapters.tensors import LazyTensor, Tensors, take
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.spec import ExpertsSpec
 
 
 @dataclass(frozen=True, slots=True)
-class Factors:
+class LoraWeights:
     """A module's weight gains scale * b @ a."""
 
-    a: Saved
-    b: Saved
+    a: LazyTensor
+    b: LazyTensor
     scale: float
-    magnitude: Saved | None = None
+    magnitude: LazyTensor | None = None
     """DoRA: each row of the sum is then scaled to this length."""
-    bias: Saved | None = None
+    bias: LazyTensor | None = None
 
     @property
     def rank(self) -> int:
         return self.a.shape[0]
 
 
-def take_factors(
+def take_lora_weights(
     tensors: Tensors, module: str, shape: tuple[int, int], config: LoraConfig, key: str = "lora_{}.weight"
-) -> Factors | None:
+) -> LoraWeights | None:
     if not (pair := _take_pair(tensors, module, shape, key)):
         return None
     a, b = pair
@@ -43,14 +43,14 @@ def take_factors(
             raise AdapterError(f"use_dora is set, but {module} has no lora_magnitude_vector")
     if config.lora_bias and not (bias := take(tensors, shape[:1], f"{module}.lora_B.bias")):
         raise AdapterError(f"lora_bias is set, but {module} has no lora_B.bias")
-    return Factors(a, b, scale, magnitude, bias)
+    return LoraWeights(a, b, scale, magnitude, bias)
 
 
 def take_fused_experts(
     tensors: Tensors, module: str, hidden: int, experts: ExpertsSpec, config: LoraConfig
-) -> dict[str, Factors]:
+) -> dict[str, LoraWeights]:
     """PEFT wraps `module` once for each fused parameter that it adapts, so the first lies a level deeper."""
-    count, width = experts.count, experts.width
+    count, width = experts.num_experts, experts.width
     outer = tensors.get(f"{module}.lora_B.weight")
     up_alone = (
         outer and outer.shape[:1] == (2 * width,) and f"{module}.base_layer.lora_A.weight" not in tensors
@@ -76,15 +76,17 @@ def take_fused_experts(
                     index,
                     count,
                 )
-                found[f"{module}.{index}.{role}_proj"] = Factors(a, b, scale)
+                found[f"{module}.{index}.{role}_proj"] = LoraWeights(a, b, scale)
     return found
 
 
-def _every(b: Saved, first: int, step: int) -> Saved:
+def _every(b: LazyTensor, first: int, step: int) -> LazyTensor:
     return b.changed((b.shape[0], b.shape[1] // step), lambda values: values[:, first::step])
 
 
-def _take_pair(tensors: Tensors, module: str, shape: tuple[int, int], key: str) -> tuple[Saved, Saved] | None:
+def _take_pair(
+    tensors: Tensors, module: str, shape: tuple[int, int], key: str
+) -> tuple[LazyTensor, LazyTensor] | None:
     a, b = tensors.pop(f"{module}.{key.format('A')}", None), tensors.pop(f"{module}.{key.format('B')}", None)
     if a is None and b is None:
         return None
@@ -104,7 +106,7 @@ def _take_pair(tensors: Tensors, module: str, shape: tuple[int, int], key: str) 
     return a, b
 
 
-def _check_rank(module: str, pair: tuple[Saved, Saved], rank: int, experts: int = 1) -> None:
+def _check_rank(module: str, pair: tuple[LazyTensor, LazyTensor], rank: int, experts: int = 1) -> None:
     a, b = pair
     if not a.shape[0] == b.shape[1] == rank * experts:
         raise AdapterError(

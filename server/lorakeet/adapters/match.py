@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorakeet.adapters.config import LoraConfig, read_config
-from lorakeet.adapters.factors import Factors, take_factors, take_fused_experts
+from lorakeet.adapters.factors import LoraWeights, take_fused_experts, take_lora_weights
 from lorakeet.adapters.tables import Vocabulary, take_vocabulary
-from lorakeet.adapters.tensors import Saved, Tensors, read_tensors, take
+from lorakeet.adapters.tensors import LazyTensor, Tensors, read_tensors, take
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.layout import Layout
 
@@ -20,8 +20,8 @@ _UNDECLARED = {
 @dataclass(frozen=True)
 class Adapter:
     config: LoraConfig
-    modules: dict[str, Factors]
-    norms: dict[str, Saved]
+    modules: dict[str, LoraWeights]
+    norms: dict[str, LazyTensor]
     """Replacements, by the names of the base's tensors."""
     vocabulary: Vocabulary | None
 
@@ -30,7 +30,7 @@ def read_adapter(folder: Path, layout: Layout) -> Adapter:
     config, tensors, spec = read_config(folder), read_tensors(folder), layout.spec
     modules = {}
     for module, shape in layout.shapes.items():
-        if factors := take_factors(tensors, module, shape, config):
+        if factors := take_lora_weights(tensors, module, shape, config):
             if ".experts." in module and (factors.magnitude or factors.bias):
                 raise AdapterError(
                     f"{module} is a routed expert, where use_dora and lora_bias cannot be served"
@@ -39,7 +39,7 @@ def read_adapter(folder: Path, layout: Layout) -> Adapter:
     for layer in sorted(spec.experts.layers) if spec.experts else ():
         assert spec.experts
         fused = take_fused_experts(
-            tensors, f"model.layers.{layer}.mlp.experts", spec.hidden, spec.experts, config
+            tensors, f"model.layers.{layer}.mlp.experts", spec.hidden_size, spec.experts, config
         )
         if twice := fused.keys() & modules.keys():
             raise AdapterError(f"{min(twice)} is adapted twice: by itself, and among its layer's experts")
@@ -52,7 +52,7 @@ def read_adapter(folder: Path, layout: Layout) -> Adapter:
     return adapter
 
 
-def _take_norms(tensors: Tensors, layout: Layout) -> dict[str, Saved]:
+def _take_norms(tensors: Tensors, layout: Layout) -> dict[str, LazyTensor]:
     parameters = ("weight", "bias") if layout.spec.family.layer_norm else ("weight",)
     sizes = {f"{norm.module}.{name}": norm.size for norm in layout.norms.values() for name in parameters}
     return {

@@ -9,44 +9,46 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lorakeet.adapters.base import Base
-from lorakeet.adapters.contents import Contents
+from lorakeet.adapters.base import BaseModelView
 from lorakeet.adapters.match import Adapter
 from lorakeet.adapters.pack_tables import pack_vocabulary
-from lorakeet.adapters.tensors import Saved
-from lorakeet.kernels.packed import ENTRY, GRAIN, OwnVocabulary
-from lorakeet.models.layout import Layout, NormPart, Part, Stack
+from lorakeet.adapters.tensors import LazyTensor
+from lorakeet.adapters.writer import BufferWriter
+from lorakeet.kernels.packed import ENTRY, RANK_ALIGN, VocabOverride
+from lorakeet.models.layout import Layout, NormEntry, Shard, Stack
 from lorakeet.models.weights import cut
 
-Squares = dict[int, NDArray[np.float32]]
+SquaredNorms = dict[int, NDArray[np.float32]]
 """DoRA: for each stack whose inputs the ranks split, by its entry, the squared lengths of its rows."""
 
 
-class Measures(NamedTuple):
+class AdapterMetadata(NamedTuple):
     """The same on every rank."""
 
     units: int
     rank: int
     """The largest of any module."""
-    projected_rank: int
-    """The largest that `Step.project` meets."""
-    rare: bool
-    needs_squares: bool
-    vocabulary: OwnVocabulary | None
+    linear_rank: int
+    """The largest that `ForwardOps.linear` meets."""
+    has_dora_bias_or_norm: bool
+    needs_norm_reduction: bool
+    vocabulary: VocabOverride | None
 
 
-class Packing:
+class AdapterPacker:
     """Where each tensor goes. With no base, it can be measured and checked, but lacks DoRA's true gains."""
 
-    def __init__(self, adapter: Adapter, layout: Layout, dtype: torch.dtype, base: Base | None) -> None:
+    def __init__(
+        self, adapter: Adapter, layout: Layout, dtype: torch.dtype, base: BaseModelView | None
+    ) -> None:
         self._adapter, self._layout, self._dtype, self._base = adapter, layout, dtype, base
         self._table = np.zeros(layout.entries, ENTRY)
-        self._contents = Contents()
+        self._writer = BufferWriter()
         table = torch.from_numpy(self._table.view(np.uint8))
-        self._contents.put(Saved("the table", (len(table),), torch.uint8, lambda: table), torch.uint8)
-        self._shares: dict[tuple[Saved, range], int] = {}
+        self._writer.put(LazyTensor("the table", (len(table),), torch.uint8, lambda: table), torch.uint8)
+        self._shares: dict[tuple[LazyTensor, range], int] = {}
         self._summed: list[Stack] = []
-        self._squares: Squares = {}
+        self._squared_norms: SquaredNorms = {}
         rank = 0
         for stack, place in layout.parts_by_name:
             own = self._put_factors(stack, place)
@@ -58,28 +60,28 @@ class Packing:
             self._put_norm(norm)
         vocabulary = None
         if adapter.vocabulary:
-            vocabulary = pack_vocabulary(adapter.vocabulary, layout, dtype, self._contents, base)
+            vocabulary = pack_vocabulary(adapter.vocabulary, layout, dtype, self._writer, base)
         ends = [table.a.shape for table in vocabulary[1:] if table.a] if vocabulary else []
-        self.measures = Measures(
-            units=self._contents.units,
+        self.metadata = AdapterMetadata(
+            units=self._writer.units,
             rank=max([int(self._table["rank"].max()), *map(min, ends)]),
-            projected_rank=rank,
-            rare=bool(self._table["gain"].any() or self._table["shift"].any()),
-            needs_squares=bool(self._summed),
+            linear_rank=rank,
+            has_dora_bias_or_norm=bool(self._table["gain"].any() or self._table["shift"].any()),
+            needs_norm_reduction=bool(self._summed),
             vocabulary=vocabulary,
         )
 
-    def own_squares(self) -> Squares:
+    def local_squared_norms(self) -> SquaredNorms:
         """To be summed over the ranks."""
         assert self._base
         return {
-            stack.entry: self._base.squared_lengths(stack, self._adapter.modules).numpy()
+            stack.entry: self._base.squared_row_norms(stack, self._adapter.modules).numpy()
             for stack in self._summed
         }
 
-    def write(self, rooms: list[Tensor], threads: int, squares: Squares | None = None) -> None:
-        self._squares = squares or {}
-        self._contents.write(rooms, threads)
+    def write(self, buffers: list[Tensor], threads: int, squared_norms: SquaredNorms | None = None) -> None:
+        self._squared_norms = squared_norms or {}
+        self._writer.write(buffers, threads)
 
     def _put_factors(self, stack: Stack, place: int) -> int:
         part = stack.parts[place]
@@ -100,19 +102,19 @@ class Packing:
         self._table[stack.entry + place] = *offsets, factors.rank, factors.scale, 0, 0
         return factors.rank
 
-    def _put(self, saved: Saved) -> int:
-        return self._contents.put(saved, self._dtype).offset
+    def _put(self, saved: LazyTensor) -> int:
+        return self._writer.put(saved, self._dtype).offset
 
-    def _put_b(self, b: Saved) -> int:
+    def _put_b(self, b: LazyTensor) -> int:
         rows, rank = range(b.shape[0]), b.shape[1]
-        bulk = rank // GRAIN * GRAIN
+        bulk = rank // RANK_ALIGN * RANK_ALIGN
         offset = self._put(b.cut(rows, range(bulk)))
         if bulk < rank:
             self._put(b.cut(rows, range(bulk, rank)).transposed())
         return offset
 
     def _put_vector(self, entry: int, field: str, name: str, size: int, values: Callable[[], Tensor]) -> None:
-        place = self._contents.put(Saved(name, (size,), torch.float32, values), torch.float32)
+        place = self._writer.put(LazyTensor(name, (size,), torch.float32, values), torch.float32)
         self._table[field][entry] = place.offset
 
     def _put_vectors(self, stack: Stack) -> None:
@@ -126,11 +128,11 @@ class Packing:
             sum(len(part.rows) for part in parts),
         )
 
-        def magnitudes(part: Part) -> Tensor:
+        def magnitudes(part: Shard) -> Tensor:
             saved = part.module in modules and modules[part.module].magnitude
             return cut(saved.values(), part.rows).float() if saved else torch.ones(len(part.rows))
 
-        def biases(part: Part) -> Tensor:
+        def biases(part: Shard) -> Tensor:
             saved = part.module in modules and part.columns.start == 0 and modules[part.module].bias
             return (
                 cut(saved.values(), part.rows).float() * modules[part.module].scale
@@ -144,8 +146,8 @@ class Packing:
             if not (base and magnitude):
                 return lengths
             if parts[0].splits_inputs:
-                return lengths * torch.from_numpy(self._squares[stack.entry]).rsqrt()
-            return lengths * base.squared_lengths(stack, modules).rsqrt()
+                return lengths * torch.from_numpy(self._squared_norms[stack.entry]).rsqrt()
+            return lengths * base.squared_row_norms(stack, modules).rsqrt()
 
         def shift() -> Tensor:
             bias = base.bias(stack) if base else None
@@ -161,7 +163,7 @@ class Packing:
         if (cause := own_bias or (any(part.bias for part in parts) and magnitude)) and not stack.transposed:
             self._put_vector(stack.entry, "shift", cause.name, size, shift)
 
-    def _put_norm(self, norm: NormPart) -> None:
+    def _put_norm(self, norm: NormEntry) -> None:
         if gain := self._adapter.norms.get(f"{norm.module}.weight"):
             offset = self._layout.spec.family.norm_offset
             self._put_vector(norm.entry, "gain", gain.name, norm.size, lambda: gain.values().float() + offset)

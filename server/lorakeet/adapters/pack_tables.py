@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorakeet.adapters.base import Base, squared_lengths
-from lorakeet.adapters.contents import Contents
+from lorakeet.adapters.base import BaseModelView, squared_row_norms
 from lorakeet.adapters.tables import Table, Vocabulary
-from lorakeet.adapters.tensors import Saved
-from lorakeet.kernels.packed import OwnTable, OwnVocabulary, Place
+from lorakeet.adapters.tensors import LazyTensor
+from lorakeet.adapters.writer import BufferWriter
+from lorakeet.kernels.packed import TableOverride, TensorRef, VocabOverride
 from lorakeet.models.layout import EMBEDDING, HEAD, Layout
 
 _BLOCK = 1024
@@ -18,15 +18,19 @@ _BLOCK = 1024
 
 
 def pack_vocabulary(
-    vocabulary: Vocabulary, layout: Layout, dtype: torch.dtype, contents: Contents, base: Base | None
-) -> OwnVocabulary:
+    vocabulary: Vocabulary,
+    layout: Layout,
+    dtype: torch.dtype,
+    writer: BufferWriter,
+    base: BaseModelView | None,
+) -> VocabOverride:
     embedding, head = (
-        _Packer(module, table, vocabulary.size, layout, dtype, contents, base)
+        _Packer(module, table, vocabulary.size, layout, dtype, writer, base)
         for module, table in ((EMBEDDING, vocabulary.embedding), (HEAD, vocabulary.head))
     )
     share = embedding.share()
     head_share = share if head.table.whole is embedding.table.whole else head.share()
-    return OwnVocabulary(vocabulary.size, embedding.pack(share), head.pack(head_share))
+    return VocabOverride(vocabulary.size, embedding.pack(share), head.pack(head_share))
 
 
 @dataclass(frozen=True)
@@ -36,32 +40,32 @@ class _Packer:
     size: int
     layout: Layout
     dtype: torch.dtype
-    contents: Contents
-    base: Base | None
+    writer: BufferWriter
+    base: BaseModelView | None
 
-    def share(self) -> Place | None:
+    def share(self) -> TensorRef | None:
         """PEFT saves a whole table beside any change to it, most often the base's own. That takes no room."""
         whole, layout = self.table.whole, self.layout
         if whole is None or self._is_the_bases(whole):
             return None
         held, shape = (
             range(self.size)[layout.vocab.start : layout.vocab.stop],
-            (layout.vocab_share, whole.shape[1]),
+            (layout.vocab_shard_size, whole.shape[1]),
         )
         own = whole.cut(held, range(shape[1]))
         if own.shape != shape:
             own = own.changed(shape, lambda rows: functional.pad(rows, (0, 0, 0, shape[0] - len(rows))))
-        return self.contents.put(own, self.dtype)
+        return self.writer.put(own, self.dtype)
 
-    def pack(self, share: Place | None) -> OwnTable:
-        table, put, spec = self.table, self.contents.put, self.layout.spec
-        own = OwnTable(share)
-        if tokens := sorted({*table.trained, *range(spec.vocab, self.size)}):
+    def pack(self, share: TensorRef | None) -> TableOverride:
+        table, put, spec = self.table, self.writer.put, self.layout.spec
+        own = TableOverride(share)
+        if tokens := sorted({*table.trained, *range(spec.vocab_size, self.size)}):
             ids, source = torch.tensor(tokens), table.trained_rows or table.whole
             assert source
             own = own._replace(
-                tokens=put(Saved(source.name, (len(ids),), ids.dtype, lambda: ids), ids.dtype),
-                rows=put(source.changed((len(ids), spec.hidden), lambda _: self._rows(ids)), self.dtype),
+                tokens=put(LazyTensor(source.name, (len(ids),), ids.dtype, lambda: ids), ids.dtype),
+                rows=put(source.changed((len(ids), spec.hidden_size), lambda _: self._rows(ids)), self.dtype),
             )
         if factors := table.factors:
             a = factors.a.transposed() if self.module == EMBEDDING else factors.a
@@ -76,13 +80,14 @@ class _Packer:
         assert self.base
         spec = self.layout.spec
         return self.base.weights.whole(
-            f"{EMBEDDING if spec.tied else self.module}.weight", (spec.vocab, spec.hidden)
+            f"{EMBEDDING if spec.tie_word_embeddings else self.module}.weight",
+            (spec.vocab_size, spec.hidden_size),
         )
 
-    def _is_the_bases(self, whole: Saved) -> bool:
+    def _is_the_bases(self, whole: LazyTensor) -> bool:
         if self.base is None:
             return False
-        held = min(self.size, self.layout.spec.vocab)
+        held = min(self.size, self.layout.spec.vocab_size)
         pairs = zip(whole.values()[:held].split(_BLOCK), self._bases()[:held].split(_BLOCK), strict=True)
         return all(torch.equal(own.to(self.dtype), bases.to(self.dtype)) for own, bases in pairs)
 
@@ -91,7 +96,7 @@ class _Packer:
         rows = (
             table.whole.values()[ids].float()
             if table.whole
-            else torch.empty(len(ids), self.layout.spec.hidden)
+            else torch.empty(len(ids), self.layout.spec.hidden_size)
         )
         if table.trained_rows:
             rows[torch.searchsorted(ids, torch.tensor(table.trained))] = table.trained_rows.values().float()
@@ -106,13 +111,15 @@ class _Packer:
         a, b, blocks = factors.a.values(), factors.b.values(), whole.split(_BLOCK)
         if self.module == EMBEDDING:
             pairs = zip(blocks, a.split(_BLOCK, dim=1), strict=True)
-            squares = torch.stack(
-                [squared_lengths(rows.float().T, own, b, factors.scale) for rows, own in pairs]
+            squared_norms = torch.stack(
+                [squared_row_norms(rows.float().T, own, b, factors.scale) for rows, own in pairs]
             ).sum(0)
         else:
             pairs = zip(blocks, b.split(_BLOCK), strict=True)
-            squares = torch.cat([squared_lengths(rows.float(), a, own, factors.scale) for rows, own in pairs])
-        return magnitude.float() * squares.rsqrt()
+            squared_norms = torch.cat(
+                [squared_row_norms(rows.float(), a, own, factors.scale) for rows, own in pairs]
+            )
+        return magnitude.float() * squared_norms.rsqrt()
 
     def _bias(self) -> Tensor:
         table, spec = self.table, self.layout.spec
@@ -120,7 +127,7 @@ class _Packer:
         if table.bias:
             bias += table.bias.values()
         elif self.base and "head" in spec.biased:
-            bias += self.base.weights.whole(f"{HEAD}.bias", (spec.vocab,))[: self.size]
+            bias += self.base.weights.whole(f"{HEAD}.bias", (spec.vocab_size,))[: self.size]
         if table.factors and table.factors.bias:
             bias += table.factors.scale * table.factors.bias.values().float()
         return bias

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lorakeet.adapters.base import Base
-from lorakeet.adapters.contents import compute_alone
+from lorakeet.adapters.allocator import Extent, Move
+from lorakeet.adapters.base import BaseModelView
 from lorakeet.adapters.match import read_adapter
-from lorakeet.adapters.pack import Measures, Packing, Squares
-from lorakeet.adapters.space import Extent, Move
+from lorakeet.adapters.pack import AdapterMetadata, AdapterPacker, SquaredNorms
+from lorakeet.adapters.writer import use_one_torch_thread
 from lorakeet.kernels.packed import UNIT
 from lorakeet.models.layout import Layout
 
@@ -24,15 +24,15 @@ _SLIDE_BYTES = 64 << 20
 class AdapterMemory:
     def __init__(self, layout: Layout, dtype: torch.dtype, pool: Tensor, host_bytes: int) -> None:
         self._layout, self._dtype, self._pool = layout, dtype, pool
-        self.base: Base | None = None
+        self.base: BaseModelView | None = None
         """Set once the model is loaded."""
         memory = mmap.mmap(-1, host_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._host = torch.frombuffer(memory, dtype=torch.uint8)
-        self._measured: dict[str, Packing] = {}
+        self._inspected: dict[str, AdapterPacker] = {}
         """The last one, which is usually the next to be packed. Only the packer's thread uses this."""
         torch.get_num_threads()  # Fixes this thread's count, before the others set theirs.
-        self._packer = ThreadPoolExecutor(1, "pack", compute_alone)
-        self._uploader = ThreadPoolExecutor(1, "upload", compute_alone)
+        self._packer = ThreadPoolExecutor(1, "pack", use_one_torch_thread)
+        self._uploader = ThreadPoolExecutor(1, "upload", use_one_torch_thread)
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
         if pool.is_cuda:
             memory.madvise(mmap.MADV_HUGEPAGE)
@@ -49,25 +49,27 @@ class AdapterMemory:
                     torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), len(self._host), 0)
                 )
 
-    def measure(self, folder: str) -> Future[Measures]:
+    def inspect(self, folder: str) -> Future[AdapterMetadata]:
         """Checks all but the values."""
 
-        def run() -> Measures:
-            self._measured.clear()
-            return self._packing(folder).measures
+        def run() -> AdapterMetadata:
+            self._inspected.clear()
+            return self._packing(folder).metadata
 
         return self._packer.submit(run)
 
-    def squares(self, folder: str) -> Future[Squares]:
-        return self._packer.submit(lambda: self._packing(folder).own_squares())
+    def squared_norms(self, folder: str) -> Future[SquaredNorms]:
+        return self._packer.submit(lambda: self._packing(folder).local_squared_norms())
 
-    def pack(self, folder: str, extents: list[Extent], squares: Squares | None = None) -> Future[None]:
+    def pack(
+        self, folder: str, extents: list[Extent], squared_norms: SquaredNorms | None = None
+    ) -> Future[None]:
         threads = torch.get_num_threads()
 
         def run() -> None:
-            packing = self._packing(folder)
-            self._measured.clear()
-            packing.write(self._rooms(extents), threads, squares)
+            packer = self._packing(folder)
+            self._inspected.clear()
+            packer.write(self._host_buffers(extents), threads, squared_norms)
 
         return self._packer.submit(run)
 
@@ -77,7 +79,7 @@ class AdapterMemory:
         room = self._pool[target.start * UNIT : target.end * UNIT]
 
         def copy() -> None:
-            sources = self._rooms(extents)
+            sources = self._host_buffers(extents)
             for to, source in zip(room.split([len(source) for source in sources]), sources, strict=True):
                 to.copy_(source, non_blocking=True)
 
@@ -90,7 +92,7 @@ class AdapterMemory:
 
         return self._uploader.submit(copy_on_stream if self._stream else copy)
 
-    def slide(self, moves: list[Move]) -> None:
+    def compact(self, moves: list[Move]) -> None:
         """Runs in order with the steps. Source and target may overlap, so each stretch goes by a copy."""
         for source, target, size in moves:
             old, new = (self._pool[start * UNIT : (start + size) * UNIT] for start in (source, target))
@@ -103,13 +105,13 @@ class AdapterMemory:
         if self._stream and not self.pinned.exception():
             torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr())
 
-    def _packing(self, folder: str) -> Packing:
-        if folder not in self._measured:
+    def _packing(self, folder: str) -> AdapterPacker:
+        if folder not in self._inspected:
             adapter = read_adapter(Path(folder), self._layout)
-            if self._layout.rank == 0 and (doubt := adapter.config.doubt()):
-                logger.warning("Adapter %s is served, but %s", Path(folder).name, doubt)
-            self._measured = {folder: Packing(adapter, self._layout, self._dtype, self.base)}
-        return self._measured[folder]
+            if self._layout.tp_rank == 0 and (base_warning := adapter.config.base_warning()):
+                logger.warning("Adapter %s is served, but %s", Path(folder).name, base_warning)
+            self._inspected = {folder: AdapterPacker(adapter, self._layout, self._dtype, self.base)}
+        return self._inspected[folder]
 
-    def _rooms(self, extents: list[Extent]) -> list[Tensor]:
+    def _host_buffers(self, extents: list[Extent]) -> list[Tensor]:
         return [self._host[extent.start * UNIT : extent.end * UNIT] for extent in extents]

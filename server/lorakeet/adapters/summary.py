@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from lorakeet.adapters.match import Adapter, read_adapter
-from lorakeet.adapters.pack import Packing
+from lorakeet.adapters.pack import AdapterPacker
 from lorakeet.adapters.tables import Table
 from lorakeet.kernels.packed import UNIT
 from lorakeet.models.layout import EMBEDDING, HEAD, Layout
@@ -16,9 +16,9 @@ from lorakeet.models.spec import ModelSpec
 def check(folder: Path, spec: ModelSpec, dtype: torch.dtype) -> dict[str, str]:
     """Reads and packs it as a server would, and raises what a server would."""
     adapter = read_adapter(folder, layout := Layout(spec))
-    packing = Packing(adapter, layout, dtype, None)
-    packing.write(
-        [torch.empty(size := packing.measures.units * UNIT, dtype=torch.uint8)], torch.get_num_threads()
+    packer = AdapterPacker(adapter, layout, dtype, None)
+    packer.write(
+        [torch.empty(size := packer.metadata.units * UNIT, dtype=torch.uint8)], torch.get_num_threads()
     )
     tables = _tables(adapter)
     factors = adapter.modules | {name: table.factors for name, table in tables.items() if table.factors}
@@ -33,8 +33,8 @@ def check(folder: Path, spec: ModelSpec, dtype: torch.dtype) -> dict[str, str]:
         "features": ", ".join(_features(adapter, spec)) or "plain LoRA",
         "memory": memory,
     }
-    if doubt := adapter.config.doubt():
-        facts["warning"] = doubt
+    if base_warning := adapter.config.base_warning():
+        facts["warning"] = base_warning
     return facts
 
 
@@ -45,7 +45,7 @@ def _tables(adapter: Adapter) -> dict[str, Table]:
 
 def _features(adapter: Adapter, spec: ModelSpec) -> list[str]:
     config, tables = adapter.config, _tables(adapter)
-    added = adapter.vocabulary.size - spec.vocab if adapter.vocabulary else 0
+    added = adapter.vocabulary.size - spec.vocab_size if adapter.vocabulary else 0
     trained = max((len(table.trained) for table in tables.values()), default=0)
     present = {
         "DoRA": config.use_dora,

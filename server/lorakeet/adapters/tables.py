@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from lorakeet.adapters.config import LoraConfig
-from lorakeet.adapters.factors import Factors, take_factors
-from lorakeet.adapters.tensors import Saved, Tensors, take
+from lorakeet.adapters.factors import LoraWeights, take_lora_weights
+from lorakeet.adapters.tensors import LazyTensor, Tensors, take
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.layout import EMBEDDING, HEAD
 from lorakeet.models.spec import ModelSpec
@@ -14,12 +14,12 @@ MAX_ADDED_TOKENS = 1 << 17
 
 @dataclass(frozen=True)
 class Table:
-    whole: Saved | None = None
+    whole: LazyTensor | None = None
     trained: tuple[int, ...] = ()
     """The tokens whose rows `trained_rows` replaces."""
-    trained_rows: Saved | None = None
-    factors: Factors | None = None
-    bias: Saved | None = None
+    trained_rows: LazyTensor | None = None
+    factors: LoraWeights | None = None
+    bias: LazyTensor | None = None
 
 
 @dataclass(frozen=True)
@@ -41,46 +41,46 @@ def take_vocabulary(tensors: Tensors, spec: ModelSpec, config: LoraConfig) -> Vo
         for name in _spellings(module, "weight")
         if name in tensors
     ]
-    size = saved[0].shape[0] if saved and len(saved[0].shape) == 2 else spec.vocab
-    if not spec.vocab // 2 < size <= spec.vocab + MAX_ADDED_TOKENS:
+    size = saved[0].shape[0] if saved and len(saved[0].shape) == 2 else spec.vocab_size
+    if not spec.vocab_size // 2 < size <= spec.vocab_size + MAX_ADDED_TOKENS:
         raise AdapterError(
-            f"{saved[0].name} has {size:,} tokens, but the base model has {spec.vocab:,}. "
+            f"{saved[0].name} has {size:,} tokens, but the base model has {spec.vocab_size:,}. "
             "Was it trained on another model?"
         )
     embedding, head = (_take_table(tensors, module, size, spec, config) for module in (EMBEDDING, HEAD))
     if embedding == head == Table():
         return None
-    if spec.tied:
+    if spec.tie_word_embeddings:
         embedding, head = _tie(embedding, head, config)
     for module, table in (EMBEDDING, embedding), (HEAD, head):
-        if size > spec.vocab and not (
+        if size > spec.vocab_size and not (
             table.whole and (table.bias or module != HEAD or "head" not in spec.biased)
         ):
             raise AdapterError(
-                f"the adapter adds {size - spec.vocab} tokens, but has no {module} for them. "
+                f"the adapter adds {size - spec.vocab_size} tokens, but has no {module} for them. "
                 "Save it with save_embedding_layers=True"
             )
     return Vocabulary(size, embedding, head)
 
 
 def _take_table(tensors: Tensors, module: str, size: int, spec: ModelSpec, config: LoraConfig) -> Table:
-    whole, bias = take(tensors, (size, spec.hidden), *_spellings(module, "weight")), None
+    whole, bias = take(tensors, (size, spec.hidden_size), *_spellings(module, "weight")), None
     if module == EMBEDDING:
-        factors = take_factors(tensors, module, (spec.hidden, size), config, "lora_embedding_{}")
+        factors = take_lora_weights(tensors, module, (spec.hidden_size, size), config, "lora_embedding_{}")
     else:
-        factors = take_factors(tensors, module, (size, spec.hidden), config)
+        factors = take_lora_weights(tensors, module, (size, spec.hidden_size), config)
         if "head" in spec.biased:
             bias = take(tensors, (size,), *_spellings(module, "bias"))
     indices = config.trainable_token_indices
     if isinstance(indices, dict):
         indices = next((listed for name, listed in indices.items() if module.endswith(name)), [])
-    elif module == HEAD and not spec.tied:
+    elif module == HEAD and not spec.tie_word_embeddings:
         indices = []
     if len(set(indices)) < len(indices) or not all(0 <= token < size for token in indices):
         raise AdapterError(f"trainable_token_indices must name each token once, from 0 to {size - 1}")
     name = f"{module}.token_adapter.trainable_tokens_delta"
-    rows = take(tensors, (len(indices), spec.hidden), name) if indices else None
-    if indices and not rows and not (module == HEAD and spec.tied):
+    rows = take(tensors, (len(indices), spec.hidden_size), name) if indices else None
+    if indices and not rows and not (module == HEAD and spec.tie_word_embeddings):
         raise AdapterError(f"trainable_token_indices is set, but there is no {name}")
     return Table(whole, tuple(indices) if rows else (), rows, factors, bias)
 

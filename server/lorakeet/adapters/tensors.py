@@ -24,7 +24,7 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "
 
 
 @dataclass(eq=False, slots=True)
-class Saved:
+class LazyTensor:
     """A tensor that has not been read yet. Checking and sizing an adapter read none."""
 
     name: str
@@ -35,10 +35,10 @@ class Saved:
     origin: tuple[Path, int] | None = None
     """Where its bytes lie, if they lie together in a file."""
 
-    def changed(self, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> "Saved":
-        return Saved(self.name, shape, self.dtype, lambda: change(self.values()))
+    def changed(self, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> "LazyTensor":
+        return LazyTensor(self.name, shape, self.dtype, lambda: change(self.values()))
 
-    def cut(self, rows: range, columns: range) -> "Saved":
+    def cut(self, rows: range, columns: range) -> "LazyTensor":
         shape = len(rows), len(columns)
         if shape == self.shape:
             return self
@@ -47,11 +47,11 @@ class Saved:
             part.origin = self.origin[0], self.origin[1] + rows.start * shape[1] * self.dtype.itemsize
         return part
 
-    def transposed(self) -> "Saved":
+    def transposed(self) -> "LazyTensor":
         return self.changed(self.shape[::-1], torch.t)
 
 
-Tensors = dict[str, Saved]
+Tensors = dict[str, LazyTensor]
 
 
 class _Entry(msgspec.Struct):
@@ -60,7 +60,7 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-def _read_safetensors(path: Path) -> list[Saved]:
+def _read_safetensors(path: Path) -> list[LazyTensor]:
     """The library checks the file. Making its tensors would take as long as all the rest of a load."""
     safe_open(path, "np")
     with path.open("rb") as file:
@@ -78,12 +78,12 @@ def _read_safetensors(path: Path) -> list[Saved]:
             raise _not_floating(name, entry.dtype)
         offset = first + entry.data_offsets[0]
         tensors.append(
-            Saved(name, entry.shape, dtype, partial(mapped, entry.shape, dtype, offset), (path, offset))
+            LazyTensor(name, entry.shape, dtype, partial(mapped, entry.shape, dtype, offset), (path, offset))
         )
     return tensors
 
 
-def _read_pickle(path: Path) -> list[Saved]:
+def _read_pickle(path: Path) -> list[LazyTensor]:
     saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     if not isinstance(saved, dict) or not all(isinstance(value, Tensor) for value in saved.values()):
         raise AdapterError(f"{path.name} is not a mapping of names to tensors")
@@ -91,7 +91,8 @@ def _read_pickle(path: Path) -> list[Saved]:
         if tensor.dtype not in _DTYPES.values():
             raise _not_floating(name, tensor.dtype)
     return [
-        Saved(str(name), tuple(tensor.shape), tensor.dtype, tensor.detach) for name, tensor in saved.items()
+        LazyTensor(str(name), tuple(tensor.shape), tensor.dtype, tensor.detach)
+        for name, tensor in saved.items()
     ]
 
 
@@ -125,7 +126,7 @@ def read_tensors(folder: Path) -> Tensors:
     return tensors
 
 
-def take(tensors: Tensors, shape: tuple[int, ...], *names: str) -> Saved | None:
+def take(tensors: Tensors, shape: tuple[int, ...], *names: str) -> LazyTensor | None:
     """Removes the first that there is of these, which must have that shape."""
     found = next((tensors.pop(name) for name in names if name in tensors), None)
     if found and found.shape != shape:

@@ -11,13 +11,13 @@ from yarl import URL
 
 from lorakeet.api.registry.errors import refusal
 from lorakeet.api.registry.registry import Registry
-from lorakeet.api.threads import Threads
+from lorakeet.api.threads import ThreadManager
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Admission, Candidate, Catalog, Pin, Report
 from lorakeet.common.errors import LorakeetError
 from lorakeet.common.routing import Occupancy
 from lorakeet.engine.client import EngineClient
-from lorakeet.engine.messages import Gauges
+from lorakeet.engine.messages import SchedulerStats
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -33,14 +33,16 @@ def require_token(token: AdminToken) -> Callable[[Request], Awaitable[None]]:
 def admin_router(
     registry: Registry,
     engine: EngineClient,
-    threads: Threads,
+    threads: ThreadManager,
     token: AdminToken,
     model_pin: Pin,
     ready: Callable[[], bool],
 ) -> APIRouter:
     router = APIRouter(prefix="/admin", dependencies=[Depends(require_token(token))], include_in_schema=False)
     load = {"running": 0, "waiting": 0}
-    engine.subscribe(Gauges, lambda gauges: load.update(running=gauges.running, waiting=gauges.waiting))
+    engine.subscribe(
+        SchedulerStats, lambda gauges: load.update(running=gauges.running, waiting=gauges.waiting)
+    )
 
     @router.get("/report")
     async def report() -> Response:
@@ -72,7 +74,7 @@ def admin_router(
     @router.get("/occupancy")
     async def occupancy(request: Request) -> Response:
         host, port = request.scope["server"]
-        revisions = {*registry.tiers.sizes["host"], *registry.tiers.sizes["device"], *registry.upkeep.warm}
+        revisions = {*registry.tiers.sizes["host"], *registry.tiers.sizes["device"], *registry.preloader.warm}
         return _json(
             Occupancy(
                 url=str(URL.build(scheme="http", host=host, port=port)),

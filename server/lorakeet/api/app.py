@@ -8,7 +8,7 @@ from lorakeet.api import errors
 from lorakeet.api.admin import admin_router, require_token
 from lorakeet.api.routes import inference, models, probes, profile, tokens
 from lorakeet.api.service import Service
-from lorakeet.api.threads import Threads
+from lorakeet.api.threads import ThreadManager
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Pin
 
@@ -23,7 +23,7 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def add_admin(app: FastAPI, threads: Threads, token: AdminToken, model: Pin) -> None:
+def add_admin(app: FastAPI, threads: ThreadManager, token: AdminToken, model: Pin) -> None:
     service: Service = app.state.service
     app.include_router(
         admin_router(service.registry, service.client, threads, token, model, lambda: not service.unready())

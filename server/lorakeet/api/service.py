@@ -9,22 +9,22 @@ from dataclasses import dataclass, field
 from fastapi import Request
 
 from lorakeet.api.errors import ApiError
-from lorakeet.api.inference.plan import Bounds
+from lorakeet.api.inference.preprocess import ModelLimits
 from lorakeet.api.keys import ApiKeys
 from lorakeet.api.metrics.serving import Metrics
 from lorakeet.api.registry.registry import Registry
-from lorakeet.api.text.conventions import Conventions
-from lorakeet.api.text.library import Library
+from lorakeet.api.text.config_cache import TextConfigCache
+from lorakeet.api.text.text_config import TextConfig
 from lorakeet.engine.client import EngineClient
 from lorakeet.engine.messages import AdapterRef
 
 
 @dataclass(frozen=True)
-class Target:
+class ResolvedModel:
     """The weights that a request's `model` named when it arrived."""
 
-    conventions: Conventions
-    bounds: Bounds
+    text_config: TextConfig
+    bounds: ModelLimits
     adapter: AdapterRef | None = None
     track: str = "stable"
 
@@ -33,7 +33,7 @@ class Target:
 class Service:
     client: EngineClient
     registry: Registry
-    library: Library
+    text_configs: TextConfigCache
     metrics: Metrics
     keys: ApiKeys
     source: str
@@ -54,7 +54,7 @@ class Service:
         """The reason, if a restart would help."""
         if self.client.stopped.is_set():
             return "the engine has stopped"
-        silence = time.monotonic() - self.client.heard_at
+        silence = time.monotonic() - self.client.last_event_at
         return f"the engine has been stuck for {silence:.0f} s" if silence > self.engine_timeout else None
 
     def unready(self) -> str | None:
@@ -82,14 +82,14 @@ class Service:
     def is_base(self, name: str | None) -> bool:
         return name is None or name in self.base_names
 
-    async def resolve(self, name: str | None, held: ExitStack) -> Target:
+    async def resolve(self, name: str | None, held: ExitStack) -> ResolvedModel:
         """Loads an adapter if need be, and holds its revision until `held` closes."""
         info = self.client.info
         if name is None or self.is_base(name):
-            return Target(self.library.base, Bounds(info.max_model_len, info.vocab_size))
+            return ResolvedModel(self.text_configs.base, ModelLimits(info.max_model_len, info.vocab_size))
         lease = held.enter_context(await self.registry.acquire(name))
-        bounds = Bounds(info.max_model_len, self.registry.info(lease.adapter.revision).vocab_size)
-        return Target(await self.library.of(lease.adapter), bounds, lease.adapter, lease.track)
+        bounds = ModelLimits(info.max_model_len, self.registry.info(lease.adapter.revision).vocab_size)
+        return ResolvedModel(await self.text_configs.of(lease.adapter), bounds, lease.adapter, lease.track)
 
 
 def service_of(request: Request) -> Service:

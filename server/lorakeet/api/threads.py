@@ -1,6 +1,6 @@
 """Applies the CPU budget to this process and the engine's, follows a limit that changes, and reports both.
 
-Make a `Threads` before anything imports torch, numpy or tokenizers: they size their pools at import.
+Make a `ThreadManager` before anything imports torch, numpy or tokenizers: they size their pools at import.
 """
 
 import asyncio
@@ -17,7 +17,7 @@ from lorakeet.common import cpu
 from lorakeet.common.catalog import CpuReport
 from lorakeet.common.cgroup import Cgroup
 from lorakeet.engine.client import EngineClient
-from lorakeet.engine.messages import Gauges, SetThreads
+from lorakeet.engine.messages import SchedulerStats, SetThreads
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _WAITING_THREADS = 2
 _SPINS = "1000"
 
 
-class Threads(Collector):
+class ThreadManager(Collector):
     def __init__(self, ranks: int, threads: int | None = None, cgroup: Cgroup | None = None) -> None:
         self._ranks, self._threads, self._cgroup = ranks, threads, cgroup or Cgroup()
         self._environment = dict(os.environ)
@@ -41,7 +41,7 @@ class Threads(Collector):
     async def follow(self, engine: EngineClient, every_seconds: float = 2.0) -> None:
         """Runs until it is cancelled."""
         self._pools["intra_op"] = engine.info.threads
-        engine.subscribe(Gauges, lambda gauges: self._pools.update(intra_op=gauges.threads))
+        engine.subscribe(SchedulerStats, lambda gauges: self._pools.update(intra_op=gauges.threads))
         self._size_executors()
         while True:
             await asyncio.sleep(every_seconds)

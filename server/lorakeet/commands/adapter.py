@@ -30,21 +30,21 @@ async def _check(args: argparse.Namespace) -> None:
     import torch
 
     from lorakeet.adapters.summary import check
-    from lorakeet.api.text.library import Library
+    from lorakeet.api.text.config_cache import TextConfigCache
     from lorakeet.common.errors import AdapterError
     from lorakeet.engine.messages import AdapterRef
     from lorakeet.models.spec import read_spec
     from lorakeet.storage.model import open_model
-    from lorakeet.storage.places import Places
+    from lorakeet.storage.paths import StoragePaths
     from lorakeet.storage.store import fetch_once
 
-    model = (await open_model(args.model, Places())).folder
+    model = (await open_model(args.model, StoragePaths())).folder
     spec = read_spec(model)
-    async with fetch_once(args.source, Places()) as folder:
+    async with fetch_once(args.source, StoragePaths()) as folder:
         try:
             facts = check(folder, spec, getattr(torch, args.dtype))
             if any(model.glob("tokenizer*")):
-                await Library(model, 1).of(AdapterRef("", str(folder)))
+                await TextConfigCache(model, 1).of(AdapterRef("", str(folder)))
         except AdapterError as error:
             raise AdapterError(f"{args.source} cannot be served: {error}") from None
     print(f"{args.source} can be served on {args.model}")

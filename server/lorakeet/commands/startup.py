@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 from pydantic import ValidationError
 
-from lorakeet.api.threads import Threads
+from lorakeet.api.threads import ThreadManager
 from lorakeet.commands.flags import read_text
 from lorakeet.common import logs
 from lorakeet.common.admin_token import AdminToken
@@ -29,18 +29,18 @@ from lorakeet.common.cgroup import Cgroup
 from lorakeet.common.errors import LorakeetError
 from lorakeet.engine.client import EngineClient
 from lorakeet.engine.config import EngineConfig, EngineInfo
-from lorakeet.storage.places import Places
+from lorakeet.storage.paths import StoragePaths
 
 if TYPE_CHECKING:
     from lorakeet.api.registry.registry import Registry
-    from lorakeet.api.text.library import Library
+    from lorakeet.api.text.config_cache import TextConfigCache
     from lorakeet.storage.model import Model
 
 logger = logging.getLogger(__name__)
 
 
 def serve(args: argparse.Namespace, start_engine: Callable[[], EngineClient] = EngineClient) -> None:
-    threads = Threads(args.tensor_parallel_size, args.threads)
+    threads = ThreadManager(args.tensor_parallel_size, args.threads)
     # Prompts are tokenized on threads of our own. In a shared pool, a long one would hold up the rest.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # Finding torch, transformers would import it, at a cost of seconds and hundreds of megabytes.
@@ -65,7 +65,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 async def _until_signalled(
-    args: argparse.Namespace, threads: Threads, listener: socket.socket, client: EngineClient
+    args: argparse.Namespace, threads: ThreadManager, listener: socket.socket, client: EngineClient
 ) -> None:
     stop = asyncio.Event()
     running = asyncio.create_task(_run(args, threads, listener, client, stop))
@@ -86,7 +86,7 @@ async def _until_signalled(
 
 async def _run(
     args: argparse.Namespace,
-    threads: Threads,
+    threads: ThreadManager,
     listener: socket.socket,
     client: EngineClient,
     stop: asyncio.Event,
@@ -94,15 +94,15 @@ async def _run(
     token = AdminToken(args.admin_token_file) if args.admin_token_file else None
     template = _chat_template(args.chat_template)
     logger.info("Lorakeet %s is loading %s", version("lorakeet"), args.model)
-    places = Places(args.cache_dir, args.claims_dir, args.model_cache_dir)
-    model = await _open_model(args, places)
+    storage_paths = StoragePaths(args.cache_dir, args.claims_dir, args.model_cache_dir)
+    model = await _open_model(args, storage_paths)
     config = _engine_config(args, model.folder, threads)
     if not config.random_weights:
         if not model.has_weights:
             await client.check(config)
         await model.fetch_weights()
     client.configure(config)
-    library, pin = await _prepare(args, model, template, threads, client)
+    text_configs, pin = await _prepare(args, model, template, threads, client)
 
     from lorakeet.api import app, http
     from lorakeet.api.keys import ApiKeys
@@ -117,15 +117,15 @@ async def _run(
     keys = args.api_key or os.environ.get("VLLM_API_KEY", "").split()
     async with AsyncExitStack() as stack:
         store = stack.enter_context(
-            closing(AdapterStore(places, args.adapter_disk, threads.budget.front_end))
+            closing(AdapterStore(storage_paths, args.adapter_disk, threads.budget.front_end))
         )
-        registry = Registry(client, store, names, args.pod_name, token, inspect=library.of)
+        registry = Registry(client, store, names, args.pod_name, token, inspect=text_configs.of)
         stack.push_async_callback(registry.close)
         application = app.create_app(
             Service(
                 client=client,
                 registry=registry,
-                library=library,
+                text_configs=text_configs,
                 metrics=Metrics(client, registry, threads, args.max_num_seqs, args.max_adapter_labels),
                 keys=ApiKeys(keys, args.api_keys_dir),
                 source=args.model,
@@ -146,7 +146,7 @@ async def _run(
         await http.serve(application, listener, stop, args.drain_seconds)
 
 
-async def _open_model(args: argparse.Namespace, places: Places) -> "Model":
+async def _open_model(args: argparse.Namespace, storage_paths: StoragePaths) -> "Model":
     from lorakeet.storage.credentials import read_credentials
     from lorakeet.storage.model import open_model
 
@@ -155,25 +155,31 @@ async def _open_model(args: argparse.Namespace, places: Places) -> "Model":
         pin = Pin.model_validate_json(args.model_pin) if args.model_pin else None
     except ValidationError as error:
         raise LorakeetError(f"--model-pin: {error.errors()[0]['msg']}") from None
-    return await open_model(args.model, places, read_credentials(args.model_credentials_dir), pin)
+    return await open_model(args.model, storage_paths, read_credentials(args.model_credentials_dir), pin)
 
 
 async def _prepare(
-    args: argparse.Namespace, model: "Model", template: str | None, threads: Threads, client: EngineClient
-) -> tuple["Library", Pin | None]:
+    args: argparse.Namespace,
+    model: "Model",
+    template: str | None,
+    threads: ThreadManager,
+    client: EngineClient,
+) -> tuple["TextConfigCache", Pin | None]:
     """Does the front end's share while the engine loads."""
 
-    def read_library() -> "Library":
+    def read_text_configs() -> "TextConfigCache":
         import lorakeet.api.app  # noqa: F401
-        from lorakeet.api.text.library import Library
+        from lorakeet.api.text.config_cache import TextConfigCache
 
         follow = args.generation_config == "auto"
-        return Library(model.folder, threads.budget.front_end, template, args.tool_call_parser, follow)
+        return TextConfigCache(
+            model.folder, threads.budget.front_end, template, args.tool_call_parser, follow
+        )
 
     async def pin() -> Pin | None:
         return await model.pin() if args.admin_token_file or args.model_pin else None
 
-    ours = asyncio.gather(asyncio.to_thread(read_library), pin())
+    ours = asyncio.gather(asyncio.to_thread(read_text_configs), pin())
     try:
         # What the engine has against a model says more than what transformers has.
         _announce(await client.connect(), args.tensor_parallel_size)
@@ -183,7 +189,7 @@ async def _prepare(
     return await ours
 
 
-def _engine_config(args: argparse.Namespace, folder: Path, threads: Threads) -> EngineConfig:
+def _engine_config(args: argparse.Namespace, folder: Path, threads: ThreadManager) -> EngineConfig:
     return EngineConfig(
         model=str(folder),
         device=args.device,

@@ -26,12 +26,12 @@ def run(args: argparse.Namespace) -> None:
 
     import torch
 
-    from lorakeet.kernels.triton.card import Card
-    from lorakeet.kernels.triton.shapes import read_table, tuned_file, write_table
+    from lorakeet.kernels.triton.gpu import Gpu
+    from lorakeet.kernels.triton.launch_config import read_table, tuned_file, write_table
     from lorakeet.models.layout import Layout
     from lorakeet.models.spec import read_spec
     from lorakeet.storage.model import open_model
-    from lorakeet.storage.places import Places
+    from lorakeet.storage.paths import StoragePaths
 
     if not torch.cuda.is_available():
         raise LorakeetError(f"tuning needs a CUDA device, and torch {torch.__version__} sees none")
@@ -39,16 +39,16 @@ def run(args: argparse.Namespace) -> None:
     from lorakeet.engine.tuning.search import Search
 
     layout = Layout(
-        read_spec(asyncio.run(open_model(args.model, Places())).folder), 0, args.tensor_parallel_size
+        read_spec(asyncio.run(open_model(args.model, StoragePaths())).folder), 0, args.tensor_parallel_size
     )
     device, name = torch.device("cuda"), torch.cuda.get_device_name()
     dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     table = read_table(path := tuned_file(name, args.shapes_dir))
-    card = Card.of(device, dtype)
-    card.shapes |= table
+    gpu = Gpu.of(device, dtype)
+    gpu.shapes |= table
     print(f"Tuning on the {name}, which nothing else should be using. Times are of a few layers.", flush=True)
     with torch.no_grad():
-        search = Search(Bench(layout, dtype, device), card, tuple(args.only))
+        search = Search(Bench(layout, dtype, device), gpu, tuple(args.only))
         if not search.trials:
             raise LorakeetError("--only names no shape that this model uses. Try product, decode or extend")
         for done, found in enumerate(search.run(), 1):

@@ -13,39 +13,50 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from lorakeet.adapters.pack import Measures, Squares
-from lorakeet.adapters.space import Extent, Move, Space
+from lorakeet.adapters.allocator import Extent, Move, PoolAllocator
+from lorakeet.adapters.pack import AdapterMetadata, SquaredNorms
 from lorakeet.common.errors import AdapterError
-from lorakeet.engine.messages import AdapterInfo, AdapterRef, Event, Failed, Loaded, Residency, Staged, Tier
+from lorakeet.engine.messages import (
+    AdapterInfo,
+    AdapterRef,
+    Event,
+    Failed,
+    Loaded,
+    LoadStageDone,
+    Residency,
+    Tier,
+)
 from lorakeet.kernels.packed import UNIT
 
 logger = logging.getLogger(__name__)
 
-_UNMEASURED = Measures(0, 0, 0, False, False, None)
+_NOT_INSPECTED = AdapterMetadata(0, 0, 0, False, False, None)
 
 
 class Store(Protocol):
     """`AdapterMemory`, on all ranks at once."""
 
-    def measure(self, folder: str) -> Future[Measures]: ...
-    def squares(self, folder: str) -> Future[Squares]: ...
-    def pack(self, folder: str, extents: list[Extent], squares: Squares | None) -> Future[None]: ...
+    def inspect(self, folder: str) -> Future[AdapterMetadata]: ...
+    def squared_norms(self, folder: str) -> Future[SquaredNorms]: ...
+    def pack(
+        self, folder: str, extents: list[Extent], squared_norms: SquaredNorms | None
+    ) -> Future[None]: ...
     def upload(self, extents: list[Extent], target: Extent) -> Future[None]: ...
-    def slide(self, moves: list[Move]) -> None: ...
+    def compact(self, moves: list[Move]) -> None: ...
 
 
 @dataclass(eq=False)
-class Slot:
+class CachedAdapter:
     """One revision. `host` and `device` are set from when their memory is taken, before it is filled."""
 
     revision: str
     folder: str
-    measures: Measures = _UNMEASURED
-    squares: Squares | None = None
+    metadata: AdapterMetadata = _NOT_INSPECTED
+    squared_norms: SquaredNorms | None = None
     host: list[Extent] | None = None
     device: Extent | None = None
     on_device: bool = False
-    task: tuple[Future[Any], Callable[["Slot", Any], None]] | None = None
+    task: tuple[Future[Any], Callable[["CachedAdapter", Any], None]] | None = None
     since: float = 0.0
     queued: set[int] = field(default_factory=set)
     holders: set[int] = field(default_factory=set)
@@ -54,7 +65,7 @@ class Slot:
 
     @property
     def units(self) -> int:
-        return self.measures.units
+        return self.metadata.units
 
 
 class AdapterCache:
@@ -69,13 +80,16 @@ class AdapterCache:
     ) -> None:
         """The budgets are those of one rank."""
         self._store, self._ranks, self._vocab, self._emit = store, ranks, vocab, emit
-        self._spaces = {"device": Space(device_bytes // UNIT), "host": Space(host_bytes // UNIT)}
-        self._slots: OrderedDict[str, Slot] = OrderedDict()
+        self._spaces = {
+            "device": PoolAllocator(device_bytes // UNIT),
+            "host": PoolAllocator(host_bytes // UNIT),
+        }
+        self._slots: OrderedDict[str, CachedAdapter] = OrderedDict()
         """The least recently used first."""
-        self._requests: dict[int, Slot] = {}
-        self._line: dict[int, Slot] = {}
+        self._requests: dict[int, CachedAdapter] = {}
+        self._line: dict[int, CachedAdapter] = {}
         self._held_units = 0
-        self._unsettled: dict[Slot, None] = {}
+        self._unsettled: dict[CachedAdapter, None] = {}
         """Those with something still to happen, in the order in which they asked."""
         self._ready: list[int] = []
         self._refused: list[int] = []
@@ -90,13 +104,13 @@ class AdapterCache:
         return [slot.task[0] for slot in self._unsettled if slot.task]
 
     @property
-    def wanted(self) -> set[Slot]:
+    def wanted(self) -> set[CachedAdapter]:
         return set(self._requests.values())
 
-    def vocab_size(self, slot: Slot | None) -> int:
-        return slot.measures.vocabulary.size if slot and slot.measures.vocabulary else self._vocab
+    def vocab_size(self, slot: CachedAdapter | None) -> int:
+        return slot.metadata.vocabulary.size if slot and slot.metadata.vocabulary else self._vocab
 
-    def request(self, request: int, ref: AdapterRef) -> Slot:
+    def request(self, request: int, ref: AdapterRef) -> CachedAdapter:
         """`advance` returns the request once its adapter is on the device, where it stays until `release`."""
         slot = self._requests[request] = self._line[request] = self._slot(ref)
         slot.queued.add(request)
@@ -134,8 +148,8 @@ class AdapterCache:
         refused, self._ready, self._refused = self._refused, [], []
         return ready, refused
 
-    def _slot(self, ref: AdapterRef) -> Slot:
-        slot = self._slots.setdefault(ref.revision, Slot(ref.revision, ref.folder))
+    def _slot(self, ref: AdapterRef) -> CachedAdapter:
+        slot = self._slots.setdefault(ref.revision, CachedAdapter(ref.revision, ref.folder))
         self._slots.move_to_end(ref.revision)
         slot.folder, slot.dropped = ref.folder, False
         self._unsettled[slot] = None
@@ -160,19 +174,19 @@ class AdapterCache:
         for request in granted:
             del self._line[request]
 
-    def _next_stage(self, slot: Slot) -> bool:
+    def _next_stage(self, slot: CachedAdapter) -> bool:
         """Starts what the slot needs next, if it can. True when it needs nothing."""
         if slot.on_device or not (slot.holders or slot.loads or (slot.queued and not slot.units)):
             return True
         if not slot.units:
-            self._start(slot, self._store.measure(slot.folder), self._measured)
-        elif slot.host is None and slot.measures.needs_squares and not slot.squares:
-            self._start(slot, self._store.squares(slot.folder), self._summed)
+            self._start(slot, self._store.inspect(slot.folder), self._inspected)
+        elif slot.host is None and slot.metadata.needs_norm_reduction and not slot.squared_norms:
+            self._start(slot, self._store.squared_norms(slot.folder), self._summed)
         elif slot.host is None:
             if self._evict("host", slot.units):
-                slot.host = self._spaces["host"].take_pieces(slot.units)
-                self._start(slot, self._store.pack(slot.folder, slot.host, slot.squares), self._packed)
-                slot.squares = None
+                slot.host = self._spaces["host"].allocate_scattered(slot.units)
+                self._start(slot, self._store.pack(slot.folder, slot.host, slot.squared_norms), self._packed)
+                slot.squared_norms = None
         elif not slot.holders and self._spaces["device"].free < slot.units:
             return True
         elif self._evict("device", slot.units) and (extent := self._place(slot.units)):
@@ -186,7 +200,7 @@ class AdapterCache:
             return extent
         if any(slot.device and not slot.on_device for slot in self._unsettled):
             return None  # What is being uploaded cannot be moved.
-        self._store.slide(space.make_hole(units))
+        self._store.compact(space.compact_for(units))
         return space.take(units)
 
     def _evict(self, tier: Tier, units: int) -> bool:
@@ -208,25 +222,25 @@ class AdapterCache:
             self._forget_if_idle(slot)
         return True
 
-    def _free(self, slot: Slot, tier: Tier) -> None:
+    def _free(self, slot: CachedAdapter, tier: Tier) -> None:
         if tier == "host":
             extents, slot.host = slot.host or [], None
         else:
             extents, slot.device, slot.on_device = [slot.device] if slot.device else [], None, False
         for extent in extents:
-            self._spaces[tier].give_back(extent)
+            self._spaces[tier].release(extent)
         if extents:
             self._emit(Residency(slot.revision, tier, 0))
 
-    def _forget_if_idle(self, slot: Slot) -> None:
+    def _forget_if_idle(self, slot: CachedAdapter) -> None:
         if not (slot.host or slot.device or slot.queued or slot.holders or slot in self._unsettled):
             del self._slots[slot.revision]
 
-    def _settle(self, slot: Slot) -> None:
+    def _settle(self, slot: CachedAdapter) -> None:
         del self._unsettled[slot]
         for command in slot.loads:
             self._emit(
-                Loaded(command, AdapterInfo(slot.measures.rank, self._size(slot), self.vocab_size(slot)))
+                Loaded(command, AdapterInfo(slot.metadata.rank, self._size(slot), self.vocab_size(slot)))
             )
         slot.loads.clear()
         if slot.dropped and not (slot.holders or slot.queued):
@@ -234,10 +248,12 @@ class AdapterCache:
             self._free(slot, "device")
         self._forget_if_idle(slot)
 
-    def _start(self, slot: Slot, task: Future[Any], then: Callable[[Slot, Any], None]) -> None:
+    def _start(
+        self, slot: CachedAdapter, task: Future[Any], then: Callable[[CachedAdapter, Any], None]
+    ) -> None:
         slot.task, slot.since = (task, then), time.perf_counter()
 
-    def _end_task(self, slot: Slot) -> None:
+    def _end_task(self, slot: CachedAdapter) -> None:
         assert slot.task
         (task, then), slot.task = slot.task, None
         try:
@@ -248,8 +264,8 @@ class AdapterCache:
             logger.exception("Loading adapter %s has failed", slot.revision)
             self._fail(slot, f"it cannot be loaded: {error!r}")
 
-    def _measured(self, slot: Slot, measures: Measures) -> None:
-        units = measures.units
+    def _inspected(self, slot: CachedAdapter, metadata: AdapterMetadata) -> None:
+        units = metadata.units
         for tier, space in self._spaces.items():
             if units > space.capacity:
                 raise AdapterError(
@@ -257,22 +273,22 @@ class AdapterCache:
                     f"adapters is {space.capacity * UNIT / 2**20:,.1f} MiB. Raise --adapter-{tier}-memory "
                     f"(spec.adapters.{tier}Memory)"
                 )
-        slot.measures = measures
+        slot.metadata = metadata
 
-    def _summed(self, slot: Slot, squares: Squares) -> None:
-        slot.squares = squares
+    def _summed(self, slot: CachedAdapter, squared_norms: SquaredNorms) -> None:
+        slot.squared_norms = squared_norms
 
-    def _packed(self, slot: Slot, _: None) -> None:
-        self._emit(Staged(slot.revision, "pack", time.perf_counter() - slot.since))
+    def _packed(self, slot: CachedAdapter, _: None) -> None:
+        self._emit(LoadStageDone(slot.revision, "pack", time.perf_counter() - slot.since))
         self._emit(Residency(slot.revision, "host", self._size(slot)))
 
-    def _uploaded(self, slot: Slot, _: None) -> None:
+    def _uploaded(self, slot: CachedAdapter, _: None) -> None:
         slot.on_device = True
         self._ready += slot.holders
-        self._emit(Staged(slot.revision, "upload", time.perf_counter() - slot.since))
+        self._emit(LoadStageDone(slot.revision, "upload", time.perf_counter() - slot.since))
         self._emit(Residency(slot.revision, "device", self._size(slot)))
 
-    def _fail(self, slot: Slot, message: str) -> None:
+    def _fail(self, slot: CachedAdapter, message: str) -> None:
         requests = [*slot.queued, *slot.holders]
         for waiter in requests + slot.loads:
             self._emit(Failed(waiter, "adapter", message))
@@ -282,5 +298,5 @@ class AdapterCache:
         slot.loads.clear()
         slot.dropped = True
 
-    def _size(self, slot: Slot) -> int:
+    def _size(self, slot: CachedAdapter) -> int:
         return slot.units * UNIT * self._ranks

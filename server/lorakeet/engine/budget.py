@@ -10,7 +10,7 @@ import torch
 
 from lorakeet.common.errors import ModelError
 from lorakeet.engine.config import EngineConfig
-from lorakeet.kernels.batch import PAGE
+from lorakeet.kernels.batch import BLOCK_SIZE
 from lorakeet.kernels.packed import ENTRY, UNIT, units
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
@@ -33,7 +33,7 @@ class Budget:
     page_bytes: int
     pages: int
     max_model_len: int
-    max_sequences: int
+    max_num_seqs: int
     max_tokens: int
     """In one step."""
 
@@ -50,12 +50,12 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
             f"--max-model-len is {longest:,}, but the model knows {spec.max_positions:,} positions"
         )
     max_tokens = max(config.max_num_batched_tokens or (8192 if cuda else 512), 2)
-    max_sequences = min(config.max_num_seqs, max_tokens)
+    max_num_seqs = min(config.max_num_seqs, max_tokens)
 
     host = (config.memory_limit_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) // ranks
     weights = layout.parameters * dtype.itemsize
     scratch = (
-        2 * max_tokens * _widest_row(layout) * dtype.itemsize + 12 * max(max_sequences, 256) * spec.vocab
+        2 * max_tokens * _widest_row(layout) * dtype.itemsize + 12 * max(max_num_seqs, 256) * spec.vocab_size
     )
     if cuda:
         free, memory = torch.cuda.mem_get_info(0)
@@ -70,9 +70,9 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
     staged = max((config.adapter_host_bytes or 0) // ranks or min(2 * adapters, host // 4), UNIT)
     spare -= adapters if cuda else adapters + staged
 
-    page = spec.layers * math.prod(layout.heads.cache_shape(1)) * dtype.itemsize
+    page = spec.num_layers * math.prod(layout.heads.cache_shape(1)) * dtype.itemsize
     cache = config.kv_cache_bytes or (spare if cuda else min(spare, 4 * GIB))
-    pages = min(cache // page, (max_sequences + 16) * -(-longest // PAGE))
+    pages = min(cache // page, (max_num_seqs + 16) * -(-longest // BLOCK_SIZE))
     if pages < 2:
         raise ModelError(
             f"the model does not fit: on each rank its weights take {weights / GIB:.1f} GiB in {dtype}, "
@@ -84,35 +84,36 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
                 else "Give it more memory, or --dtype bfloat16"
             )
         )
-    if pages * PAGE < longest:
+    if pages * BLOCK_SIZE < longest:
         if config.max_model_len:
             raise ModelError(
-                f"--max-model-len is {longest:,}, but the KV cache has room for {pages * PAGE:,} tokens. "
+                f"--max-model-len is {longest:,}, "
+                f"but the KV cache has room for {pages * BLOCK_SIZE:,} tokens. "
                 "Lower it, or give the server more memory"
             )
-        longest = pages * PAGE
+        longest = pages * BLOCK_SIZE
         logger.warning("The context is limited to the %s tokens that the KV cache holds", f"{longest:,}")
     return layout, Budget(
         *("cuda" if cuda else "cpu", dtype, memory, weights, adapters, staged),
-        *(page, pages, longest, max_sequences, max_tokens),
+        *(page, pages, longest, max_num_seqs, max_tokens),
     )
 
 
 def _widest_row(layout: Layout) -> int:
     """The most numbers that a forward pass holds at once for one token."""
     spec, heads = layout.spec, layout.heads
-    widths = [5 * spec.intermediate // layout.ranks, 3 * heads.queries * heads.size]
+    widths = [5 * spec.intermediate_size // layout.tp_size, 3 * heads.num_heads * heads.head_dim]
     if experts := spec.experts:
-        routed = experts.routing.chosen * (3 * experts.width // layout.ranks + 2 * spec.hidden)
-        widths.append(routed + 5 * experts.shared_width // layout.ranks)
-    return max(widths) + 6 * spec.hidden
+        routed = experts.routing.top_k * (3 * experts.width // layout.tp_size + 2 * spec.hidden_size)
+        widths.append(routed + 5 * experts.shared_width // layout.tp_size)
+    return max(widths) + 6 * spec.hidden_size
 
 
 def _wants_cuda(config: EngineConfig) -> bool:
     cards = torch.cuda.device_count()
     if config.device == "cpu" or (config.device == "auto" and not cards):
         return False
-    if cards < (1 if config.one_card else config.tensor_parallel_size):
+    if cards < (1 if config.share_gpu else config.tensor_parallel_size):
         raise ModelError(
             f"{config.tensor_parallel_size} CUDA device(s) are needed, and torch {torch.__version__} sees "
             f"{cards}. To serve without a GPU, pass --device cpu"

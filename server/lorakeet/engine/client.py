@@ -71,9 +71,9 @@ class EngineClient(asyncio.Protocol):
                 start_new_session=True,
             )
         self.stopped = asyncio.Event()
-        self.heard_at = time.monotonic()
+        self.last_event_at = time.monotonic()
         """When the latest events arrived."""
-        self._greetings: asyncio.Queue[wire.Greeting] = asyncio.Queue()
+        self._handshakes: asyncio.Queue[wire.Handshake] = asyncio.Queue()
         self._running = False
         self._transport: asyncio.Transport
         self._decode = msgspec.msgpack.Decoder(list[Event]).decode
@@ -86,13 +86,13 @@ class EngineClient(asyncio.Protocol):
     async def check(self, config: EngineConfig) -> None:
         """Raises what can be said against the model before its weights are there."""
         self._start(wire.Start(config, dry_run=True))
-        await self._greeted()
+        await self._handshake()
 
     def configure(self, config: EngineConfig) -> None:
         self._start(wire.Start(config))
 
     async def connect(self) -> EngineInfo:
-        info = await self._greeted()
+        info = await self._handshake()
         assert info is not None
         self.info = info
         return info
@@ -149,17 +149,17 @@ class EngineClient(asyncio.Protocol):
             self.abort(command.id)
 
     def _start(self, start: wire.Start) -> None:
-        with contextlib.suppress(OSError):  # `_greeted` reports it
+        with contextlib.suppress(OSError):  # `_handshake` reports it
             self._socket.sendall(wire.frame(start))
 
-    async def _greeted(self) -> EngineInfo | None:
+    async def _handshake(self) -> EngineInfo | None:
         if not hasattr(self, "_transport"):
             loop = asyncio.get_running_loop()
             self._transport, _ = await loop.create_connection(lambda: self, sock=self._socket)
-        greeting = await self._greetings.get()
-        if isinstance(greeting, str):
-            raise EngineError(greeting)
-        return greeting
+        handshake = await self._handshakes.get()
+        if isinstance(handshake, str):
+            raise EngineError(handshake)
+        return handshake
 
     def _ask(self, command: Generate | Load | Profile, listener: Listener) -> None:
         self._listeners[command.id] = listener
@@ -200,14 +200,14 @@ class EngineClient(asyncio.Protocol):
             listener(event)
 
     def data_received(self, data: bytes) -> None:
-        self.heard_at = time.monotonic()
+        self.last_event_at = time.monotonic()
         self._received += data
         listeners = self._listeners
         for payload in wire.take_frames(self._received):
             if not self._running:
-                greeting = msgspec.msgpack.decode(payload, type=wire.Greeting)
-                self._running = isinstance(greeting, EngineInfo)
-                self._greetings.put_nowait(greeting)
+                handshake = msgspec.msgpack.decode(payload, type=wire.Handshake)
+                self._running = isinstance(handshake, EngineInfo)
+                self._handshakes.put_nowait(handshake)
                 continue
             for event in self._decode(payload):
                 try:
@@ -223,5 +223,5 @@ class EngineClient(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.stopped.set()
-        self._greetings.put_nowait("the engine's process ended while it started. Is there enough memory?")
+        self._handshakes.put_nowait("the engine's process ended while it started. Is there enough memory?")
         self._fail_all()

@@ -32,7 +32,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     """Intra-op threads of each rank; None leaves torch's own count."""
     backend: Literal["auto", "triton", "torch"] = "auto"
     """Triton on CUDA and PyTorch on CPU, unless a test wants Triton's interpreter."""
-    one_card: bool = False
+    share_gpu: bool = False
     """For tests: all ranks share the first GPU. They talk through gloo, which no graph can hold."""
     random_weights: bool = False
     """For benchmarks: the folder needs only `config.json`."""

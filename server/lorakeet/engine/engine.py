@@ -12,18 +12,18 @@ import torch
 
 from lorakeet.engine import messages
 from lorakeet.engine.adapter_cache import AdapterCache
+from lorakeet.engine.block_manager import BlockManager
 from lorakeet.engine.budget import plan
 from lorakeet.engine.config import EngineConfig, EngineInfo
+from lorakeet.engine.executor import Executor
 from lorakeet.engine.grammar import Grammar, Grammars
-from lorakeet.engine.messages import Command, Event, Failed, Gauges, Generate
-from lorakeet.engine.pages import Pages
-from lorakeet.engine.ranks import Ranks
+from lorakeet.engine.messages import Command, Event, Failed, Generate, SchedulerStats
 from lorakeet.engine.sampler import Sampler
 from lorakeet.engine.scheduler import Scheduler
 from lorakeet.engine.sequence import Sequence
-from lorakeet.engine.stepper import Stepper
+from lorakeet.engine.step_loop import StepLoop
 from lorakeet.engine.tracing import Trace
-from lorakeet.kernels.batch import PAGE
+from lorakeet.kernels.batch import BLOCK_SIZE
 
 _IDLE_SECONDS = 0.001
 """How long a step with nothing to compute waits for a load, before the caller can send more."""
@@ -35,26 +35,26 @@ class Engine:
     @torch.no_grad()
     def __init__(self, config: EngineConfig) -> None:
         layout, budget = plan(config)
-        self._grammars = Grammars(Path(config.model), layout.spec.vocab, layout.spec.config.eos_token_id)
-        self.ranks = Ranks(config, layout, budget)
+        self._grammars = Grammars(Path(config.model), layout.spec.vocab_size, layout.spec.config.eos_token_id)
+        self.ranks = Executor(config, layout, budget)
         self._events: list[Event] = []
         self._adapters = AdapterCache(
             self.ranks,
             budget.adapter_host_bytes,
             budget.adapter_device_bytes,
-            layout.ranks,
-            layout.spec.vocab,
+            layout.tp_size,
+            layout.spec.vocab_size,
             self._emit,
         )
-        pages = Pages(budget.pages, config.prefix_cache)
+        pages = BlockManager(budget.pages, config.prefix_cache)
         self._scheduler = Scheduler(
-            pages, budget.max_sequences, budget.max_tokens, layout.spec.rotaries[0].switch
+            pages, budget.max_num_seqs, budget.max_tokens, layout.spec.rotaries[0].long_rope_threshold
         )
-        self.stepper = Stepper(self.ranks, self._emit, self._end)
+        self.step_loop = StepLoop(self.ranks, self._emit, self._end)
         self._sequences: dict[int, Sequence] = {}
         self._compiling: dict[Future[Grammar], Sequence] = {}
         self._trace: Trace | None = None
-        self._gauges: Gauges | None = None
+        self._gauges: SchedulerStats | None = None
         self._changed = True
         device = self.ranks.first.device
         self.info = EngineInfo(
@@ -64,12 +64,12 @@ class Engine:
             memory_bytes=budget.memory_bytes,
             weight_bytes=budget.weight_bytes,
             kv_cache_bytes=budget.pages * budget.page_bytes,
-            adapter_device_bytes=budget.adapter_device_bytes * layout.ranks,
-            adapter_host_bytes=budget.adapter_host_bytes * layout.ranks,
-            block_size=PAGE,
+            adapter_device_bytes=budget.adapter_device_bytes * layout.tp_size,
+            adapter_host_bytes=budget.adapter_host_bytes * layout.tp_size,
+            block_size=BLOCK_SIZE,
             num_blocks=budget.pages,
             max_model_len=budget.max_model_len,
-            vocab_size=layout.spec.vocab,
+            vocab_size=layout.spec.vocab_size,
             threads=torch.get_num_threads(),
         )
         if device.type == "cuda":
@@ -77,7 +77,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._changed or self._sequences or self.stepper.busy or self._adapters.busy)
+        return bool(self._changed or self._sequences or self.step_loop.busy or self._adapters.busy)
 
     def send(self, command: Command) -> None:
         self._changed = True
@@ -104,11 +104,11 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Event]:
-        self.stepper.draw()
+        self.step_loop.sample()
         self._admit()
         chunks = self._scheduler.schedule()
-        if chunks or self.stepper.busy:
-            self.stepper.run(chunks)
+        if chunks or self.step_loop.busy:
+            self.step_loop.run(chunks)
         elif tasks := [*self._adapters.tasks, *self._compiling]:
             wait(tasks, _IDLE_SECONDS, FIRST_COMPLETED)
         if self._trace and chunks:
@@ -192,7 +192,7 @@ class Engine:
     def _report(self) -> None:
         running, pages = self._scheduler.running, self._scheduler.pages
         active = {sequence.adapter for sequence in running}
-        gauges = Gauges(
+        gauges = SchedulerStats(
             running=len(running),
             waiting=len(self._sequences) - len(running),
             kv_usage=1 - pages.free / pages.count,

@@ -11,7 +11,7 @@ from msgspec import Struct
 Tier = Literal["device", "host"]
 
 MAX_LOGPROBS = 20
-COLDEST = 1e-5
+MIN_TEMPERATURE = 1e-5
 """Below this temperature a draw is the largest logit anyway, and dividing by it overflows."""
 
 
@@ -26,7 +26,7 @@ class AdapterRef(Struct, frozen=True, array_like=True):
     folder: str
 
 
-class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_tokens: int = 16
     min_tokens: int = 0
     temperature: float = 0.0
@@ -54,7 +54,7 @@ class Generate(Message):
 
     id: int
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     adapter: AdapterRef | None = None
     cache_salt: str | None = None
 
@@ -151,7 +151,7 @@ class Profiled(Message):
     id: int
 
 
-class Staged(Message):
+class LoadStageDone(Message):
     """An adapter has passed one stage of loading, for a `Load` or a `Generate`."""
 
     revision: str
@@ -167,7 +167,7 @@ class Residency(Message):
     size_bytes: int
 
 
-class Stepped(Message):
+class StepStats(Message):
     """A step has ended. It is a prefill step if it held any prompt token."""
 
     phase: Literal["prefill", "decode"]
@@ -175,7 +175,7 @@ class Stepped(Message):
     seconds: float
 
 
-class Gauges(Message):
+class SchedulerStats(Message):
     """Sent whenever one of these has changed. The lists hold revisions."""
 
     running: int
@@ -187,4 +187,4 @@ class Gauges(Message):
     threads: int
 
 
-Event = Started | Token | Failed | Loaded | Profiled | Staged | Residency | Stepped | Gauges
+Event = Started | Token | Failed | Loaded | Profiled | LoadStageDone | Residency | StepStats | SchedulerStats

@@ -1,4 +1,4 @@
-"""From logits to tokens. Nothing here waits for the device until `Drawn.read`."""
+"""From logits to tokens. Nothing here waits for the device until `SamplerOutput.read`."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorakeet.engine.messages import COLDEST, Logprobs
+from lorakeet.engine.messages import MIN_TEMPERATURE, Logprobs
 from lorakeet.engine.sequence import Sequence
-from lorakeet.kernels.backend import Backend, Draws
+from lorakeet.kernels.backend import Backend, SamplingMetadata
 
 _LEAST_LOGPROB = -9999.0
 _GOLDEN = 0x9E3779B97F4A7C15
@@ -38,7 +38,7 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class Drawn:
+class SamplerOutput:
     """A step's tokens on their way to the host."""
 
     sequences: list[Sequence]
@@ -57,22 +57,22 @@ class Sampler:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def draw(self, logits: Tensor, sequences: list[Sequence]) -> Drawn:
+    def sample(self, logits: Tensor, sequences: list[Sequence]) -> SamplerOutput:
         """Every earlier token of these sequences must have reached the host."""
         scored = [row for row, sequence in enumerate(sequences) if sequence.sampling.logprobs is not None]
         scored_rows = self._send(scored, torch.int64) if scored else None
         raw = logits[scored_rows] if scored_rows is not None else logits
         logits = self._mask(self._adjust(logits, sequences), sequences)
-        if any(sequence.sampling.temperature >= COLDEST for sequence in sequences):
-            tokens = self._backend.draw(self._keep_top_k(logits, sequences), self._draws(sequences))
+        if any(sequence.sampling.temperature >= MIN_TEMPERATURE for sequence in sequences):
+            tokens = self._backend.sample(self._keep_top_k(logits, sequences), self._draws(sequences))
         else:
             tokens = logits.argmax(-1)
-        self._backend.drawn[: len(sequences)] = tokens
+        self._backend.sampled_tokens[: len(sequences)] = tokens
         scores = None
         if scored_rows is not None:
             most = max(sequences[row].sampling.logprobs or 0 for row in scored)
             scores = Scores.of(raw, tokens[scored_rows], most)
-        return Drawn(
+        return SamplerOutput(
             sequences, tokens.to("cpu", non_blocking=True), [sequences[row] for row in scored], scores
         )
 
@@ -80,7 +80,9 @@ class Sampler:
         """Adjusted logits are float32, which is another kernel."""
         ones = self._send([1], torch.float32)
         for dtype in logits.dtype, torch.float32:
-            self._backend.draw(logits.to(dtype), Draws(ones, ones, ones, self._send([0], torch.int64)))
+            self._backend.sample(
+                logits.to(dtype), SamplingMetadata(ones, ones, ones, self._send([0], torch.int64))
+            )
 
     def _send(self, values: object, dtype: torch.dtype) -> Tensor:
         return self._backend.upload(torch.tensor(values, dtype=dtype))
@@ -129,12 +131,14 @@ class Sampler:
         least = logits.topk(max(limits)).values.gather(1, (ks - 1).clamp_(min=0))
         return logits.masked_fill_((logits < least) & (ks > 0), -torch.inf)
 
-    def _draws(self, sequences: list[Sequence]) -> Draws:
+    def _draws(self, sequences: list[Sequence]) -> SamplingMetadata:
         settings = [sequence.sampling for sequence in sequences]
         # Each token has a seed of its own, so a draw depends on neither the batch nor preemption.
         seeds = [hash((sequence.seed * _GOLDEN, sequence.generated)) for sequence in sequences]
-        return Draws(
-            self._send([s.temperature if s.temperature >= COLDEST else 0 for s in settings], torch.float32),
+        return SamplingMetadata(
+            self._send(
+                [s.temperature if s.temperature >= MIN_TEMPERATURE else 0 for s in settings], torch.float32
+            ),
             self._send([s.top_p for s in settings], torch.float32),
             self._send([s.min_p for s in settings], torch.float32),
             self._send(seeds, torch.int64),

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lorakeet.engine.pages import Pages
+from lorakeet.engine.block_manager import BlockManager
 from lorakeet.engine.sequence import Sequence
-from lorakeet.kernels.batch import NO_ADAPTER, PAGE, Batch
+from lorakeet.kernels.batch import BLOCK_SIZE, NO_ADAPTER, Batch
 
 
 class Chunk(NamedTuple):
@@ -23,10 +23,12 @@ class Chunk(NamedTuple):
 class Scheduler:
     """First come, first served. When the cache is full, the youngest sequence gives up its pages."""
 
-    def __init__(self, pages: Pages, max_sequences: int, max_tokens: int, switch: int = 0) -> None:
-        """`switch` is that of the model's `Rotary`."""
-        self.pages, self._switch = pages, switch
-        self._max_sequences, self._max_tokens = max_sequences, max_tokens
+    def __init__(
+        self, pages: BlockManager, max_num_seqs: int, max_tokens: int, long_rope_threshold: int = 0
+    ) -> None:
+        """`long_rope_threshold` is that of the model's `Rotary`."""
+        self.pages, self._long_rope_threshold = pages, long_rope_threshold
+        self._max_num_seqs, self._max_tokens = max_num_seqs, max_tokens
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -35,7 +37,7 @@ class Scheduler:
         insort(self.waiting, sequence, key=attrgetter("arrived"))
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence.pages:
+        if sequence.block_table:
             self.running.remove(sequence)
             self.pages.release(sequence)
         elif sequence in self.waiting:
@@ -45,7 +47,11 @@ class Scheduler:
         chunks: list[Chunk] = []
         budget, preemptions = self._max_tokens, self.preemptions
         # A sequence that outgrows its rotary frequencies needs all of its keys made again.
-        outgrown = [sequence for sequence in self.running if self._outgrown(sequence)] if self._switch else []
+        outgrown = (
+            [sequence for sequence in self.running if self._outgrown(sequence)]
+            if self._long_rope_threshold
+            else []
+        )
         for sequence in outgrown:
             self.remove(sequence)
             self.add(sequence)
@@ -65,10 +71,12 @@ class Scheduler:
         return chunks
 
     def _outgrown(self, sequence: Sequence) -> bool:
-        return 0 < self._switch < sequence.length < sequence.max_length and not sequence.rotary_shift
+        return (
+            0 < self._long_rope_threshold < sequence.length < sequence.max_length and not sequence.rope_offset
+        )
 
     def _find_room(self, sequence: Sequence, length: int) -> bool:
-        while length > len(sequence.pages) * PAGE and not self.pages.grow(sequence, length):
+        while length > len(sequence.block_table) * BLOCK_SIZE and not self.pages.grow(sequence, length):
             youngest = self.running.pop()
             self.pages.release(youngest)
             self.add(youngest)
@@ -79,11 +87,11 @@ class Scheduler:
 
     def _admit(self) -> Sequence | None:
         """Takes the room for a whole prompt at once: one that fits only in part would be preempted again."""
-        if not self.waiting or len(self.running) >= self._max_sequences:
+        if not self.waiting or len(self.running) >= self._max_num_seqs:
             return None
         sequence = self.waiting[0]
         if self._outgrown(sequence):
-            sequence.rotary_shift, sequence.scope = self._switch, sequence.scope + b"long"
+            sequence.rope_offset, sequence.scope = self._long_rope_threshold, sequence.scope + b"long"
         self.pages.reuse(sequence)
         if not self.pages.grow(sequence, sequence.length):
             self.pages.release(sequence)
@@ -115,22 +123,22 @@ def describe(chunks: list[Chunk]) -> Batch:
             tokens += sequence.tokens[start : start + size]
         else:
             tokens.append(-1 - sequence.drawing)
-        pages += sequence.pages[: -(-(start + size) // PAGE)]
+        pages += sequence.block_table[: -(-(start + size) // BLOCK_SIZE)]
     sequences, starts, sizes = zip(*chunks, strict=True)
     addresses = [_address(sequence) for sequence in sequences]
-    own = {address: s.adapter.measures for address, s in zip(addresses, sequences, strict=True) if s.adapter}
+    own = {address: s.adapter.metadata for address, s in zip(addresses, sequences, strict=True) if s.adapter}
     return Batch(
-        tokens=np.array(tokens, np.int32),
-        counts=np.array(sizes, np.int32),
-        cached=np.array(starts, np.int32),
+        token_ids=np.array(tokens, np.int32),
+        query_lens=np.array(sizes, np.int32),
+        context_lens=np.array(starts, np.int32),
         adapters=np.array(addresses, np.int32),
-        ranks=np.array(
-            [own[address].projected_rank if address in own else 0 for address in addresses], np.int32
+        lora_ranks=np.array(
+            [own[address].linear_rank if address in own else 0 for address in addresses], np.int32
         ),
-        pages=np.frombuffer(pages, np.int32),
-        rare=any(measures.rare for measures in own.values()),
+        block_tables=np.frombuffer(pages, np.int32),
+        has_dora_bias_or_norm=any(metadata.has_dora_bias_or_norm for metadata in own.values()),
         vocabularies={
-            address: measures.vocabulary for address, measures in own.items() if measures.vocabulary
+            address: metadata.vocabulary for address, metadata in own.items() if metadata.vocabulary
         },
-        rotary_shifts=np.array([sequence.rotary_shift for sequence in sequences], np.int32),
+        rope_offsets=np.array([sequence.rope_offset for sequence in sequences], np.int32),
     )

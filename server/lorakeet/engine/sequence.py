@@ -3,9 +3,9 @@
 from array import array
 from dataclasses import dataclass, field
 
-from lorakeet.engine.adapter_cache import Slot
+from lorakeet.engine.adapter_cache import CachedAdapter
 from lorakeet.engine.grammar import Grammar
-from lorakeet.engine.messages import Logprobs, Sampling
+from lorakeet.engine.messages import Logprobs, SamplingParams
 
 
 @dataclass(eq=False, slots=True)
@@ -15,15 +15,15 @@ class Sequence:
     """The prompt, and then the new tokens that the host has seen."""
     prompt_length: int
     max_length: int
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
     arrived: float
     scope: bytes
     """Only sequences of one scope share cached prefixes. It stands for the adapter and the salt."""
-    rotary_shift: int = 0
-    adapter: Slot | None = None
+    rope_offset: int = 0
+    adapter: CachedAdapter | None = None
     grammar: Grammar | None = None
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    block_table: "array[int]" = field(default_factory=lambda: array("i"))
     keys: list[bytes] = field(default_factory=list)
     """For each full page that the prefix cache has been told of, the digest of all tokens up to its end."""
     computed: int = 0

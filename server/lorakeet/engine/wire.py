@@ -1,7 +1,7 @@
 """What crosses the socket between the front end and the engine's process.
 
 A frame is a length and a msgpack value. Until the engine runs, they are a `Start` one way and its
-`Greeting` the other. Every later one is a list of commands, or of events.
+`Handshake` the other. Every later one is a list of commands, or of events.
 """
 
 import struct
@@ -17,7 +17,7 @@ class Start(msgspec.Struct):
     dry_run: bool = False
 
 
-Greeting = EngineInfo | str | None
+Handshake = EngineInfo | str | None
 """The engine is ready; or this is why it cannot start; or a dry run has found nothing against it."""
 
 HEARTBEAT_SECONDS = 0.5

@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.batch import PAGE, Batch
+from lorakeet.kernels.batch import BLOCK_SIZE, Batch
 
-Addends = Tensor
+Partials = Tensor
 """[n, rows, width]: a matrix product as n terms, which the step that reads it next adds up.
 
 Splitting a product over its inputs, and computing LoRA beside it, then cost no launch of their own.
@@ -24,7 +24,7 @@ class Linear:
     weight: Tensor
     """[outputs, inputs], or [groups, outputs, inputs] with modules of their own for each group."""
     bias: Tensor | None
-    widths: tuple[int, ...]
+    output_sizes: tuple[int, ...]
     """The outputs of each module."""
     module: int
     """The first module's place in an adapter's table. The others follow it."""
@@ -34,7 +34,7 @@ class Linear:
 class Norm:
     """An RMS norm; or, with a bias, a layer norm. The vectors are float32."""
 
-    gain: Tensor
+    weight: Tensor
     bias: Tensor | None
     eps: float
     module: int
@@ -47,32 +47,32 @@ class Activation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionHeads:
     """The attention heads of one rank."""
 
-    queries: int
-    kv: int
-    size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     scale: float
-    cap: float = 0.0
+    softcap: float = 0.0
     """Scores are softly bounded by this, unless it is 0."""
-    latent: int = 0
+    latent_dim: int = 0
     """Unless this is 0, a value is the first `latent` numbers of its key, and is not stored again."""
 
     @property
-    def value_size(self) -> int:
-        return self.latent or self.size
+    def v_head_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     def cache_shape(self, pages: int) -> tuple[int, ...]:
         """Of one layer: keys, then values."""
-        return (1 if self.latent else 2, pages, self.kv, PAGE, self.size)
+        return (1 if self.latent_dim else 2, pages, self.num_kv_heads, BLOCK_SIZE, self.head_dim)
 
 
 class Routing(NamedTuple):
-    """Each row goes to its `chosen` likeliest experts, weighted by their probabilities."""
+    """Each row goes to its `top_k` likeliest experts, weighted by their probabilities."""
 
-    chosen: int
-    normalised: bool
+    top_k: int
+    renormalize: bool
     scale: float
 
 
@@ -89,7 +89,7 @@ class Groups:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingMetadata:
     """How to choose a token from each row of logits. Every field has one value for each row."""
 
     temperature: Tensor
@@ -99,30 +99,30 @@ class Draws:
     seed: Tensor
 
 
-class Step(Protocol):
+class ForwardOps(Protocol):
     """The operations of a forward pass, bound to one batch. Each applies each row's own adapter."""
 
     def embed(self, table: Tensor, first_token: int, out: Tensor) -> None:
         """Looks up the batch's tokens in a table that starts at `first_token`. Others give zeros."""
 
-    def project(self, x: Tensor, linear: Linear) -> Addends: ...
+    def linear(self, x: Tensor, linear: Linear) -> Partials: ...
 
-    def project_groups(self, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
+    def grouped_linear(self, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
         """[pairs, outputs], before `rescale`. x has one row for each pair, or for each row of the batch."""
 
-    def rescale(self, product: Addends, linear: Linear) -> Addends:
-        """Applies the gains and shifts of `packed`. `project` has done so already."""
+    def rescale(self, partials: Partials, linear: Linear) -> Partials:
+        """Applies the gains and shifts of `packed`. `linear` has done so already."""
 
     def add_norm(
-        self, updates: Sequence[Addends], residual: Tensor, norm: Norm, update_norm: Norm | None = None
+        self, updates: Sequence[Partials], residual: Tensor, norm: Norm, update_norm: Norm | None = None
     ) -> Tensor:
         """Adds up to two updates to the residual, in place, and returns the residual's norm."""
 
-    def activate(self, product: Addends, activation: Activation, weights: Tensor | None = None) -> Tensor:
+    def activate(self, partials: Partials, activation: Activation, weights: Tensor | None = None) -> Tensor:
         """`weights` has a factor for each row of the product."""
 
     def attend(
-        self, qkv: Addends, rotary: Tensor, cache: Tensor, window: int, norms: tuple[Norm, Norm] | None
+        self, qkv: Partials, rotary: Tensor, cache: Tensor, window: int, norms: tuple[Norm, Norm] | None
     ) -> Tensor:
         """Norms and rotates queries and keys, stores keys and values, and attends causally.
 
@@ -131,7 +131,7 @@ class Step(Protocol):
         """
 
     def store_latent(
-        self, product: Addends, rotary: Tensor, cache: Tensor, norm: Norm
+        self, partials: Partials, rotary: Tensor, cache: Tensor, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         """The product is the queries and then one key, each ending in its rotary part, in adjacent pairs.
 
@@ -141,7 +141,7 @@ class Step(Protocol):
     def attend_latent(self, queries: Tensor, rotated: Tensor, cache: Tensor) -> Tensor:
         """The queries and the result are [rows, heads, latent]."""
 
-    def route(self, logits: Addends, routing: Routing) -> tuple[Groups, Tensor]:
+    def route(self, logits: Partials, routing: Routing) -> tuple[Groups, Tensor]:
         """Also returns each pair's weight."""
 
     @property
@@ -149,26 +149,26 @@ class Step(Protocol):
         """Pairs each row with each query head."""
 
 
-class Graph(NamedTuple):
+class GraphKey(NamedTuple):
     """A class of decode batches that all launch the same kernels, on tables at fixed addresses."""
 
     rows: int
     load: Literal["base", "few", "many"]
     """How much LoRA work there is."""
-    rare: bool
+    has_dora_bias_or_norm: bool
 
 
 class Backend(Protocol):
     name: str
-    drawn: Tensor
+    sampled_tokens: Tensor
     """The previous step's tokens, which a batch can refer to before the host has seen them."""
     pool: Tensor
     """The bytes of the resident adapters."""
-    graphs: Sequence[Graph]
+    graphs: Sequence[GraphKey]
 
-    def graph_for(self, batch: Batch) -> Graph | None: ...
+    def graph_for(self, batch: Batch) -> GraphKey | None: ...
 
-    def begin(self, batch: Batch, graph: Graph | None = None) -> Step:
+    def begin(self, batch: Batch, graph: GraphKey | None = None) -> ForwardOps:
         """With a graph, the batch is padded to its rows."""
 
     def compiling(self, threads: int) -> AbstractContextManager[None]:
@@ -177,16 +177,16 @@ class Backend(Protocol):
     def upload(self, values: Tensor) -> Tensor:
         """Brings a small tensor to the device without waiting for the device."""
 
-    def draw(self, logits: Tensor, draws: Draws) -> Tensor: ...
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor: ...
 
 
 @dataclass(frozen=True)
-class Capacity:
+class BackendConfig:
     """What a back end must make room for."""
 
     device: torch.device
     dtype: torch.dtype
-    heads: Heads
+    heads: AttentionHeads
     windows: frozenset[int]
     sequences: int
     pages: int

@@ -22,7 +22,7 @@ from torch import Tensor
 UNIT = 64
 """Addresses and offsets count in this many bytes, so that an int32 spans 128 GiB."""
 
-GRAIN = 8
+RANK_ALIGN = 8
 
 ENTRY = np.dtype([("a", "i4"), ("b", "i4"), ("rank", "i4"), ("scale", "f4"), ("gain", "i4"), ("shift", "i4")])
 """A rank of 0, or an offset of 0, leaves the module alone."""
@@ -32,7 +32,7 @@ def units(size_bytes: int) -> int:
     return -(-size_bytes // UNIT)
 
 
-class Place(NamedTuple):
+class TensorRef(NamedTuple):
     """Where a tensor lies in an adapter's buffer."""
 
     offset: int
@@ -45,25 +45,25 @@ class Place(NamedTuple):
         return pool[start : start + size].view(self.dtype).view(self.shape)
 
 
-class OwnTable(NamedTuple):
+class TableOverride(NamedTuple):
     """What an adapter does to the embedding or to the head, in this order. Only `share` is split by rank."""
 
-    share: Place | None = None
+    share: TensorRef | None = None
     """Replaces the rank's rows of the base's table."""
-    tokens: Place | None = None
+    tokens: TensorRef | None = None
     """In rising order, those whose `rows` are replaced or added."""
-    rows: Place | None = None
-    a: Place | None = None
-    b: Place | None = None
+    rows: TensorRef | None = None
+    a: TensorRef | None = None
+    b: TensorRef | None = None
     scale: float = 0.0
-    gain: Place | None = None
-    bias: Place | None = None
+    gain: TensorRef | None = None
+    bias: TensorRef | None = None
     """Replaces the head's."""
 
 
-class OwnVocabulary(NamedTuple):
+class VocabOverride(NamedTuple):
     """The host applies these outside the graphs, so it keeps their places itself."""
 
     size: int
-    embedding: OwnTable
-    head: OwnTable
+    embedding: TableOverride
+    head: TableOverride

@@ -1,10 +1,10 @@
-"""The blocks of a layer. They know nothing of adapters: `Step` applies each row's own."""
+"""The blocks of a layer. They know nothing of adapters: `ForwardOps` applies each row's own."""
 
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from lorakeet.kernels.backend import Activation, Addends, Linear, Norm, Routing, Step
+from lorakeet.kernels.backend import Activation, ForwardOps, Linear, Norm, Partials, Routing
 
 
 @dataclass(frozen=True)
@@ -15,9 +15,9 @@ class Attention:
     window: int
     head_norms: tuple[Norm, Norm] | None
 
-    def __call__(self, step: Step, x: Tensor, cache: Tensor) -> Addends:
-        mixed = step.attend(step.project(x, self.qkv), self.rotary, cache, self.window, self.head_norms)
-        return step.project(mixed, self.out)
+    def __call__(self, ops: ForwardOps, x: Tensor, cache: Tensor) -> Partials:
+        mixed = ops.attend(ops.linear(x, self.qkv), self.rotary, cache, self.window, self.head_norms)
+        return ops.linear(mixed, self.out)
 
 
 @dataclass(frozen=True)
@@ -32,14 +32,14 @@ class LatentAttention:
     keys: Linear
     values: Linear
 
-    def __call__(self, step: Step, x: Tensor, cache: Tensor) -> Addends:
-        plain, rotated = step.store_latent(step.project(x, self.qkv), self.rotary, cache, self.norm)
+    def __call__(self, ops: ForwardOps, x: Tensor, cache: Tensor) -> Partials:
+        plain, rotated = ops.store_latent(ops.linear(x, self.qkv), self.rotary, cache, self.norm)
         rows, heads, _ = plain.shape
-        plain = step.rescale(plain.view(1, rows, -1), self.keys).view(rows * heads, -1)
-        queries = step.project_groups(plain, self.keys, step.by_head).view(rows, heads, -1)
-        mixed = step.attend_latent(queries, rotated, cache).flatten(0, 1)
-        values = step.project_groups(mixed, self.values, step.by_head).view(1, rows, -1)
-        return step.project(step.rescale(values, self.values)[0], self.out)
+        plain = ops.rescale(plain.view(1, rows, -1), self.keys).view(rows * heads, -1)
+        queries = ops.grouped_linear(plain, self.keys, ops.by_head).view(rows, heads, -1)
+        mixed = ops.attend_latent(queries, rotated, cache).flatten(0, 1)
+        values = ops.grouped_linear(mixed, self.values, ops.by_head).view(1, rows, -1)
+        return ops.linear(ops.rescale(values, self.values)[0], self.out)
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Mlp:
     down: Linear
     activation: Activation
 
-    def __call__(self, step: Step, x: Tensor) -> list[Addends]:
-        return [step.project(step.activate(step.project(x, self.up), self.activation), self.down)]
+    def __call__(self, ops: ForwardOps, x: Tensor) -> list[Partials]:
+        return [ops.linear(ops.activate(ops.linear(x, self.up), self.activation), self.down)]
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,13 @@ class Experts:
     routed: Mlp
     shared: Mlp | None
 
-    def __call__(self, step: Step, x: Tensor) -> list[Addends]:
-        groups, weights = step.route(step.project(x, self.router), self.routing)
-        inner = step.activate(
-            step.project_groups(x, self.routed.up, groups)[None], self.routed.activation, weights
+    def __call__(self, ops: ForwardOps, x: Tensor) -> list[Partials]:
+        groups, weights = ops.route(ops.linear(x, self.router), self.routing)
+        inner = ops.activate(
+            ops.grouped_linear(x, self.routed.up, groups)[None], self.routed.activation, weights
         )
-        answers = step.project_groups(inner, self.routed.down, groups).view(len(x), groups.per_row, -1)
-        return [answers.transpose(0, 1), *(self.shared(step, x) if self.shared else ())]
+        answers = ops.grouped_linear(inner, self.routed.down, groups).view(len(x), groups.per_row, -1)
+        return [answers.transpose(0, 1), *(self.shared(ops, x) if self.shared else ())]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from lorakeet.kernels.backend import Linear, Norm
 from lorakeet.models.decoder import Decoder
 from lorakeet.models.layers import Attention, Experts, LatentAttention, Layer, Mlp
-from lorakeet.models.layout import EMBEDDING, HEAD, Layout, NormPart, Stack
+from lorakeet.models.layout import EMBEDDING, HEAD, Layout, NormEntry, Stack
 from lorakeet.models.weights import Weights
 
 _LATENT_EPS = 1e-6
@@ -27,7 +27,7 @@ class _Reader:
         self.weights.read(name, (size,), (), values := torch.empty(size, dtype=dtype, device=self.device))
         return values
 
-    def norm(self, part: NormPart) -> Norm:
+    def norm(self, part: NormEntry) -> Norm:
         family = self.layout.spec.family
         gain = self.vector(f"{part.module}.weight", part.size, torch.float32) + family.norm_offset
         bias = self.vector(f"{part.module}.bias", part.size, torch.float32) if family.layer_norm else None
@@ -35,9 +35,9 @@ class _Reader:
 
     def table(self, name: str) -> Tensor:
         layout, spec = self.layout, self.layout.spec
-        rows = torch.zeros(layout.vocab_share, spec.hidden, dtype=self.dtype, device=self.device)
+        rows = torch.zeros(layout.vocab_shard_size, spec.hidden_size, dtype=self.dtype, device=self.device)
         self.weights.read(
-            f"{name}.weight", (spec.vocab, spec.hidden), (layout.vocab,), rows[: len(layout.vocab)]
+            f"{name}.weight", (spec.vocab_size, spec.hidden_size), (layout.vocab,), rows[: len(layout.vocab)]
         )
         return rows
 
@@ -107,8 +107,8 @@ def load_decoder(
         layout=layout,
         embedding=embedding,
         layers=layers,
-        final_norm=norms[spec.layers, "final_norm"],
-        head=embedding if spec.tied else read.table(HEAD),
-        head_bias=read.vector(f"{HEAD}.bias", spec.vocab, dtype) if "head" in spec.biased else None,
+        final_norm=norms[spec.num_layers, "final_norm"],
+        head=embedding if spec.tie_word_embeddings else read.table(HEAD),
+        head_bias=read.vector(f"{HEAD}.bias", spec.vocab_size, dtype) if "head" in spec.biased else None,
         linears={linear.module: linear for linear in linears.values()},
     )

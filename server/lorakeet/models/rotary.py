@@ -16,19 +16,21 @@ class Rotary:
     frequencies: tuple[float, ...]
     gain: float
     max_positions: int
-    switch: int = 0
+    long_rope_threshold: int = 0
     """longrope: a sequence longer than this takes `long_frequencies`, at all of its positions."""
     long_frequencies: tuple[float, ...] = ()
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, layer_type: str, head_size: int) -> Self:
+    def of(cls, config: PreTrainedConfig, layer_type: str, head_dim: int) -> Self:
         given: dict[str, Any] = dict(config.rope_parameters or {})
         rope = given.get(layer_type, given)
         kind, longest = rope["rope_type"], config.max_position_embeddings
         if kind == "default":
-            turned = int(head_size * rope.get("partial_rotary_factor", 1))
+            rotary_dim = int(head_dim * rope.get("partial_rotary_factor", 1))
             return cls(
-                tuple((1 / rope["rope_theta"] ** (torch.arange(0, turned, 2) / turned)).tolist()), 1, longest
+                tuple((1 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2) / rotary_dim)).tolist()),
+                1,
+                longest,
             )
         if kind not in ROPE_INIT_FUNCTIONS:
             raise ModelError(f"the model's rope_type, {kind!r}, is not supported")
@@ -47,10 +49,10 @@ class Rotary:
         return cls(*derive(None), longest)
 
     def table(self, positions: int, device: torch.device) -> Tensor:
-        """Cosines, then sines, in float32. The rows of long sequences start at `switch`."""
+        """Cosines, then sines, in float32. The rows of long sequences start at `long_rope_threshold`."""
         stretches = [(self.frequencies, positions)]
-        if 0 < self.switch < positions:
-            stretches = [(self.frequencies, self.switch), (self.long_frequencies, positions)]
+        if 0 < self.long_rope_threshold < positions:
+            stretches = [(self.frequencies, self.long_rope_threshold), (self.long_frequencies, positions)]
         angles = torch.cat(
             [
                 torch.outer(

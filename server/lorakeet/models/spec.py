@@ -37,7 +37,7 @@ class LatentSpec:
 
 @dataclass(frozen=True)
 class ExpertsSpec:
-    count: int
+    num_experts: int
     width: int
     shared_width: int
     routing: Routing
@@ -51,20 +51,20 @@ class ModelSpec:
     modules: dict[str, str]
     """By role."""
     biased: frozenset[str]
-    layers: int
-    hidden: int
-    intermediate: int
-    query_heads: int
-    kv_heads: int
-    head_size: int
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     """With latent attention, the rotary part alone."""
-    vocab: int
-    tied: bool
+    vocab_size: int
+    tie_word_embeddings: bool
     norm_eps: float
     activation: Activation
     attention_scale: float
-    attention_cap: float
-    logit_cap: float
+    attention_softcap: float
+    logit_softcap: float
     windows: tuple[int, ...]
     """For each layer. 0 is none."""
     rotaries: tuple[Rotary, ...]
@@ -120,13 +120,13 @@ def _describe(config: PreTrainedConfig, family: Family) -> ModelSpec:
     if (function := field("hidden_activation", "hidden_act")) not in _FUNCTIONS:
         raise ModelError(f"the model's activation, {function!r}, is not supported")
     modules = {role: name for role, name in {**MODULES, **family.modules}.items() if name}
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     kinds = field("layer_types", default=["sliding_attention"] * layers)
-    rotaries = {kind: Rotary.of(config, kind, head_size) for kind in kinds}
-    scale, latent = field("query_pre_attn_scalar", default=head_size) ** -0.5, None
+    rotaries = {kind: Rotary.of(config, kind, head_dim) for kind in kinds}
+    scale, latent = field("query_pre_attn_scalar", default=head_dim) ** -0.5, None
     if field("kv_lora_rank"):
         latent = LatentSpec(config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim)
-        scale = (latent.key + head_size) ** -0.5 * _yarn_sharpening(dict(config.rope_parameters or {}))
+        scale = (latent.key + head_dim) ** -0.5 * _yarn_sharpening(dict(config.rope_parameters or {}))
     return ModelSpec(
         config=config,
         family=family,
@@ -134,19 +134,19 @@ def _describe(config: PreTrainedConfig, family: Family) -> ModelSpec:
         biased=family.biased.union(
             "qkvo" if field("attention_bias") else (), ["gate", "up", "down"] if field("mlp_bias") else ()
         ),
-        layers=layers,
-        hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
-        query_heads=config.num_attention_heads,
-        kv_heads=1 if latent else config.num_key_value_heads,
-        head_size=head_size,
-        vocab=config.vocab_size,
-        tied=config.tie_word_embeddings,
+        num_layers=layers,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=1 if latent else config.num_key_value_heads,
+        head_dim=head_dim,
+        vocab_size=config.vocab_size,
+        tie_word_embeddings=config.tie_word_embeddings,
         norm_eps=float(field("rms_norm_eps", "layer_norm_eps", default=0)),
         activation=Activation(_FUNCTIONS[function], gated="gate" in modules),
         attention_scale=scale,
-        attention_cap=float(field("attn_logit_softcapping", default=0)),
-        logit_cap=float(field("final_logit_softcapping", default=0)),
+        attention_softcap=float(field("attn_logit_softcapping", default=0)),
+        logit_softcap=float(field("final_logit_softcapping", default=0)),
         windows=tuple(field("sliding_window", default=0) * (kind == "sliding_attention") for kind in kinds),
         rotaries=tuple(rotaries[kind] for kind in kinds),
         latent=latent,
@@ -176,13 +176,23 @@ def _experts(field: _Fields, layers: int) -> ExpertsSpec | None:
 
 
 def _checked(spec: ModelSpec) -> ModelSpec:
-    if min(spec.layers, spec.hidden, spec.intermediate, spec.vocab, spec.kv_heads, spec.head_size) < 1:
+    if (
+        min(
+            spec.num_layers,
+            spec.hidden_size,
+            spec.intermediate_size,
+            spec.vocab_size,
+            spec.num_kv_heads,
+            spec.head_dim,
+        )
+        < 1
+    ):
         raise ValueError("a size is not positive")
-    if spec.query_heads % spec.kv_heads:
-        raise ValueError(f"{spec.query_heads} attention heads cannot share {spec.kv_heads} KV heads")
-    if spec.experts and not 0 < spec.experts.routing.chosen <= spec.experts.count:
-        raise ValueError(f"num_experts_per_tok must be from 1 to {spec.experts.count}")
-    if spec.head_size > (MAX_LATENT_ROTARY if spec.latent else MAX_HEAD) or (
+    if spec.num_heads % spec.num_kv_heads:
+        raise ValueError(f"{spec.num_heads} attention heads cannot share {spec.num_kv_heads} KV heads")
+    if spec.experts and not 0 < spec.experts.routing.top_k <= spec.experts.num_experts:
+        raise ValueError(f"num_experts_per_tok must be from 1 to {spec.experts.num_experts}")
+    if spec.head_dim > (MAX_LATENT_ROTARY if spec.latent else MAX_HEAD) or (
         spec.latent and spec.latent.size > MAX_LATENT
     ):
         raise ModelError(

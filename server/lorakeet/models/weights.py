@@ -48,7 +48,7 @@ class Checkpoint:
             pickle.UnpicklingError,
         ) as error:
             raise ModelError(f"the model's weights cannot be read: {error}") from error
-        head = self._tensors.get(f"{HEAD}.weight") if spec.tied else None
+        head = self._tensors.get(f"{HEAD}.weight") if spec.tie_word_embeddings else None
         if head is not None and not torch.equal(head, self._tensors.setdefault(f"{EMBEDDING}.weight", head)):
             raise ModelError(
                 f"the model's {HEAD} differs from its embedding, but its config.json ties the two. "

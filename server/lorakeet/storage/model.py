@@ -22,7 +22,7 @@ from lorakeet.storage.origins.folder import FolderOrigin
 from lorakeet.storage.origins.hub import HubOrigin
 from lorakeet.storage.origins.opening import open_origin
 from lorakeet.storage.origins.origin import Origin, blocking
-from lorakeet.storage.places import Places
+from lorakeet.storage.paths import StoragePaths
 from lorakeet.storage.pointers import refuse_pointers
 from lorakeet.storage.transfer import Transfer, together, writing
 
@@ -182,14 +182,14 @@ class _BucketModel(Model):
 
 
 async def open_model(
-    source: str, places: Places, credentials: Credentials | None = None, pin: Pin | None = None
+    source: str, storage_paths: StoragePaths, credentials: Credentials | None = None, pin: Pin | None = None
 ) -> Model:
-    origin = open_origin(source, places, credentials or {}, pin.locator if pin else "")
+    origin = open_origin(source, storage_paths, credentials or {}, pin.locator if pin else "")
     if isinstance(origin, HubOrigin):
-        return await _open_hub_model(origin, pin, places.hub)
+        return await _open_hub_model(origin, pin, storage_paths.hub)
     if isinstance(origin, FolderOrigin):
         return _FolderModel(origin, await _transfer.list(origin), pin)
-    return await _BucketModel.open(origin, pin, places.models)
+    return await _BucketModel.open(origin, pin, storage_paths.models)
 
 
 async def _open_hub_model(origin: HubOrigin, pin: Pin | None, cache: Path | None) -> Model:

@@ -17,7 +17,7 @@ from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceErro
 from lorakeet.storage.origins.folder import FolderOrigin
 from lorakeet.storage.origins.opening import open_origin
 from lorakeet.storage.origins.origin import Origin
-from lorakeet.storage.places import Places
+from lorakeet.storage.paths import StoragePaths
 from lorakeet.storage.pointers import refuse_pointers
 from lorakeet.storage.transfer import Transfer, together
 
@@ -28,11 +28,11 @@ _SIBLING_SECONDS = 3.0
 
 
 class AdapterStore:
-    def __init__(self, places: Places, disk_bytes: int | None = None, workers: int = 1) -> None:
-        self.disk = DiskCache(places.adapters, disk_bytes)
+    def __init__(self, storage_paths: StoragePaths, disk_bytes: int | None = None, workers: int = 1) -> None:
+        self.disk = DiskCache(storage_paths.adapters, disk_bytes)
         self._executor = ThreadPoolExecutor(workers, "digest")
         self.transfer = Transfer(self._executor)
-        self._places = places
+        self._storage_paths = storage_paths
         self._turns = WeakValueDictionary[str, asyncio.Semaphore]()
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ class AdapterStore:
         The cache is never asked: only reading the bytes shows that these credentials may have them.
         """
         return await self.transfer.retried(
-            lambda: self._download(open_origin(source, self._places, credentials))
+            lambda: self._download(open_origin(source, self._storage_paths, credentials))
         )
 
     async def restore(
@@ -57,7 +57,7 @@ class AdapterStore:
         try:
             await self.transfer.retried(
                 lambda: self._download(
-                    open_origin(source, self._places, credentials, pin.locator), pin.revision
+                    open_origin(source, self._storage_paths, credentials, pin.locator), pin.revision
                 )
             )
         except DiskFullError:
@@ -82,7 +82,7 @@ class AdapterStore:
         if not pinned:
             return False
         try:
-            origin = open_origin(source, self._places, credentials, pin.locator)
+            origin = open_origin(source, self._storage_paths, credentials, pin.locator)
             async with self._turn(origin):
                 return (
                     listing.stamp(listing.adapter_files(await self.transfer.list(origin), source)) != pinned
@@ -143,10 +143,10 @@ class AdapterStore:
 
 
 @asynccontextmanager
-async def fetch_once(source: str, places: Places) -> AsyncIterator[Path]:
+async def fetch_once(source: str, storage_paths: StoragePaths) -> AsyncIterator[Path]:
     """An adapter's files in a folder that is removed afterwards."""
     with (
         tempfile.TemporaryDirectory(prefix="lorakeet-") as folder,
-        closing(AdapterStore(Places(Path(folder), places.claims_dir))) as store,
+        closing(AdapterStore(StoragePaths(Path(folder), storage_paths.claims_dir))) as store,
     ):
         yield store.disk.folder((await store.fetch(source, {})).revision)

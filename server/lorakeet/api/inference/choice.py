@@ -6,9 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 from lorakeet.api.bodies import Generation
-from lorakeet.api.inference.plan import Prompt
-from lorakeet.api.text.stops import Finder
-from lorakeet.api.text.tokenizer import Pieces
+from lorakeet.api.inference.preprocess import Prompt
+from lorakeet.api.text.stop_strings import StopStringMatcher
+from lorakeet.api.text.tokenizer import TokenBytes
 from lorakeet.engine.messages import Logprobs, Token
 
 Finish = Literal["stop", "length"]
@@ -33,7 +33,7 @@ class Delta(Struct):
 
 
 class Choice:
-    def __init__(self, index: int, prompt: Prompt, body: Generation, pieces: Pieces) -> None:
+    def __init__(self, index: int, prompt: Prompt, body: Generation, pieces: TokenBytes) -> None:
         self.index = index
         self.tokens = 0
         self.finish: Finish | None = None
@@ -41,7 +41,7 @@ class Choice:
         self._body = body
         self._pieces = pieces
         self._decode = _Decoder("replace").decode
-        self._finder = Finder(stops) if (stops := body.stop_strings) else None
+        self._finder = StopStringMatcher(stops) if (stops := body.stop_strings) else None
         self._texts = [prompt.echo]
         self._offset = len(prompt.echo)
         self._scored: list[Scored] = []

@@ -11,7 +11,7 @@ from lorakeet.api.metrics.exposition import Histograms
 from lorakeet.api.metrics.vllm import LoadGauges
 from lorakeet.api.registry.registry import Registry
 from lorakeet.engine.client import EngineClient
-from lorakeet.engine.messages import Gauges, Stepped
+from lorakeet.engine.messages import SchedulerStats, StepStats
 
 Result = Literal["success", "cancelled", "rejected", "error"]
 
@@ -56,13 +56,13 @@ class Metrics:
         self._collectors = CollectorRegistry()
         self._collectors.register(registry.metrics)
         self._collectors.register(threads)
-        client.subscribe(Gauges, self._load.update)
+        client.subscribe(SchedulerStats, self._load.update)
         client.subscribe(
-            Stepped, lambda step: self._step.of(step.phase, _LORA[step.lora]).observe(step.seconds)
+            StepStats, lambda step: self._step.of(step.phase, _LORA[step.lora]).observe(step.seconds)
         )
 
-    def meter(self, adapter: str | None) -> "Meter":
-        return Meter(self, adapter)
+    def meter(self, adapter: str | None) -> "RequestMetrics":
+        return RequestMetrics(self, adapter)
 
     def text(self) -> bytes:
         parts = (
@@ -77,7 +77,7 @@ class Metrics:
         return "".join([part.text() for part in parts]).encode() + generate_latest(self._collectors)
 
 
-class Meter:
+class RequestMetrics:
     """Records one request, which arrives as this is made."""
 
     def __init__(self, metrics: Metrics, adapter: str | None) -> None:

@@ -5,7 +5,7 @@ import time
 from lorakeet.api.metrics.exposition import labels, single
 from lorakeet.api.registry.registry import Registry
 from lorakeet.engine.config import EngineInfo
-from lorakeet.engine.messages import Gauges
+from lorakeet.engine.messages import SchedulerStats
 
 
 class LoadGauges:
@@ -13,10 +13,10 @@ class LoadGauges:
         self._info = info
         self._registry = registry
         self._max_sequences = max_sequences
-        self._gauges = Gauges(0, 0, 0.0, [], [], 0, info.threads)
+        self._gauges = SchedulerStats(0, 0, 0.0, [], [], 0, info.threads)
         self._adapters_changed_at = time.time()
 
-    def update(self, gauges: Gauges) -> None:
+    def update(self, gauges: SchedulerStats) -> None:
         old, self._gauges = self._gauges, gauges
         if (old.running_adapters, old.waiting_adapters) != (gauges.running_adapters, gauges.waiting_adapters):
             self._adapters_changed_at = time.time()

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from lorakeet.api.registry.metrics import AdapterMetrics
+from lorakeet.api.registry.refcounts import RefCounts
 from lorakeet.api.registry.tiers import Tiers
-from lorakeet.api.registry.uses import Uses
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Admitted, Credentials, Pin, Version
 from lorakeet.common.errors import AdapterError, LorakeetError
 from lorakeet.engine.client import EngineClient
-from lorakeet.engine.messages import AdapterInfo, AdapterRef, Drop, Staged
-from lorakeet.storage.origins.sibling import SiblingOrigin
+from lorakeet.engine.messages import AdapterInfo, AdapterRef, Drop, LoadStageDone
+from lorakeet.storage.origins.peer import PeerOrigin
 from lorakeet.storage.store import AdapterStore
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Loader:
         self._engine, self._store, self._admin_token = engine, store, admin_token
         self._inspect = inspect
         self.tiers = Tiers(engine, store.disk)
-        self.uses = Uses(store.disk, self._free)
+        self.refcounts = RefCounts(store.disk, self._free)
         self.metrics = AdapterMetrics(self.tiers)
         self.infos: dict[str, AdapterInfo] = {}
         """Of the revisions in use that have ever been loaded."""
@@ -53,7 +53,9 @@ class Loader:
         self._peers: Sequence[str] = ()
         self._flights: dict[Key, asyncio.Task[None]] = {}
         self._failures: dict[str, dict[Key, _Failure]] = {}
-        engine.subscribe(Staged, lambda event: self.metrics.seconds[event.stage].observe(event.seconds))
+        engine.subscribe(
+            LoadStageDone, lambda event: self.metrics.seconds[event.stage].observe(event.seconds)
+        )
 
     async def close(self) -> None:
         for flight in self._flights.values():
@@ -87,7 +89,7 @@ class Loader:
             failure = self._failures.get(key[0], {}).get(key)
             if failure and time.monotonic() < failure.until:
                 raise failure.error.with_traceback(None)
-            self._take_off(key, version)
+            self._start_load(key, version)
         await asyncio.shield(self._flights[key])
 
     async def admit(self, source: str, credentials: Credentials, pin: Pin | None = None) -> Admitted:
@@ -97,19 +99,19 @@ class Loader:
             if pin is None:
                 pin = await self._store.fetch(source, credentials)
                 self.metrics.seconds["fetch"].observe(time.monotonic() - started)
-            with self.uses.holding(pin.revision):
-                info = await self._bring(source, credentials, pin)
-                self.uses.add(pin.revision)
+            with self.refcounts.holding(pin.revision):
+                info = await self._fetch_and_load(source, credentials, pin)
+                self.refcounts.add(pin.revision)
         seconds = time.monotonic() - started
         return Admitted(pin=pin, rank=info.rank, size_bytes=info.size_bytes, load_seconds=seconds)
 
-    def _take_off(self, key: Key, version: Version) -> None:
+    def _start_load(self, key: Key, version: Version) -> None:
         """The flight goes on if those who wait for it leave, so it holds the revision itself."""
         revision = version.pin.revision
 
         async def fly() -> None:
             with self._counted(version.source):
-                await self._bring(version.source, self._credentials(version), version.pin)
+                await self._fetch_and_load(version.source, self._credentials(version), version.pin)
 
         def land(flight: asyncio.Task[None]) -> None:
             del self._flights[key]
@@ -117,18 +119,18 @@ class Loader:
                 failures = self._failures.setdefault(revision, {})
                 pause = min(2 * failures[key].pause, MAX_PAUSE_SECONDS) if key in failures else 1.0
                 failures[key] = _Failure(error, pause, time.monotonic() + pause)
-            self.uses.release(revision)
+            self.refcounts.release(revision)
 
-        self.uses.hold(revision)
+        self.refcounts.hold(revision)
         self._flights[key] = asyncio.create_task(fly())
         self._flights[key].add_done_callback(land)
 
-    async def _bring(self, source: str, credentials: Credentials, pin: Pin) -> AdapterInfo:
+    async def _fetch_and_load(self, source: str, credentials: Credentials, pin: Pin) -> AdapterInfo:
         revision, disk = pin.revision, self._store.disk
         if not (disk.has(revision) and disk.folder(revision).is_dir()):
             started = time.monotonic()
             token = self._admin_token
-            siblings = [SiblingOrigin(peer, revision, token) for peer in self._peers] if token else []
+            siblings = [PeerOrigin(peer, revision, token) for peer in self._peers] if token else []
             await self._store.restore(source, credentials, pin, siblings)
             self.metrics.seconds["fetch"].observe(time.monotonic() - started)
         adapter = AdapterRef(revision, str(disk.folder(revision)))

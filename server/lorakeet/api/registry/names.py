@@ -4,14 +4,14 @@ import random
 from collections.abc import Collection
 
 from lorakeet.api.registry.errors import UnknownAdapterError
-from lorakeet.api.registry.uses import Track, Uses
+from lorakeet.api.registry.refcounts import RefCounts, Track
 from lorakeet.common.catalog import Entry, Version
 
 
-class Names:
-    def __init__(self, uses: Uses) -> None:
+class NameTable:
+    def __init__(self, refcounts: RefCounts) -> None:
         self.entries: dict[str, Entry] = {}
-        self._uses = uses
+        self._refcounts = refcounts
         self._by_revision: dict[str, set[str]] = {}
         self._decks: dict[str, list[bool]] = {}
 
@@ -49,7 +49,7 @@ class Names:
             self.entries[entry.name] = entry
             for revision in set(entry.revisions):
                 self._by_revision.setdefault(revision, set()).add(entry.name)
-                self._uses.add(revision)
+                self._refcounts.add(revision)
         for entry in old:
             for revision in set(entry.revisions):
-                self._uses.remove(revision)
+                self._refcounts.remove(revision)

@@ -9,9 +9,9 @@ from collections.abc import Collection, Sequence
 
 from lorakeet.api.registry.errors import NameTakenError, refusal
 from lorakeet.api.registry.loader import Inspect, Loader
-from lorakeet.api.registry.names import Names
-from lorakeet.api.registry.upkeep import Upkeep
-from lorakeet.api.registry.uses import Lease
+from lorakeet.api.registry.names import NameTable
+from lorakeet.api.registry.preloader import Preloader
+from lorakeet.api.registry.refcounts import Lease
 from lorakeet.common import sources
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Admitted, Candidate, Catalog, Entry, Refusal, Version
@@ -40,9 +40,13 @@ class Registry:
         self.base_names, self._pod_name = base_names, pod_name
         self.disk = store.disk
         self._loader = Loader(engine, store, admin_token, inspect)
-        self._uses, self.tiers, self.metrics = self._loader.uses, self._loader.tiers, self._loader.metrics
-        self._names = Names(self._uses)
-        self.upkeep = Upkeep(engine, store.disk, self._names, self._loader)
+        self._refcounts, self.tiers, self.metrics = (
+            self._loader.refcounts,
+            self._loader.tiers,
+            self._loader.metrics,
+        )
+        self._names = NameTable(self._refcounts)
+        self.preloader = Preloader(engine, store.disk, self._names, self._loader)
         self.waiting = 0
         """Requests that wait for their adapter. The engine has not heard of them."""
         self.catalog_number: int | None = None
@@ -51,7 +55,8 @@ class Registry:
         self._catalog_names: Collection[str] = ()
         self._admitted: dict[str, asyncio.TimerHandle] = {}
         self._tasks = [
-            asyncio.create_task(job) for job in (self.upkeep.keep_warm(), self.upkeep.retry_failed())
+            asyncio.create_task(state)
+            for state in (self.preloader.keep_warm(), self.preloader.retry_failed())
         ]
 
     async def close(self) -> None:
@@ -87,7 +92,7 @@ class Registry:
         """Returns once the adapter is in memory. Only requests for the same revision wait together."""
         version, track = self._names.choose(name)
         revision = version.pin.revision
-        lease = Lease(self._uses, name, track, revision)
+        lease = Lease(self._refcounts, name, track, revision)
         self.metrics.lookups[(revision in self.disk.sizes and self.tiers.fastest(revision)) or "source"].inc()
         if not self._loader.is_ready(revision):
             self.waiting += 1
@@ -115,7 +120,7 @@ class Registry:
             self._check_free(name, replace)
             self._names.update([Entry(name=name, stable=Version(source=source, pin=pin))])
         finally:
-            self._uses.remove(pin.revision)
+            self._refcounts.remove(pin.revision)
 
     def unload(self, name: str) -> None:
         self._names.get(name)
@@ -143,7 +148,7 @@ class Registry:
         self._names.update(changed, removed=[name for name in self._catalog_names if name not in entries])
         self.catalog_number, self._catalog_names = catalog.number, entries.keys()
         self._loader.reach_sources_with(catalog.secrets, catalog.peers)
-        self.upkeep.plan(
+        self.preloader.plan(
             warm=[v for entry in entries.values() if self._pod_name in entry.warm_on for v in entry.versions],
             replacements=[version for entry in busy for version in entry.versions],
         )
@@ -152,7 +157,7 @@ class Registry:
         if first:
             # A container that was restarted has its disk still, and no pod ends because it turns ready.
             self.has_catalog = bool(self.disk.sizes) or not (entries and catalog.peers)
-            rescue = asyncio.create_task(self.upkeep.rescue())
+            rescue = asyncio.create_task(self.preloader.rescue())
             self._tasks += [rescue, asyncio.create_task(self._ready_after(rescue))]
 
     async def _ready_after(self, rescue: asyncio.Task[None]) -> None:
@@ -165,7 +170,7 @@ class Registry:
     def _end_admission(self, revision: str) -> None:
         if timer := self._admitted.pop(revision, None):
             timer.cancel()
-            self._uses.remove(revision)
+            self._refcounts.remove(revision)
 
     def _check_free(self, name: str, replace: bool) -> None:
         if name in self.base_names:

@@ -2,7 +2,7 @@ from fastapi import APIRouter, Request, Response
 
 from lorakeet.api.bodies import Chat, Completion
 from lorakeet.api.guard import GuardedRoute
-from lorakeet.api.inference.answer import Answer
+from lorakeet.api.inference.handler import RequestHandler
 from lorakeet.api.service import service_of
 
 router = APIRouter(route_class=GuardedRoute)
@@ -10,9 +10,9 @@ router = APIRouter(route_class=GuardedRoute)
 
 @router.post("/v1/completions")
 async def complete(body: Completion, request: Request) -> Response:
-    return Answer(service_of(request), body)
+    return RequestHandler(service_of(request), body)
 
 
 @router.post("/v1/chat/completions")
 async def chat(body: Chat, request: Request) -> Response:
-    return Answer(service_of(request), body)
+    return RequestHandler(service_of(request), body)

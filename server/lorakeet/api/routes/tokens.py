@@ -11,8 +11,8 @@ from lorakeet.api import limits
 from lorakeet.api.bodies import Body, Conversation, Items, Messages, Name, TokenId
 from lorakeet.api.errors import ApiError
 from lorakeet.api.guard import GuardedRoute
-from lorakeet.api.inference.plan import check_tokens
-from lorakeet.api.service import Target, service_of
+from lorakeet.api.inference.preprocess import check_tokens
+from lorakeet.api.service import ResolvedModel, service_of
 from lorakeet.api.text import chat
 
 router = APIRouter(route_class=GuardedRoute)
@@ -43,9 +43,9 @@ def _json(value: object) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
 
 
-def _tokenize(body: Tokenize, target: Target) -> Response:
-    tokenizer = target.conventions.tokenizer
-    text = chat.render(body, target.conventions) if body.prompt is None else body.prompt
+def _tokenize(body: Tokenize, target: ResolvedModel) -> Response:
+    tokenizer = target.text_config.tokenizer
+    text = chat.render(body, target.text_config) if body.prompt is None else body.prompt
     if len(text) > limits.TOKENIZE_CHARACTERS:
         raise ApiError(
             f"the text has more than {limits.TOKENIZE_CHARACTERS:,} characters. Split it", "prompt"
@@ -62,17 +62,17 @@ def _tokenize(body: Tokenize, target: Target) -> Response:
     )
 
 
-def _detokenize(body: Detokenize, target: Target) -> Response:
+def _detokenize(body: Detokenize, target: ResolvedModel) -> Response:
     check_tokens(body.tokens, target.bounds, "tokens")
-    return _json({"prompt": target.conventions.tokenizer.decode(body.tokens)})
+    return _json({"prompt": target.text_config.tokenizer.decode(body.tokens)})
 
 
-async def _answer(request: Request, model: str | None, work: Callable[[Target], Response]) -> Response:
+async def _answer(request: Request, model: str | None, work: Callable[[ResolvedModel], Response]) -> Response:
     service = service_of(request)
     with ExitStack() as held:
         service.reserve(1, held)
         target = await service.resolve(model, held)
-        return await service.library.run(lambda: work(target))
+        return await service.text_configs.run(lambda: work(target))
 
 
 @router.post("/tokenize")

@@ -9,19 +9,19 @@ from pydantic_core import from_json
 
 from lorakeet.api.bodies import CalledFunction, Conversation, Message
 from lorakeet.api.errors import ApiError
-from lorakeet.api.text.conventions import Conventions
+from lorakeet.api.text.text_config import TextConfig
 from lorakeet.api.text.tokenizer import Tokenizer
 
 _TOOLS_PROMPT = 'You can call these tools, by answering {"name": NAME, "arguments": {...}}:\n'
 
 
-def render(conversation: Conversation, conventions: Conventions) -> str:
-    template = conventions.template(tools=bool(conversation.tools))
+def render(conversation: Conversation, text_config: TextConfig) -> str:
+    template = text_config.template(tools=bool(conversation.tools))
     if not template:
         raise ApiError(
             "the model has no chat template: use /v1/completions, or serve it with --chat-template"
         )
-    apply = conventions.tokenizer.hf.apply_chat_template
+    apply = text_config.tokenizer.hf.apply_chat_template
     extras = conversation.chat_template_kwargs
     # As variables these would be harmless, but they would reach transformers as its own arguments.
     if taken := extras.keys() & inspect.signature(apply).parameters.keys():
@@ -44,7 +44,7 @@ def render(conversation: Conversation, conventions: Conventions) -> str:
             else opens_turn,
             continue_final_message=conversation.continue_final_message,
             tokenize=False,
-            **conventions.tokenizer.named | extras,
+            **text_config.tokenizer.named | extras,
         )
     except Exception as error:  # a template is a program, and raises anything at messages it does not expect
         raise ApiError(f"messages: the model's chat template refuses them: {error}", "messages") from None

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, regex_to_lark
 from lorakeet.api import limits
 from lorakeet.api.bodies import Function, StructuredOutputs
 from lorakeet.api.errors import ApiError
-from lorakeet.api.text.tool_calls import CallFormat
+from lorakeet.api.text.tool_calls import ToolCallFormat
 
 # Given free whitespace, a model that is unsure fills its whole answer with it.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -29,7 +29,7 @@ def for_calls(functions: Sequence[Function], several: bool) -> str:
 
 def for_choice(
     functions: Sequence[Function],
-    format: CallFormat,
+    format: ToolCallFormat,
     token_id: Callable[[str], int | None],
     answer: StructuredOutputs | None,
     several: bool,

@@ -10,7 +10,7 @@ _BYTE_OF = {ord(character): byte for byte, character in bytes_to_unicode().items
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class Pieces(dict[int, bytes]):
+class TokenBytes(dict[int, bytes]):
     """The bytes of each token, worked out when first asked for.
 
     Joining bytes costs a tenth of what decoding a window of tokens does, and cannot depend on where a
@@ -49,14 +49,14 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self._special = {id: token.content for id, token in added.items() if token.special}
-        self.pieces = Pieces(self._backend, ())
-        self._without_special: dict[str, Pieces] = {}
+        self.pieces = TokenBytes(self._backend, ())
+        self._without_special: dict[str, TokenBytes] = {}
 
-    def without_special(self, keep: str = "") -> Pieces:
+    def without_special(self, keep: str = "") -> TokenBytes:
         """The pieces, with every special token but `keep` as no bytes at all."""
         if keep not in self._without_special:
             hidden = {id for id, text in self._special.items() if text != keep}
-            self._without_special[keep] = Pieces(self._backend, hidden)
+            self._without_special[keep] = TokenBytes(self._backend, hidden)
         return self._without_special[keep]
 
     def token_id(self, text: str) -> int | None:

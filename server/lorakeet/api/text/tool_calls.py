@@ -14,11 +14,11 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from lorakeet.api.text.stops import Finder
+from lorakeet.api.text.stop_strings import StopStringMatcher
 
 
 @dataclass(frozen=True)
-class CallFormat:
+class ToolCallFormat:
     opening: str = ""
     closing: str = ""
     bare: bool = False
@@ -30,11 +30,11 @@ class CallFormat:
 
 
 FORMATS = {
-    "hermes": CallFormat("<tool_call>", "</tool_call>"),
-    "llama3_json": CallFormat("<|python_tag|>", bare=True, arguments="parameters", between="; "),
-    "mistral": CallFormat("[TOOL_CALLS]", listed=True),
+    "hermes": ToolCallFormat("<tool_call>", "</tool_call>"),
+    "llama3_json": ToolCallFormat("<|python_tag|>", bare=True, arguments="parameters", between="; "),
+    "mistral": ToolCallFormat("[TOOL_CALLS]", listed=True),
 }
-FORCED = CallFormat(bare=True)
+FORCED = ToolCallFormat(bare=True)
 """What `grammar.for_calls` makes any model write."""
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
@@ -53,22 +53,22 @@ def format_of(template: str) -> str | None:
 
 
 @dataclass
-class CallPart:
+class ToolCallDelta:
     index: int
     name: str | None
     """Set in the first part of each call."""
     arguments: str
 
 
-class CallReader:
+class ToolCallParser:
     """The outcome does not depend on where the text was cut."""
 
-    def __init__(self, format: CallFormat, tools: Collection[str], most: int) -> None:
+    def __init__(self, format: ToolCallFormat, tools: Collection[str], most: int) -> None:
         """Calls past the `most` are dropped."""
         self.calls = 0
         self._tools = tools
         self._most = most
-        self._finder = Finder([format.opening] if format.opening else [])
+        self._finder = StopStringMatcher([format.opening] if format.opening else [])
         self._markers = [marker for marker in (format.opening, format.closing) if marker]
         self._glue = re.compile("(?:{})*".format("|".join([*map(re.escape, self._markers), r"[\s\[\],;]"])))
         self._in_text = not format.bare
@@ -78,9 +78,9 @@ class CallReader:
         self._depth = 0
         self._in_string = self._escaped = self._named = self._in_arguments = False
         self._content: list[str] = []
-        self._parts: list[CallPart] = []
+        self._parts: list[ToolCallDelta] = []
 
-    def feed(self, text: str, last: bool) -> tuple[str, list[CallPart]]:
+    def feed(self, text: str, last: bool) -> tuple[str, list[ToolCallDelta]]:
         """Returns the content, and the parts of calls, that have become certain."""
         for character in text:
             self._read(character)
@@ -169,11 +169,11 @@ class CallReader:
         return None
 
     def _start_call(self, name: str, arguments: str) -> None:
-        self._parts.append(CallPart(self.calls, name, arguments))
+        self._parts.append(ToolCallDelta(self.calls, name, arguments))
         self.calls += 1
         self._named = True
 
     def _add_arguments(self, text: str) -> None:
         if not self._parts:
-            self._parts.append(CallPart(self.calls - 1, None, ""))
+            self._parts.append(ToolCallDelta(self.calls - 1, None, ""))
         self._parts[-1].arguments += text

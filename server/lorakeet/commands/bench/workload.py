@@ -38,33 +38,33 @@ class Call:
 
 
 def calls(workload: Workload) -> list[Call]:
-    draw = random.Random(workload.seed)
-    gaps = (draw.expovariate(workload.rate) if workload.rate else 0.0 for _ in range(workload.requests - 1))
+    rng = random.Random(workload.seed)
+    gaps = (rng.expovariate(workload.rate) if workload.rate else 0.0 for _ in range(workload.requests - 1))
     times = itertools.accumulate(gaps, initial=0.0)
     return [
-        Call(model, _body(workload, model, draw), due)
-        for model, due in zip(_models(workload, draw), times, strict=True)
+        Call(model, _body(workload, model, rng), due)
+        for model, due in zip(_models(workload, rng), times, strict=True)
     ]
 
 
-def _models(workload: Workload, draw: random.Random) -> list[str]:
+def _models(workload: Workload, rng: random.Random) -> list[str]:
     adapters, count, share = workload.adapters, workload.requests, workload.base_share
     if not adapters:
         return [workload.model] * count
     if workload.popularity == "zipf":
         weights = [rank**-workload.zipf_exponent for rank in range(1, len(adapters) + 1)]
-        dealt = itertools.cycle(draw.choices(adapters, weights, k=count))
+        dealt = itertools.cycle(rng.choices(adapters, weights, k=count))
     else:
         dealt = itertools.cycle(adapters)
     return [workload.model if int((i + 1) * share) > int(i * share) else next(dealt) for i in range(count)]
 
 
-def _body(workload: Workload, model: str, draw: random.Random) -> bytes:
+def _body(workload: Workload, model: str, rng: random.Random) -> bytes:
     prompt: str | list[int]
     if workload.prompts == "text":
-        prompt = " ".join(draw.choices(_WORDS, k=workload.prompt_tokens))
+        prompt = " ".join(rng.choices(_WORDS, k=workload.prompt_tokens))
     else:
-        prompt = draw.choices(range(workload.vocab_size), k=workload.prompt_tokens)
+        prompt = rng.choices(range(workload.vocab_size), k=workload.prompt_tokens)
     body: dict[str, object] = {
         "model": model,
         "max_tokens": workload.output_tokens,

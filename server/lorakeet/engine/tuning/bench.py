@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from lorakeet.adapters.config import LoraConfig
-from lorakeet.adapters.factors import Factors
+from lorakeet.adapters.factors import LoraWeights
 from lorakeet.adapters.match import Adapter
-from lorakeet.adapters.pack import Packing
-from lorakeet.adapters.tensors import Saved
-from lorakeet.kernels.backend import Capacity
-from lorakeet.kernels.batch import NO_ADAPTER, PAGE, Batch
+from lorakeet.adapters.pack import AdapterPacker
+from lorakeet.adapters.tensors import LazyTensor
+from lorakeet.kernels.backend import BackendConfig
+from lorakeet.kernels.batch import BLOCK_SIZE, NO_ADAPTER, Batch
 from lorakeet.kernels.packed import UNIT
 from lorakeet.kernels.triton.backend import TritonBackend
-from lorakeet.kernels.triton.card import Card
+from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.models.layout import Layout
 from lorakeet.models.loading import load_decoder
 from lorakeet.models.weights import RandomWeights
@@ -62,43 +62,43 @@ def _capturing_stream() -> torch.cuda.Stream:
 def random_adapter(layout: Layout, rank: int, dtype: torch.dtype) -> torch.Tensor:
     """Packed, on every projection."""
 
-    def saved(*shape: int) -> Saved:
-        return Saved("random", shape, dtype, lambda: torch.randn(shape) * 0.02)
+    def saved(*shape: int) -> LazyTensor:
+        return LazyTensor("random", shape, dtype, lambda: torch.randn(shape) * 0.02)
 
     modules = {
-        name: Factors(saved(rank, shape[1]), saved(shape[0], rank), 1)
+        name: LoraWeights(saved(rank, shape[1]), saved(shape[0], rank), 1)
         for name, shape in layout.shapes.items()
     }
-    packing = Packing(Adapter(LoraConfig(), modules, {}, None), layout, dtype, None)
-    packing.write([packed := torch.empty(packing.measures.units * UNIT, dtype=torch.uint8)], 4)
+    packer = AdapterPacker(Adapter(LoraConfig(), modules, {}, None), layout, dtype, None)
+    packer.write([packed := torch.empty(packer.metadata.units * UNIT, dtype=torch.uint8)], 4)
     return packed
 
 
 class Bench:
     def __init__(self, whole: Layout, dtype: torch.dtype, device: torch.device) -> None:
-        spec = replace(whole.spec, vocab=256)
-        layer_bytes = Layout(spec, 0, whole.ranks).parameters * dtype.itemsize // spec.layers
-        layers = min(max(-(-_WEIGHT_BYTES // layer_bytes), 2), spec.layers)
-        spec = replace(spec, layers=layers, windows=(0,) * layers, rotaries=spec.rotaries[:layers])
+        spec = replace(whole.spec, vocab_size=256)
+        layer_bytes = Layout(spec, 0, whole.tp_size).parameters * dtype.itemsize // spec.num_layers
+        layers = min(max(-(-_WEIGHT_BYTES // layer_bytes), 2), spec.num_layers)
+        spec = replace(spec, num_layers=layers, windows=(0,) * layers, rotaries=spec.rotaries[:layers])
         if spec.experts:
             spec = replace(spec, experts=replace(spec.experts, layers=frozenset(range(layers))))
-        layout = Layout(spec, 0, whole.ranks)
+        layout = Layout(spec, 0, whole.tp_size)
         # One rank's share, run as if it were the only one.
         self._model = replace(
             load_decoder(layout, RandomWeights(), CONTEXT, dtype, device), layout=Layout(spec)
         )
-        pages = SEQUENCES * CONTEXT // PAGE
+        pages = SEQUENCES * CONTEXT // BLOCK_SIZE
         self._cache = self._model.embedding.new_empty(layers, *layout.heads.cache_shape(pages)).normal_()
         self._pool = random_adapter(layout, RANK, dtype).to(device).repeat(ADAPTERS)
-        self._capacity = Capacity(
+        self._capacity = BackendConfig(
             device, dtype, layout.heads, frozenset([0]), SEQUENCES, pages, layout.entries, 0
         )
-        self._input = self._cache.new_empty(16 * CONTEXT, spec.hidden).normal_()
+        self._input = self._cache.new_empty(16 * CONTEXT, spec.hidden_size).normal_()
 
-    def step(self, card: Card, workload: Workload) -> Callable[[], object]:
-        backend, batch = TritonBackend(self._capacity, card, self._pool), self._batch(workload)
+    def step(self, gpu: Gpu, workload: Workload) -> Callable[[], object]:
+        backend, batch = TritonBackend(self._capacity, gpu, self._pool), self._batch(workload)
         graph = backend.graph_for(batch)
-        step, x = backend.begin(batch, graph), self._input[: graph.rows if graph else len(batch.tokens)]
+        step, x = backend.begin(batch, graph), self._input[: graph.rows if graph else len(batch.token_ids)]
 
         def run() -> None:
             if step.lora:
@@ -114,10 +114,10 @@ class Bench:
         adapters.sort()
         counts = np.full_like(adapters, CONTEXT if prefill else 1)
         return Batch(
-            tokens=np.zeros(counts.sum(), np.int32),
-            counts=counts,
-            cached=CONTEXT - counts,
+            token_ids=np.zeros(counts.sum(), np.int32),
+            query_lens=counts,
+            context_lens=CONTEXT - counts,
             adapters=adapters,
-            ranks=np.where(adapters == NO_ADAPTER, 0, RANK).astype(np.int32),
-            pages=np.arange(sequences * CONTEXT // PAGE, dtype=np.int32),
+            lora_ranks=np.where(adapters == NO_ADAPTER, 0, RANK).astype(np.int32),
+            block_tables=np.arange(sequences * CONTEXT // BLOCK_SIZE, dtype=np.int32),
         )

@@ -5,14 +5,16 @@ from itertools import product
 
 from msgspec import convert
 
-from lorakeet.kernels.triton.shapes import Shape
+from lorakeet.kernels.triton.launch_config import LaunchConfig
 
 
-def _each(fields: str, rows: Sequence[tuple[int, ...]], **more: list[float | None]) -> list[Shape | None]:
+def _each(
+    fields: str, rows: Sequence[tuple[int, ...]], **more: list[float | None]
+) -> list[LaunchConfig | None]:
     """Every row, with every combination of the further fields."""
     names = [*fields.split(), *more]
     return [
-        convert(dict(zip(names, (*row, *rest), strict=True)), Shape)
+        convert(dict(zip(names, (*row, *rest), strict=True)), LaunchConfig)
         for row in rows
         for rest in product(*more.values())
     ]
@@ -65,12 +67,18 @@ _CANDIDATES = {
 }
 
 
-def candidates(name: str) -> list[Shape | None]:
+def candidates(name: str) -> list[LaunchConfig | None]:
     if not name.startswith("product/"):
         return _CANDIDATES[name.replace("/96", "/128")]
     programs: list[float | None] = [1] if "/wide/" in name else [1, 2, 3]
     if name.endswith("/base"):
         return [None, *_each("columns depth stages", _PRODUCTS, programs=programs)]
     # Left to itself, LoRA takes so many registers that fewer of the product's programs fit.
-    riders = [(64, 128, 3, 128), (64, 128, 4, 160), (64, 128, 5, 160), (128, 128, 3, 232), (128, 64, 4, 160)]
-    return [None, *_each("columns depth stages registers", riders, programs=programs)]
+    fused_loras = [
+        (64, 128, 3, 128),
+        (64, 128, 4, 160),
+        (64, 128, 5, 160),
+        (128, 128, 3, 232),
+        (128, 64, 4, 160),
+    ]
+    return [None, *_each("columns depth stages registers", fused_loras, programs=programs)]

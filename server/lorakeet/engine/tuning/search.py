@@ -12,8 +12,8 @@ from triton.runtime.errors import OutOfResources
 
 from lorakeet.engine.tuning.bench import Bench, Workload, replay_ms
 from lorakeet.engine.tuning.candidates import candidates
-from lorakeet.kernels.triton.card import Card
-from lorakeet.kernels.triton.shapes import Shape, Table
+from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.kernels.triton.launch_config import LaunchConfig, Table
 
 logger = logging.getLogger(__name__)
 
@@ -34,14 +34,14 @@ _WORKLOADS = [
 """Each, with the names that it decides, unless an earlier one has."""
 
 
-class _Watched(dict[str, Shape | None]):
+class _Watched(dict[str, LaunchConfig | None]):
     """Notes the names that are looked up."""
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
         self.asked: dict[str, None] = {}
 
-    def __getitem__(self, name: str) -> Shape | None:
+    def __getitem__(self, name: str) -> LaunchConfig | None:
         self.asked[name] = None
         return super().get(name)
 
@@ -52,14 +52,14 @@ class _Watched(dict[str, Shape | None]):
 @dataclass(frozen=True)
 class Finding:
     name: str
-    shape: Shape | None
+    shape: LaunchConfig | None
     before_ms: float
     after_ms: float
 
 
 class Search:
-    def __init__(self, bench: Bench, card: Card, only: tuple[str, ...]) -> None:
-        self._bench, self._card = bench, card
+    def __init__(self, bench: Bench, gpu: Gpu, only: tuple[str, ...]) -> None:
+        self._bench, self._gpu = bench, gpu
         self.trials: dict[str, Workload] = {}
         for workload, decided in _WORKLOADS:
             for name in self._names(workload):
@@ -67,29 +67,29 @@ class Search:
                     self.trials.setdefault(name, workload)
 
     def _names(self, workload: Workload) -> list[str]:
-        watched = _Watched(self._card.shapes)
-        with (card := replace(self._card, shapes=watched)).compiling(torch.get_num_threads()):
-            self._bench.step(card, workload)()
+        watched = _Watched(self._gpu.shapes)
+        with (gpu := replace(self._gpu, shapes=watched)).compiling(torch.get_num_threads()):
+            self._bench.step(gpu, workload)()
         # A rider is asked for only by a product that has a shape, which it may be about to get.
-        riders = {
+        fused_loras = {
             f"rider/{name.split('/')[3]}": None
             for name in watched.asked
             if re.match("product.*(few|many)", name)
         }
-        return [*(name for name in watched.asked if name not in riders), *riders]
+        return [*(name for name in watched.asked if name not in fused_loras), *fused_loras]
 
     def compile(self, name: str) -> None:
         """Side by side, which timing them one by one would not do."""
-        with (card := replace(self._card)).compiling(torch.get_num_threads()):
+        with (gpu := replace(self._gpu)).compiling(torch.get_num_threads()):
             for shape in candidates(name):
-                card.shapes = self._card.shapes | {name: shape}
-                self._bench.step(card, self.trials[name])()
+                gpu.shapes = self._gpu.shapes | {name: shape}
+                self._bench.step(gpu, self.trials[name])()
 
     def run(self) -> Iterator[Finding]:
         """Each finding goes into the card's table at once."""
         for name in self.trials:
             self.compile(name)
-            best = self._card.shapes.get(name)
+            best = self._gpu.shapes.get(name)
             before = least = min(self._time(name, best) for _ in range(2))
             for shape in candidates(name):
                 if (
@@ -97,13 +97,13 @@ class Search:
                     and (again := self._time(name, shape)) < least
                 ):
                     best, least = shape, again
-            self._card.shapes[name] = best
+            self._gpu.shapes[name] = best
             yield Finding(name, best, before, least)
 
-    def _time(self, name: str, shape: Shape | None) -> float:
-        card = replace(self._card, shapes=self._card.shapes | {name: shape})
+    def _time(self, name: str, shape: LaunchConfig | None) -> float:
+        gpu = replace(self._gpu, shapes=self._gpu.shapes | {name: shape})
         try:
-            ms = replay_ms(self._bench.step(card, self.trials[name]))
+            ms = replay_ms(self._bench.step(gpu, self.trials[name]))
         except OutOfResources:
             return math.inf
         logger.debug("%s: %.4f ms with %s", name, ms, shape)

@@ -6,26 +6,26 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.backend import Capacity, Draws, Graph
+from lorakeet.kernels.backend import BackendConfig, GraphKey, SamplingMetadata
 from lorakeet.kernels.batch import Batch
 from lorakeet.kernels.pytorch import sampling
-from lorakeet.kernels.pytorch.step import TorchStep
+from lorakeet.kernels.pytorch.ops import TorchOps
 
 
 class TorchBackend:
     name = "torch"
-    graphs: Sequence[Graph] = ()
+    graphs: Sequence[GraphKey] = ()
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: BackendConfig) -> None:
         self._capacity = capacity
-        self.drawn = torch.zeros(capacity.sequences, dtype=torch.int64, device=capacity.device)
+        self.sampled_tokens = torch.zeros(capacity.sequences, dtype=torch.int64, device=capacity.device)
         self.pool = torch.empty(capacity.pool_bytes, dtype=torch.uint8, device=capacity.device)
 
     def graph_for(self, batch: Batch) -> None:
         return None
 
-    def begin(self, batch: Batch, graph: Graph | None = None) -> TorchStep:
-        return TorchStep(batch, self._capacity, self.drawn, self.pool)
+    def begin(self, batch: Batch, graph: GraphKey | None = None) -> TorchOps:
+        return TorchOps(batch, self._capacity, self.sampled_tokens, self.pool)
 
     def compiling(self, threads: int) -> AbstractContextManager[None]:
         return nullcontext()
@@ -33,5 +33,5 @@ class TorchBackend:
     def upload(self, values: Tensor) -> Tensor:
         return values.to(self._capacity.device)
 
-    def draw(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampling.draw(logits, draws)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+        return sampling.sample(logits, metadata)

@@ -3,18 +3,18 @@
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.backend import Draws
+from lorakeet.kernels.backend import SamplingMetadata
 
 
-def draw(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     tokens = logits.argmax(-1)
-    for row in draws.temperature.nonzero().flatten().tolist():
-        weights = ((logits[row].float() - logits[row, tokens[row]]) / draws.temperature[row]).exp()
+    for row in metadata.temperature.nonzero().flatten().tolist():
+        weights = ((logits[row].float() - logits[row, tokens[row]]) / metadata.temperature[row]).exp()
         # A race of exponential clocks draws in proportion to the weights. A winner with too much weight
         # above it is outside the nucleus, as is everything below it, and the race is run again.
-        seed = int(draws.seed[row])
-        limit = draws.top_p[row] * weights.sum()
-        running = weights * (weights >= draws.min_p[row])
+        seed = int(metadata.seed[row])
+        limit = metadata.top_p[row] * weights.sum()
+        running = weights * (weights >= metadata.min_p[row])
         while running.nan_to_num().any():
             # Each race has a seed of its own, so that the row's padded width changes nothing.
             generator = torch.Generator(logits.device).manual_seed(seed := hash((seed, 1)))

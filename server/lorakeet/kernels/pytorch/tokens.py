@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 
-def resolve(tokens: Tensor, drawn: Tensor) -> Tensor:
+def resolve(tokens: Tensor, sampled_tokens: Tensor) -> Tensor:
     """Fills in those that the previous step drew (see `Batch.tokens`)."""
-    return torch.where(tokens < 0, drawn[(-1 - tokens).clamp(min=0)], tokens)
+    return torch.where(tokens < 0, sampled_tokens[(-1 - tokens).clamp(min=0)], tokens)
 
 
 def look_up(table: Tensor, rows: Tensor) -> Tensor:

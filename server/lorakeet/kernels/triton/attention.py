@@ -8,8 +8,8 @@ fill are masked; those that it fills pay nothing for that.
 import triton
 import triton.language as tl
 
-from lorakeet.kernels.triton.chain import admit_next, await_inputs
-from lorakeet.kernels.triton.rotary import PAGE
+from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
+from lorakeet.kernels.triton.rotary import BLOCK_SIZE
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -60,7 +60,7 @@ def fold_keys(
     WINDOW: tl.constexpr,
 ) -> tl.tuple:
     """Folds the keys from `begin` to `end` into a running softmax: its peak, mass and sums of values."""
-    peak, mass, mixed, mixed_tail = state
+    row_max, row_sum, acc, acc_tail = state
     WIDTH: tl.constexpr = q[0].shape[1]
     TAIL: tl.constexpr = q[1].shape[1]
     MAIN: tl.constexpr = min(VALUE, WIDTH)
@@ -69,7 +69,9 @@ def fold_keys(
         position = start + tl.arange(0, KEYS)
         # Past the end, read the last token again: stale memory might hold a NaN, which no weight hides.
         held = tl.minimum(position, end - 1) if MASKED else position
-        offsets = (tl.load(pages + held // PAGE).to(tl.int64) * (KV * PAGE) + held % PAGE) * SIZE
+        offsets = (
+            tl.load(pages + held // BLOCK_SIZE).to(tl.int64) * (KV * BLOCK_SIZE) + held % BLOCK_SIZE
+        ) * SIZE
         k = load_columns(keys + offsets, MAIN, WIDTH)
         v = load_columns(values + offsets, MAIN, WIDTH) if SIZE == VALUE else k
         scores = tl.dot(q[0], tl.trans(k), input_precision="ieee")
@@ -85,16 +87,16 @@ def fold_keys(
             if WINDOW > 0:
                 visible &= position[None, :] > last_visible - WINDOW
             scores = tl.where(visible, scores, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - higher[:, None])
-        fade = tl.exp2(peak - higher)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+        alpha = tl.exp2(row_max - new_max)
+        acc = tl.dot(weights.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
         if VALUE > MAIN:
             tail = load_columns(values + MAIN + offsets, VALUE - MAIN, TAIL)
-            mixed_tail = tl.dot(weights.to(v.dtype), tail, mixed_tail * fade[:, None], input_precision="ieee")
-        mass = mass * fade + tl.sum(weights, 1)
-        peak = higher
-    return peak, mass, mixed, mixed_tail
+            acc_tail = tl.dot(weights.to(v.dtype), tail, acc_tail * alpha[:, None], input_precision="ieee")
+        row_sum = row_sum * alpha + tl.sum(weights, 1)
+        row_max = new_max
+    return row_max, row_sum, acc, acc_tail
 
 
 @triton.jit
@@ -111,16 +113,16 @@ def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr, TAIL: tl.constexpr) -
 def store_mean(
     out: tl.tensor, index: tl.tensor, present: tl.tensor, state: tl.tuple, VALUE: tl.constexpr
 ) -> None:
-    _, mass, mixed, mixed_tail = state
-    lines, column = out + index[:, None] * VALUE, tl.arange(0, mixed.shape[1])[None, :]
-    tl.store(lines + column, mixed / mass[:, None], present[:, None] & (column < VALUE))
-    if mixed.shape[1] < VALUE:
-        further = mixed.shape[1] + tl.arange(0, mixed_tail.shape[1])[None, :]
-        tl.store(lines + further, mixed_tail / mass[:, None], present[:, None] & (further < VALUE))
+    _, row_sum, acc, acc_tail = state
+    lines, column = out + index[:, None] * VALUE, tl.arange(0, acc.shape[1])[None, :]
+    tl.store(lines + column, acc / row_sum[:, None], present[:, None] & (column < VALUE))
+    if acc.shape[1] < VALUE:
+        further = acc.shape[1] + tl.arange(0, acc_tail.shape[1])[None, :]
+        tl.store(lines + further, acc_tail / row_sum[:, None], present[:, None] & (further < VALUE))
 
 
 @triton.jit
-def attention_extend(
+def attention_prefill(
     tiles: tl.tensor,
     pages: tl.tensor,
     queries: tl.tensor,
@@ -147,7 +149,7 @@ def attention_extend(
     row = tl.minimum(tl.arange(0, ROWS), count - 1)
     index = (first_row + row).to(tl.int64) * QUERIES + head
     q = load_queries(queries, tails, index, SIZE, VALUE, WIDTH, TAIL)
-    shift = head // (QUERIES // KV) * PAGE * SIZE
+    shift = head // (QUERIES // KV) * BLOCK_SIZE * SIZE
     source = (keys + shift, values + shift, pages + tl.load(tile + 3), scale)
     state = empty_softmax(ROWS, WIDTH, TAIL)
     if WINDOW > 0:
@@ -165,7 +167,7 @@ def attention_extend(
 def attention_decode(
     pieces: tl.tensor,
     partial: tl.tensor,
-    partial_mass: tl.tensor,
+    partial_lse: tl.tensor,
     arrivals: tl.tensor,
     pages: tl.tensor,
     queries: tl.tensor,
@@ -186,25 +188,25 @@ def attention_decode(
     GROUP: tl.constexpr,
     MERGED_ROWS: tl.constexpr,
     MERGED_PIECES: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program takes one piece of one sequence, for GROUP query heads that share one KV head.
 
     The last piece of a sequence to end merges them all, in their own order, so the bits do not depend on
     which one that is. `arrivals` counts the pieces that have ended, and is left at zero.
     """
-    admit_next(CHAINED)
+    pdl_launch_dependents(PDL)
     GROUPS: tl.constexpr = QUERIES // GROUP
     number, group = tl.program_id(0) // GROUPS, tl.program_id(0) % GROUPS
     piece = pieces + number * 8
     row, first_page, begin, end = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2), tl.load(piece + 3)
     first, siblings = tl.load(piece + 4), tl.load(piece + 5)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     if siblings == 0:
         return
     member, present = group * GROUP + tl.minimum(tl.arange(0, ROWS), GROUP - 1), tl.arange(0, ROWS) < GROUP
     q = load_queries(queries, tails, row * QUERIES + member, SIZE, VALUE, WIDTH, TAIL)
-    shift = group // (GROUPS // KV) * PAGE * SIZE
+    shift = group // (GROUPS // KV) * BLOCK_SIZE * SIZE
     source = (keys + shift, values + shift, pages + first_page, scale)
     state = empty_softmax(ROWS, WIDTH, TAIL)
     state = fold_keys(state, q, source, begin, end, end - 1, KV, SIZE, VALUE, CAP, KEYS, True, 0)
@@ -212,13 +214,13 @@ def attention_decode(
         store_mean(out, row * QUERIES + member, present, state, VALUE)
         return
     store_mean(partial, number * QUERIES + member, present, state, VALUE)
-    tl.store(partial_mass + number * QUERIES + member, state[0] + tl.log2(state[1]), present)
+    tl.store(partial_lse + number * QUERIES + member, state[0] + tl.log2(state[1]), present)
     tl.debug_barrier()
     if tl.atomic_add(arrivals + row * GROUPS + group, 1) == siblings - 1:
         tl.store(arrivals + row * GROUPS + group, 0)
         eldest = first * QUERIES + group * GROUP
         merge_pieces(
-            partial + eldest * VALUE, partial_mass + eldest, out + (row * QUERIES + group * GROUP) * VALUE,
+            partial + eldest * VALUE, partial_lse + eldest, out + (row * QUERIES + group * GROUP) * VALUE,
             siblings, QUERIES, GROUP, VALUE, WIDTH, MERGED_ROWS, MERGED_PIECES,
         )  # fmt: skip
 
@@ -226,7 +228,7 @@ def attention_decode(
 @triton.jit
 def merge_pieces(
     partial: tl.tensor,
-    partial_mass: tl.tensor,
+    partial_lse: tl.tensor,
     out: tl.tensor,
     count: tl.tensor,
     QUERIES: tl.constexpr,
@@ -238,22 +240,22 @@ def merge_pieces(
 ) -> None:
     """Averages the pieces' results by their masses (logarithms). Others wrote them, so L1 is bypassed."""
     member, column = tl.arange(0, ROWS), tl.arange(0, WIDTH)
-    peak, mass, mixed, unused = empty_softmax(ROWS, WIDTH, 1)
+    row_max, row_sum, acc, unused = empty_softmax(ROWS, WIDTH, 1)
     for start in range(0, count, PIECES):
         piece = start + tl.arange(0, PIECES)[:, None]
         place = piece * QUERIES + member[None, :]
         present = (piece < count) & (member[None, :] < GROUP)
-        masses = tl.load(partial_mass + place, present, other=-1e30, cache_modifier=".cg")
+        lses = tl.load(partial_lse + place, present, other=-1e30, cache_modifier=".cg")
         results = tl.load(
             partial + place[:, :, None] * VALUE + column[None, None, :],
             present[:, :, None] & (column[None, None, :] < VALUE),
             other=0.0,
             cache_modifier=".cg",
         )
-        higher = tl.maximum(peak, tl.max(masses, 0))
-        weights = tl.exp2(masses - higher[None, :])
-        fade = tl.exp2(peak - higher)
-        mixed = mixed * fade[:, None] + tl.sum(results * weights[:, :, None], 0)
-        mass = mass * fade + tl.sum(weights, 0)
-        peak = higher
-    store_mean(out, member, member < GROUP, (peak, mass, mixed, unused), VALUE)
+        new_max = tl.maximum(row_max, tl.max(lses, 0))
+        weights = tl.exp2(lses - new_max[None, :])
+        alpha = tl.exp2(row_max - new_max)
+        acc = acc * alpha[:, None] + tl.sum(results * weights[:, :, None], 0)
+        row_sum = row_sum * alpha + tl.sum(weights, 0)
+        row_max = new_max
+    store_mean(out, member, member < GROUP, (row_max, row_sum, acc, unused), VALUE)

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.backend import Capacity, Draws, Graph
+from lorakeet.kernels.backend import BackendConfig, GraphKey, SamplingMetadata
 from lorakeet.kernels.batch import NO_ADAPTER, Batch, Ints
 from lorakeet.kernels.triton import lora, sampling
-from lorakeet.kernels.triton.attention_work import PagedAttention
-from lorakeet.kernels.triton.card import Card
-from lorakeet.kernels.triton.entries import Owners
+from lorakeet.kernels.triton.adapter_table import RowAdapterTable
+from lorakeet.kernels.triton.attention_launch import PagedAttention
+from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.lora import LoraWork
-from lorakeet.kernels.triton.step import TritonStep
+from lorakeet.kernels.triton.ops import TritonOps
 from lorakeet.kernels.triton.transfer import Transfers
 
 DECODE_TILE, PREFILL_TILE = 16, 64
@@ -40,23 +40,23 @@ def _padded(table: Ints, length: int | None, fill: int = 0) -> Ints:
 class TritonBackend:
     name = "triton"
 
-    def __init__(self, capacity: Capacity, card: Card | None = None, pool: Tensor | None = None) -> None:
+    def __init__(self, capacity: BackendConfig, gpu: Gpu | None = None, pool: Tensor | None = None) -> None:
         self._capacity, device = capacity, capacity.device
-        self.card = card or Card.of(device, capacity.dtype)
-        self.drawn = torch.zeros(capacity.sequences, dtype=torch.int64, device=device)
+        self.gpu = gpu or Gpu.of(device, capacity.dtype)
+        self.sampled_tokens = torch.zeros(capacity.sequences, dtype=torch.int64, device=device)
         self.pool = (
             torch.empty(capacity.pool_bytes, dtype=torch.uint8, device=device) if pool is None else pool
         )
         self._values = self.pool.view(capacity.dtype)
-        self._attention = PagedAttention(self.card, capacity.heads, capacity.sequences, self._values)
-        self._transfers = Transfers(self.card)
+        self._attention = PagedAttention(self.gpu, capacity.heads, capacity.sequences, self._values)
+        self._transfers = Transfers(self.gpu)
         self._side = torch.get_device_module("cuda" if self.pool.is_cuda else "cpu").Stream()
         self._sizes = sorted({min(rows, capacity.sequences) for rows in _GRAPH_ROWS})
-        self.graphs: Sequence[Graph] = [Graph(rows, "base", False) for rows in self._sizes] + [
-            Graph(rows, load, rare)
+        self.graphs: Sequence[GraphKey] = [GraphKey(rows, "base", False) for rows in self._sizes] + [
+            GraphKey(rows, load, has_dora_bias_or_norm)
             for rows in self._sizes
             for load in ("few", "many")
-            for rare in (False, True)
+            for has_dora_bias_or_norm in (False, True)
             if load == "many" or rows <= _FEW_ROWS
         ]
         rows, jobs = self._sizes[-1], _graph_jobs(self._sizes[-1])
@@ -65,33 +65,39 @@ class TritonBackend:
         self._graph_tables = torch.empty(words, dtype=torch.int32, device=device)
         self._graph_low = self._low(jobs, DECODE_TILE)
 
-    def graph_for(self, batch: Batch) -> Graph | None:
-        if batch.decodes < len(batch.counts) or batch.decodes > self._sizes[-1]:
+    def graph_for(self, batch: Batch) -> GraphKey | None:
+        if batch.num_decodes < len(batch.query_lens) or batch.num_decodes > self._sizes[-1]:
             return None
-        rows = self._sizes[bisect_left(self._sizes, batch.decodes)]
+        rows = self._sizes[bisect_left(self._sizes, batch.num_decodes)]
         if not batch.has_adapter:
-            return Graph(rows, "base", False)
+            return GraphKey(rows, "base", False)
         _, counts, _, ranks = batch.runs()
         jobs = (-counts // DECODE_TILE * (-ranks // lora.RANKS.value)).sum()
         if jobs > _graph_jobs(rows):
             return None
-        return Graph(rows, "few" if jobs <= _FEW_JOBS and rows <= _FEW_ROWS else "many", batch.rare)
+        return GraphKey(
+            rows, "few" if jobs <= _FEW_JOBS and rows <= _FEW_ROWS else "many", batch.has_dora_bias_or_norm
+        )
 
-    def begin(self, batch: Batch, graph: Graph | None = None) -> TritonStep:
+    def begin(self, batch: Batch, graph: GraphKey | None = None) -> TritonOps:
         capacity, attention = self._capacity, self._attention
         rows = graph.rows if graph else None
-        has_lora, rare = (graph.load != "base", graph.rare) if graph else (batch.has_adapter, batch.rare)
-        positions, slots = batch.places()
+        has_lora, has_dora_bias_or_norm = (
+            (graph.load != "base", graph.has_dora_bias_or_norm)
+            if graph
+            else (batch.has_adapter, batch.has_dora_bias_or_norm)
+        )
+        positions, slots = batch.positions_and_slots()
         tables = {
-            "tokens": _padded(batch.tokens, rows),
+            "tokens": _padded(batch.token_ids, rows),
             "positions": _padded(positions, rows),
             "slots": _padded(slots, rows, -1),
-            "extends": attention.extend_tiles(batch),
+            "extends": attention.prefill_tiles(batch),
         }
         for window in capacity.windows:
             pieces = attention.decode_pieces(batch, window)
             tables[f"pieces/{window}"] = _padded(pieces, rows and rows + attention.spare_pieces)
-        tile = DECODE_TILE if len(batch.tokens) <= max(capacity.sequences, 256) else PREFILL_TILE
+        tile = DECODE_TILE if len(batch.token_ids) <= max(capacity.sequences, 256) else PREFILL_TILE
         if has_lora:
             tiles, jobs = lora.plan(batch, tile)
             tables["work"] = np.array([len(tiles), len(jobs)], np.int32)
@@ -100,7 +106,7 @@ class TritonBackend:
             tables["adapters"] = _padded(batch.row_adapters, rows, NO_ADAPTER)
             tables["arrivals"] = np.zeros(capacity.modules, np.int32)
         # Last, since it alone changes its length from one replay of a graph to the next.
-        tables["pages"] = batch.pages
+        tables["pages"] = batch.block_tables
         sent = self._send(tables, self._graph_tables if graph else None)
         work = None
         if has_lora:
@@ -108,22 +114,24 @@ class TritonBackend:
             work = LoraWork(
                 sent["work"], sent["tiles"], sent["jobs"], low, self._values, sent["arrivals"], tile
             )
-        owners = Owners(sent["adapters"], self._values) if rare else Owners()
-        return TritonStep(
-            self.card, capacity.heads, attention, self.drawn, sent, work, owners, graph, self._side
+        owners = (
+            RowAdapterTable(sent["adapters"], self._values) if has_dora_bias_or_norm else RowAdapterTable()
+        )
+        return TritonOps(
+            self.gpu, capacity.heads, attention, self.sampled_tokens, sent, work, owners, graph, self._side
         )
 
     def compiling(self, threads: int) -> AbstractContextManager[None]:
-        return self.card.compiling(threads)
+        return self.gpu.compiling(threads)
 
     def upload(self, values: Tensor) -> Tensor:
         return self._transfers.copy(values, torch.empty_like(values, device=self._capacity.device))
 
-    def draw(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampling.draw(self.card, logits, draws)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+        return sampling.sample(self.gpu, logits, metadata)
 
     def _low(self, jobs: int, rows: int) -> Tensor:
-        items = max(3 * jobs, lora.shrink_programs(self.card, rows), self.card.multiprocessors)
+        items = max(3 * jobs, lora.shrink_programs(self.gpu, rows), self.gpu.num_sms)
         return self.pool.new_empty(items, rows, lora.RANKS.value, dtype=torch.float32)
 
     def _send(self, tables: dict[str, Ints], room: Tensor | None) -> dict[str, Tensor]:

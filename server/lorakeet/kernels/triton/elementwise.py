@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorakeet.kernels.backend import Activation, Addends, Norm
-from lorakeet.kernels.triton.card import Card
-from lorakeet.kernels.triton.chain import add_up, admit_next, await_inputs
-from lorakeet.kernels.triton.entries import GAIN, SHIFT, Owners, own_or
+from lorakeet.kernels.backend import Activation, Norm, Partials
+from lorakeet.kernels.triton.adapter_table import GAIN, SHIFT, RowAdapterTable, own_or
+from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.kernels.triton.pdl import load_partials, pdl_launch_dependents, pdl_wait
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def locate_block(width: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
 @triton.jit
 def embed_tokens(
     tokens: tl.tensor,
-    drawn: tl.tensor,
+    sampled_tokens: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
     first: tl.tensor,
@@ -33,14 +33,16 @@ def embed_tokens(
 ) -> None:
     row, columns = locate_block(width, BLOCK)
     token = tl.load(tokens + row).to(tl.int64)
-    token = tl.load(drawn - 1 - token, token < 0, other=token) - first
+    token = tl.load(sampled_tokens - 1 - token, token < 0, other=token) - first
     values = tl.load(table + token * width + columns, (columns < width) & (token >= 0) & (token < count), 0.0)
     tl.store(out + row * width + columns, values, columns < width)
 
 
-def embed(card: Card, tokens: Tensor, drawn: Tensor, table: Tensor, first_token: int, out: Tensor) -> None:
+def embed(
+    gpu: Gpu, tokens: Tensor, sampled_tokens: Tensor, table: Tensor, first_token: int, out: Tensor
+) -> None:
     programs = len(tokens) * triton.cdiv(table.shape[1], 1024)
-    card.launch(embed_tokens, programs, tokens, drawn, table, out, first_token, *table.shape, 1024)
+    gpu.launch(embed_tokens, programs, tokens, sampled_tokens, table, out, first_token, *table.shape, 1024)
 
 
 @triton.jit(
@@ -67,19 +69,19 @@ def add_and_norm(
     width: tl.tensor,
     eps: tl.tensor,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program takes one whole row. Steps count in rows."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = columns < width
     gain = own_or(tl.load(gains + columns, inside), adapters, pool, row, module, columns, inside, GAIN)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     x = tl.load(residual + row * width + columns, inside, other=0.0).to(tl.float32)
     if TERMS > 0:
-        change = add_up(update, row * row_step * width + columns, inside, term_step * width, TERMS)
+        change = load_partials(update, row * row_step * width + columns, inside, term_step * width, TERMS)
         if MORE_TERMS > 0:
-            change += add_up(
+            change += load_partials(
                 more, row * more_row_step * width + columns, inside, more_term_step * width, MORE_TERMS
             )
         if update_gains is not None:
@@ -97,9 +99,9 @@ def add_and_norm(
 
 
 def add_norm(
-    card: Card,
-    owners: Owners,
-    updates: Sequence[Addends],
+    gpu: Gpu,
+    owners: RowAdapterTable,
+    updates: Sequence[Partials],
     residual: Tensor,
     norm: Norm,
     update_norm: Norm | None,
@@ -109,9 +111,9 @@ def add_norm(
     both = [(terms, terms.stride(0) // width, terms.stride(1) // width, len(terms)) for terms in updates]
     first, second = [*both, (None, 0, 0, 0), (None, 0, 0, 0)][:2]
     block = triton.next_power_of_2(width)
-    card.launch(
-        *(add_and_norm, rows, *first, *second, residual, out, norm.gain, norm.bias, norm.module),
-        *((update_norm.gain, update_norm.module) if update_norm else (None, 0)),
+    gpu.launch(
+        *(add_and_norm, rows, *first, *second, residual, out, norm.weight, norm.bias, norm.module),
+        *((update_norm.weight, update_norm.module) if update_norm else (None, 0)),
         *(*owners, width, norm.eps, block),
         num_warps=min(max(block // 256, 1), 16),
     )
@@ -120,7 +122,7 @@ def add_norm(
 
 @triton.jit(do_not_specialize=["rows"])
 def activation(
-    product: tl.tensor,
+    partials: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -129,14 +131,14 @@ def activation(
     HALVES: tl.constexpr,
     TERMS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """The product is [terms, rows, HALVES * width]."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(PDL)
     row, columns = locate_block(width, BLOCK)
     inside = columns < width
-    await_inputs(CHAINED)
-    x = add_up(product, HALVES * row * width + columns, inside, HALVES * rows * width, TERMS)
+    pdl_wait(PDL)
+    x = load_partials(partials, HALVES * row * width + columns, inside, HALVES * rows * width, TERMS)
     if FUNCTION == "silu":
         x *= tl.sigmoid(x)
     elif FUNCTION == "gelu":
@@ -144,24 +146,24 @@ def activation(
     else:
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     if HALVES == 2:
-        x *= add_up(product, (2 * row + 1) * width + columns, inside, 2 * rows * width, TERMS)
+        x *= load_partials(partials, (2 * row + 1) * width + columns, inside, 2 * rows * width, TERMS)
     if weights is not None:
         x *= tl.load(weights + row)
     tl.store(out + row * width + columns, x, inside)
 
 
-def activate(card: Card, product: Addends, kind: Activation, weights: Tensor | None) -> Tensor:
-    terms, rows, both = product.shape
+def activate(gpu: Gpu, partials: Partials, kind: Activation, weights: Tensor | None) -> Tensor:
+    terms, rows, both = partials.shape
     halves = 1 + kind.gated
-    out = product.new_empty(rows, width := both // halves)
+    out = partials.new_empty(rows, width := both // halves)
     programs = rows * triton.cdiv(width, 2048)
-    card.launch(activation, programs, product, weights, out, rows, width, kind.function, halves, terms, 2048)
+    gpu.launch(activation, programs, partials, weights, out, rows, width, kind.function, halves, terms, 2048)
     return out
 
 
 @triton.jit(do_not_specialize=["rows", "module"])
 def lora_rescale(
-    product: tl.tensor,
+    partials: tl.tensor,
     out: tl.tensor,
     adapters: tl.tensor,
     pool: tl.tensor,
@@ -170,21 +172,21 @@ def lora_rescale(
     width: tl.tensor,
     TERMS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    admit_next(CHAINED)
+    pdl_launch_dependents(PDL)
     row, columns = locate_block(width, BLOCK)
     inside = columns < width
     gain = own_or(1.0, adapters, pool, row, module, columns, inside, GAIN)
     shift = own_or(0.0, adapters, pool, row, module, columns, inside, SHIFT)
-    await_inputs(CHAINED)
-    total = add_up(product, row * width + columns, inside, rows * width, TERMS)
+    pdl_wait(PDL)
+    total = load_partials(partials, row * width + columns, inside, rows * width, TERMS)
     tl.store(out + row * width + columns, total * gain + shift, inside)
 
 
-def rescale(card: Card, owners: Owners, product: Addends, module: int) -> Addends:
-    terms, rows, width = product.shape
-    out = product.new_empty(1, rows, width)
+def rescale(gpu: Gpu, owners: RowAdapterTable, partials: Partials, module: int) -> Partials:
+    terms, rows, width = partials.shape
+    out = partials.new_empty(1, rows, width)
     programs = rows * triton.cdiv(width, 1024)
-    card.launch(lora_rescale, programs, product, out, *owners, module, rows, width, terms, 1024)
+    gpu.launch(lora_rescale, programs, partials, out, *owners, module, rows, width, terms, 1024)
     return out

@@ -5,17 +5,17 @@ import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.backend import Groups, Linear
-from lorakeet.kernels.triton.card import Card
-from lorakeet.kernels.triton.chain import admit_next, await_inputs
-from lorakeet.kernels.triton.entries import GRAIN, A, B, read_module, unit
+from lorakeet.kernels.triton.adapter_table import RANK_ALIGN, A, B, read_module, unit
+from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.lora import RANKS, LoraWork, expand_span, shrink_span
-from lorakeet.kernels.triton.product import multiply_span, row_class
+from lorakeet.kernels.triton.matmul import multiply_span, row_class
+from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
 
 NOBODY = tl.constexpr(1 << 62)
 
 
 @triton.jit
-def base_product_grouped(
+def grouped_matmul_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
@@ -30,13 +30,13 @@ def base_product_grouped(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program takes COLUMNS outputs of up to ROWS pairs of one group. `sharing` pairs read a row of x."""
     blocks = tl.cdiv(outputs, COLUMNS)
     tile, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
-    await_inputs(CHAINED)
-    admit_next(CHAINED)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     each = tl.arange(0, GROUPS)
     starts, ends = tl.load(bounds + each, each < groups, 0), tl.load(bounds + each + 1, each < groups, 0)
     tiles = tl.cdiv(ends - starts, ROWS)
@@ -76,7 +76,7 @@ def lora_grouped(
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """Adds LoRA to a grouped product whose modules all have one width.
 
@@ -85,8 +85,8 @@ def lora_grouped(
     """
     lane, which = tl.program_id(0) % lanes, tl.program_id(0) // lanes % modules
     place = tl.program_id(0) // (lanes * modules) * ROWS + tl.arange(0, ROWS)
-    await_inputs(CHAINED)
-    admit_next(CHAINED)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     present = place < tl.load(bounds + groups)
     pair = tl.load(order + place, present, other=0)
     owner = tl.load(adapters + pair // per_row, present, other=-1)
@@ -99,7 +99,7 @@ def lora_grouped(
             adapter, entry = kind.to(tl.int32), module + (kind >> 32).to(tl.int32) * modules + which
             a, rank, scale = read_module(pool, adapter, entry, A)
             b = read_module(pool, adapter, entry, B)[0]
-            own, bulk = (kinds == kind)[:, None], rank // GRAIN * GRAIN
+            own, bulk = (kinds == kind)[:, None], rank // RANK_ALIGN * RANK_ALIGN
             for first in range(0, bulk, RANKS):
                 low = shrink_span(xs, own, a + first * inputs, bulk - first, inputs, inputs, DEPTH, STAGES)
                 expand_span(
@@ -143,12 +143,12 @@ def shape_name(pairs: int, groups: int) -> str:
     return f"grouped/{min(row_class(pairs * 5 // (4 * groups)), 128)}"
 
 
-def multiply(card: Card, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
+def multiply(gpu: Gpu, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
     (count, outputs, inputs), pairs = linear.weight.shape, len(groups.order)
-    shape = card.shape(shape_name(pairs, count)).shrunk(x.element_size() // 2, "depth")
+    shape = gpu.shape(shape_name(pairs, count)).shrunk(x.element_size() // 2, "depth")
     out = x.new_empty(pairs, outputs)
-    card.launch(
-        base_product_grouped,
+    gpu.launch(
+        grouped_matmul_kernel,
         (pairs // shape.rows + min(count, pairs)) * triton.cdiv(outputs, shape.columns),
         *(x, linear.weight, out, groups.order, groups.bounds, count, outputs, inputs, pairs // len(x)),
         *(triton.next_power_of_2(count), shape.rows, shape.columns, shape.depth, inputs % shape.depth == 0),
@@ -158,12 +158,12 @@ def multiply(card: Card, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
 
 
 def add_lora(
-    card: Card, lora: LoraWork, adapters: Tensor, x: Tensor, linear: Linear, groups: Groups, out: Tensor
+    gpu: Gpu, lora: LoraWork, adapters: Tensor, x: Tensor, linear: Linear, groups: Groups, out: Tensor
 ) -> None:
-    shape = card.shape(f"grouped_lora/{lora.rows}").shrunk(x.element_size() // 2, "depth")
-    tiles = triton.cdiv(len(out), shape.rows) * len(linear.widths)
-    lanes = min(triton.cdiv(16 * card.programs(shape), tiles), shape.rows)
-    card.launch(
+    shape = gpu.shape(f"grouped_lora/{lora.rows}").shrunk(x.element_size() // 2, "depth")
+    tiles = triton.cdiv(len(out), shape.rows) * len(linear.output_sizes)
+    lanes = min(triton.cdiv(16 * gpu.programs(shape), tiles), shape.rows)
+    gpu.launch(
         *(
             lora_grouped,
             tiles * lanes,
@@ -175,7 +175,7 @@ def add_lora(
             adapters,
             lora.pool,
         ),
-        *(len(linear.weight), linear.module, len(linear.widths), linear.widths[0], x.shape[1]),
+        *(len(linear.weight), linear.module, len(linear.output_sizes), linear.output_sizes[0], x.shape[1]),
         *(len(out) // len(x), groups.per_row, lanes, shape.rows, shape.depth, shape.columns, shape.stages),
         shape=shape,
     )

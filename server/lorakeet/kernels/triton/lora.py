@@ -18,9 +18,9 @@ from torch import Tensor
 
 from lorakeet.kernels.backend import Linear
 from lorakeet.kernels.batch import Batch, Ints, spread, starts
-from lorakeet.kernels.triton.card import Card
-from lorakeet.kernels.triton.chain import admit_next, await_inputs
-from lorakeet.kernels.triton.entries import GRAIN, A, B, read_module, unit
+from lorakeet.kernels.triton.adapter_table import RANK_ALIGN, A, B, read_module, unit
+from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
 
 RANKS = tl.constexpr(16)
 MAX_SPLITS = tl.constexpr(8)
@@ -56,7 +56,7 @@ class LoraWork:
     """Of one tile."""
 
     def arguments(self, linear: Linear) -> tuple[Tensor | int, ...]:
-        modules = (linear.module, len(linear.widths), *(*linear.widths, 0, 0)[:3])
+        modules = (linear.module, len(linear.output_sizes), *(*linear.output_sizes, 0, 0)[:3])
         return (self.work, self.tiles, self.low, self.pool, *modules)
 
 
@@ -235,7 +235,7 @@ def expand_item(
     low += (first_job * modules + which) * splits * ROWS * RANKS
     end = tl.minimum(begin + span, width)
     place = (out, stride, count, begin, end, low, modules * splits * ROWS * RANKS, splits, scale)
-    bulk = rank // GRAIN * GRAIN
+    bulk = rank // RANK_ALIGN * RANK_ALIGN
     if (rank == bulk) & (rank <= RANKS):
         if (rank > 0) | (not ADD):
             expand_ranks(place, b, (bulk, 1), 0, bulk, ADD, ROWS, RANKS, COLUMNS, STAGES, ADD)
@@ -267,12 +267,12 @@ def lora_shrink(
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     STAGES: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     shrinks = tl.load(work + 1) * modules
     splits = count_splits(shrinks, programs)
-    await_inputs(CHAINED)
-    admit_next(CHAINED)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     for item in range(tl.program_id(0), shrinks * splits, tl.num_programs(0)):
         shrink_item(item, splits, x, jobs, low, pool, module, modules, inputs, ROWS, DEPTH, STAGES)
 
@@ -294,40 +294,40 @@ def lora_expand(
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
     ADD: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     widths = (first_width, second_width, third_width)
     splits = count_splits(tl.load(work + 1) * modules, programs)
     division = divide_outputs(tl.load(work), tl.num_programs(0), widths, COLUMNS)
     items = tl.load(work) * division[1]
-    await_inputs(CHAINED)
-    admit_next(CHAINED)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
     for item in range(tl.program_id(0), items, tl.num_programs(0)):
         expand_item(
             item, division, splits, out, tiles, low, pool, module, modules, widths, ROWS, COLUMNS, STAGES, ADD
         )
 
 
-def shrink_programs(card: Card, rows: int) -> int:
-    return card.programs(card.shape(f"shrink/{rows}"))
+def shrink_programs(gpu: Gpu, rows: int) -> int:
+    return gpu.programs(gpu.shape(f"shrink/{rows}"))
 
 
-def shrink(card: Card, lora: LoraWork, x: Tensor, linear: Linear) -> None:
-    shape = card.shape(f"shrink/{lora.rows}").shrunk(x.element_size() // 2, "depth")
-    programs = card.programs(shape)
-    card.launch(
+def shrink(gpu: Gpu, lora: LoraWork, x: Tensor, linear: Linear) -> None:
+    shape = gpu.shape(f"shrink/{lora.rows}").shrunk(x.element_size() // 2, "depth")
+    programs = gpu.programs(shape)
+    gpu.launch(
         *(lora_shrink, programs, x, lora.work, lora.jobs, lora.low, lora.pool, linear.module),
-        *(len(linear.widths), x.shape[1], programs, lora.rows, shape.depth, shape.stages),
+        *(len(linear.output_sizes), x.shape[1], programs, lora.rows, shape.depth, shape.stages),
         shape=shape,
     )
 
 
-def expand(card: Card, lora: LoraWork, out: Tensor, linear: Linear, add: bool) -> None:
-    shape = card.shape(f"expand/{lora.rows}").shrunk(out.element_size() // 2, "columns")
-    card.launch(
+def expand(gpu: Gpu, lora: LoraWork, out: Tensor, linear: Linear, add: bool) -> None:
+    shape = gpu.shape(f"expand/{lora.rows}").shrunk(out.element_size() // 2, "columns")
+    gpu.launch(
         lora_expand,
-        card.programs(shape),
+        gpu.programs(shape),
         *(out, *lora.arguments(linear)),
-        *(shrink_programs(card, lora.rows), lora.rows, shape.columns, shape.stages, add),
+        *(shrink_programs(gpu, lora.rows), lora.rows, shape.columns, shape.stages, add),
         shape=shape,
     )

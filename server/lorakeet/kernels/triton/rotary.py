@@ -5,12 +5,12 @@ import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels import batch
-from lorakeet.kernels.backend import Addends, Heads, Norm
-from lorakeet.kernels.triton.card import Card
-from lorakeet.kernels.triton.chain import add_up, admit_next, await_inputs
-from lorakeet.kernels.triton.entries import GAIN, Owners, own_or
+from lorakeet.kernels.backend import AttentionHeads, Norm, Partials
+from lorakeet.kernels.triton.adapter_table import GAIN, RowAdapterTable, own_or
+from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.kernels.triton.pdl import load_partials, pdl_launch_dependents, pdl_wait
 
-PAGE = tl.constexpr(batch.PAGE)
+BLOCK_SIZE = tl.constexpr(batch.BLOCK_SIZE)
 HEADS = tl.constexpr(16)
 
 
@@ -66,75 +66,75 @@ def attention_rotate_and_store(
     QUERIES: tl.constexpr,
     KV: tl.constexpr,
     SIZE: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     TERMS: tl.constexpr,
     HALF: tl.constexpr,
     REST: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program takes HEADS of one row's query, key and value heads.
 
     A head is the two halves that turn, each padded to HALF, and the rest, padded to REST.
     """
-    admit_next(CHAINED)
+    pdl_launch_dependents(PDL)
     ALL: tl.constexpr = QUERIES + 2 * KV
     BLOCKS: tl.constexpr = (ALL + HEADS - 1) // HEADS
     row = (tl.program_id(0) // BLOCKS).to(tl.int64)
     head = tl.program_id(0) % BLOCKS * HEADS + tl.arange(0, HEADS)[:, None]
-    column, later = tl.arange(0, HALF)[None, :], TURNED + tl.arange(0, REST)[None, :]
-    turning, staying = column < TURNED // 2, later < SIZE
+    column, later = tl.arange(0, HALF)[None, :], ROTARY_DIM + tl.arange(0, REST)[None, :]
+    turning, staying = column < ROTARY_DIM // 2, later < SIZE
     slot = tl.load(slots + row).to(tl.int64)
-    angles = rotary + tl.load(positions + row).to(tl.int64) * TURNED + column
+    angles = rotary + tl.load(positions + row).to(tl.int64) * ROTARY_DIM + column
     roles = (head < QUERIES, head >= QUERIES + KV)
     cos = tl.where(roles[1], 1.0, tl.load(angles, turning))
-    sin = tl.where(roles[1], 0.0, tl.load(angles + TURNED // 2, turning))
+    sin = tl.where(roles[1], 0.0, tl.load(angles + ROTARY_DIM // 2, turning))
     qkv += (row * ALL + head) * SIZE
     stride, present = rows * (ALL * SIZE), head < ALL
-    await_inputs(CHAINED)
-    first = add_up(qkv, column, turning & present, stride, TERMS)
-    second = add_up(qkv, TURNED // 2 + column, turning & present, stride, TERMS)
-    if TURNED < SIZE:
-        rest = add_up(qkv, later, staying & present, stride, TERMS)
+    pdl_wait(PDL)
+    first = load_partials(qkv, column, turning & present, stride, TERMS)
+    second = load_partials(qkv, ROTARY_DIM // 2 + column, turning & present, stride, TERMS)
+    if ROTARY_DIM < SIZE:
+        rest = load_partials(qkv, later, staying & present, stride, TERMS)
     if query_gains is not None:
         squares = tl.sum(first * first + second * second, 1)
-        if TURNED < SIZE:
+        if ROTARY_DIM < SIZE:
             squares += tl.sum(rest * rest, 1)
         factor = tl.rsqrt(squares / SIZE + eps)[:, None]
         norms = (query_gains, key_gains, query_module, key_module, row)
         first = normed(first, column, turning, factor, roles, norms, adapters, pool)
-        second = normed(second, TURNED // 2 + column, turning, factor, roles, norms, adapters, pool)
-        if TURNED < SIZE:
+        second = normed(second, ROTARY_DIM // 2 + column, turning, factor, roles, norms, adapters, pool)
+        if ROTARY_DIM < SIZE:
             rest = normed(rest, later, staying, factor, roles, norms, adapters, pool)
-    cached = ((slot // PAGE * KV + (head - QUERIES) % KV) * PAGE + slot % PAGE) * SIZE
+    cached = ((slot // BLOCK_SIZE * KV + (head - QUERIES) % KV) * BLOCK_SIZE + slot % BLOCK_SIZE) * SIZE
     targets = (queries + (row * QUERIES + head) * SIZE, keys + cached, values + cached, present & (slot >= 0))
     store_heads(first * cos - second * sin, column, turning, roles, targets)
-    store_heads(second * cos + first * sin, TURNED // 2 + column, turning, roles, targets)
-    if TURNED < SIZE:
+    store_heads(second * cos + first * sin, ROTARY_DIM // 2 + column, turning, roles, targets)
+    if ROTARY_DIM < SIZE:
         store_heads(rest, later, staying, roles, targets)
 
 
 def rotate_and_store(
-    card: Card,
-    owners: Owners,
-    qkv: Addends,
+    gpu: Gpu,
+    owners: RowAdapterTable,
+    qkv: Partials,
     rotary: Tensor,
     places: tuple[Tensor, Tensor],
     cache: Tensor,
-    heads: Heads,
+    heads: AttentionHeads,
     norms: tuple[Norm, Norm] | None,
 ) -> Tensor:
     """Returns the queries, [rows, heads.queries, heads.size]."""
-    (terms, rows, _), turned = qkv.shape, rotary.shape[1]
-    queries = cache.new_empty(rows, heads.queries, heads.size)
+    (terms, rows, _), rotary_dim = qkv.shape, rotary.shape[1]
+    queries = cache.new_empty(rows, heads.num_heads, heads.head_dim)
     if norms:
-        norming = (norms[0].gain, norms[1].gain, norms[0].module, norms[1].module, norms[0].eps, *owners)
-    card.launch(
+        norming = (norms[0].weight, norms[1].weight, norms[0].module, norms[1].module, norms[0].eps, *owners)
+    gpu.launch(
         attention_rotate_and_store,
-        rows * triton.cdiv(heads.queries + 2 * heads.kv, HEADS.value),
+        rows * triton.cdiv(heads.num_heads + 2 * heads.num_kv_heads, HEADS.value),
         *(qkv, rotary, *places, queries, cache[0], cache[1]),
         *(norming if norms else (None, None, 0, 0, 0.0, None, None)),
-        *(rows, heads.queries, heads.kv, heads.size, turned, terms),
-        *(triton.next_power_of_2(max(size, 1)) for size in (turned // 2, heads.size - turned)),
+        *(rows, heads.num_heads, heads.num_kv_heads, heads.head_dim, rotary_dim, terms),
+        *(triton.next_power_of_2(max(size, 1)) for size in (rotary_dim // 2, heads.head_dim - rotary_dim)),
     )
     return queries
 
@@ -146,23 +146,23 @@ def turn_pairs(
     present: tl.tensor,
     angles: tl.tensor,
     stride: tl.tensor,
-    TURNED: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     HALF: tl.constexpr,
     TERMS: tl.constexpr,
 ) -> None:
     """Adjacent pairs are stored as two halves. Queries and keys agree in that, so their products hold."""
     column = tl.arange(0, HALF)[None, :]
-    turning = column < TURNED // 2
-    cos, sin = tl.load(angles + column, turning), tl.load(angles + TURNED // 2 + column, turning)
-    first = add_up(source, 2 * column, turning & present, stride, TERMS)
-    second = add_up(source, 2 * column + 1, turning & present, stride, TERMS)
+    turning = column < ROTARY_DIM // 2
+    cos, sin = tl.load(angles + column, turning), tl.load(angles + ROTARY_DIM // 2 + column, turning)
+    first = load_partials(source, 2 * column, turning & present, stride, TERMS)
+    second = load_partials(source, 2 * column + 1, turning & present, stride, TERMS)
     tl.store(target + column, first * cos - second * sin, turning & present)
-    tl.store(target + TURNED // 2 + column, second * cos + first * sin, turning & present)
+    tl.store(target + ROTARY_DIM // 2 + column, second * cos + first * sin, turning & present)
 
 
 @triton.jit(do_not_specialize=["rows", "module"])
 def attention_store_latent(
-    product: tl.tensor,
+    partials: tl.tensor,
     rotary: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -178,56 +178,69 @@ def attention_store_latent(
     QUERIES: tl.constexpr,
     PLAIN: tl.constexpr,
     LATENT: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
     TERMS: tl.constexpr,
     QUERY_BLOCK: tl.constexpr,
     PLAIN_BLOCK: tl.constexpr,
     LATENT_BLOCK: tl.constexpr,
     HALF: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program takes one row."""
-    admit_next(CHAINED)
-    WIDTH: tl.constexpr = QUERIES * (PLAIN + TURNED) + LATENT + TURNED
+    pdl_launch_dependents(PDL)
+    WIDTH: tl.constexpr = QUERIES * (PLAIN + ROTARY_DIM) + LATENT + ROTARY_DIM
     row, stride = tl.program_id(0).to(tl.int64), rows * WIDTH
     slot = tl.load(slots + row).to(tl.int64)
-    angles = rotary + tl.load(positions + row).to(tl.int64) * TURNED
+    angles = rotary + tl.load(positions + row).to(tl.int64) * ROTARY_DIM
     head, column = tl.arange(0, QUERY_BLOCK)[:, None], tl.arange(0, PLAIN_BLOCK)[None, :]
     depth = tl.arange(0, LATENT_BLOCK)
     gain = own_or(
         tl.load(gains + depth, depth < LATENT), adapters, pool, row, module, depth, depth < LATENT, GAIN
     )
     queries, key = (
-        product + row * WIDTH + head * (PLAIN + TURNED),
-        product + (row + 1) * WIDTH - TURNED - LATENT,
+        partials + row * WIDTH + head * (PLAIN + ROTARY_DIM),
+        partials + (row + 1) * WIDTH - ROTARY_DIM - LATENT,
     )
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     inside, pair = (head < QUERIES) & (column < PLAIN), row * QUERIES + head
-    tl.store(plain + pair * PLAIN + column, add_up(queries, column, inside, stride, TERMS), inside)
-    turn_pairs(queries + PLAIN, rotated + pair * TURNED, head < QUERIES, angles, stride, TURNED, HALF, TERMS)
-    keys += slot * (LATENT + TURNED)
-    latent = add_up(key, depth, depth < LATENT, stride, TERMS)
+    tl.store(plain + pair * PLAIN + column, load_partials(queries, column, inside, stride, TERMS), inside)
+    turn_pairs(
+        queries + PLAIN, rotated + pair * ROTARY_DIM, head < QUERIES, angles, stride, ROTARY_DIM, HALF, TERMS
+    )
+    keys += slot * (LATENT + ROTARY_DIM)
+    latent = load_partials(key, depth, depth < LATENT, stride, TERMS)
     latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * gain
     tl.store(keys + depth, latent, (depth < LATENT) & (slot >= 0))
-    turn_pairs(key + LATENT, keys + LATENT, slot >= 0, angles, stride, TURNED, HALF, TERMS)
+    turn_pairs(key + LATENT, keys + LATENT, slot >= 0, angles, stride, ROTARY_DIM, HALF, TERMS)
 
 
 def store_latent(
-    card: Card,
-    owners: Owners,
-    product: Addends,
+    gpu: Gpu,
+    owners: RowAdapterTable,
+    partials: Partials,
     rotary: Tensor,
     places: tuple[Tensor, Tensor],
     cache: Tensor,
-    heads: Heads,
+    heads: AttentionHeads,
     norm: Norm,
 ) -> tuple[Tensor, Tensor]:
-    (terms, rows, width), turned = product.shape, rotary.shape[1]
-    size = (width - heads.size) // heads.queries - turned
-    plain, rotated = (cache.new_empty(rows, heads.queries, part) for part in (size, turned))
-    card.launch(
-        *(attention_store_latent, rows, product, rotary, *places, plain, rotated, cache),
-        *(norm.gain, norm.module, norm.eps, *owners, rows, heads.queries, size, heads.latent, turned, terms),
-        *map(triton.next_power_of_2, (heads.queries, size, heads.latent, turned // 2)),
+    (terms, rows, width), rotary_dim = partials.shape, rotary.shape[1]
+    size = (width - heads.head_dim) // heads.num_heads - rotary_dim
+    plain, rotated = (cache.new_empty(rows, heads.num_heads, part) for part in (size, rotary_dim))
+    gpu.launch(
+        *(attention_store_latent, rows, partials, rotary, *places, plain, rotated, cache),
+        *(
+            norm.weight,
+            norm.module,
+            norm.eps,
+            *owners,
+            rows,
+            heads.num_heads,
+            size,
+            heads.latent_dim,
+            rotary_dim,
+            terms,
+        ),
+        *map(triton.next_power_of_2, (heads.num_heads, size, heads.latent_dim, rotary_dim // 2)),
     )
     return plain, rotated

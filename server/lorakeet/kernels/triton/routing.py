@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorakeet.kernels.backend import Addends, Groups, Routing
-from lorakeet.kernels.triton.card import Card
-from lorakeet.kernels.triton.chain import add_up, admit_next, await_inputs
+from lorakeet.kernels.backend import Groups, Partials, Routing
+from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.kernels.triton.pdl import load_partials, pdl_launch_dependents, pdl_wait
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -23,14 +23,14 @@ def choose_experts(
     NORMALISED: tl.constexpr,
     TERMS: tl.constexpr,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program takes one row. A graph's padding goes to no expert, so it makes none be read."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(PDL)
     row, expert = tl.program_id(0), tl.arange(0, BLOCK)
     padding = tl.load(slots + row) < 0
-    await_inputs(CHAINED)
-    scores = add_up(logits, row * EXPERTS + expert, expert < EXPERTS, rows * EXPERTS, TERMS)
+    pdl_wait(PDL)
+    scores = load_partials(logits, row * EXPERTS + expert, expert < EXPERTS, rows * EXPERTS, TERMS)
     scores = tl.where(expert < EXPERTS, scores, -float("inf"))
     shares = tl.exp(scores - tl.max(scores))
     # An expert's standing is the number that beat it. NaN is made a number, so that each has its own.
@@ -52,12 +52,12 @@ def sort_pairs(
     bounds: tl.tensor,
     pairs: tl.tensor,
     BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     """One program counts the pairs of the groups before its own, and then lists its own."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(PDL)
     group, lanes = tl.program_id(0), tl.arange(0, BLOCK)
-    await_inputs(CHAINED)
+    pdl_wait(PDL)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, pairs, BLOCK):
         earlier += (tl.load(of_pair + start + lanes, start + lanes < pairs, other=group) < group).to(tl.int32)
@@ -71,20 +71,20 @@ def sort_pairs(
     tl.store(bounds + group + 1, place)
 
 
-def sort_into_groups(card: Card, choices: Tensor, groups: int) -> Groups:
+def sort_into_groups(gpu: Gpu, choices: Tensor, groups: int) -> Groups:
     """`choices` is [rows, pairs of a row]."""
     of_pair = choices.flatten()
     order, bounds = torch.empty_like(of_pair), of_pair.new_empty(groups + 1)
-    card.launch(sort_pairs, groups, of_pair, order, bounds, len(of_pair), 2048, num_warps=8)
+    gpu.launch(sort_pairs, groups, of_pair, order, bounds, len(of_pair), 2048, num_warps=8)
     return Groups(choices.shape[1], of_pair, order, bounds)
 
 
-def route(card: Card, logits: Addends, slots: Tensor, routing: Routing) -> tuple[Groups, Tensor]:
+def route(gpu: Gpu, logits: Partials, slots: Tensor, routing: Routing) -> tuple[Groups, Tensor]:
     terms, rows, experts = logits.shape
-    choices = slots.new_empty(rows, routing.chosen)
+    choices = slots.new_empty(rows, routing.top_k)
     weights = slots.new_empty(choices.numel(), dtype=torch.float32)
-    card.launch(
+    gpu.launch(
         *(choose_experts, rows, logits, slots, choices, weights, rows, routing.scale),
-        *(experts, routing.chosen, routing.normalised, terms, triton.next_power_of_2(experts)),
+        *(experts, routing.top_k, routing.renormalize, terms, triton.next_power_of_2(experts)),
     )
-    return sort_into_groups(card, choices, experts), weights
+    return sort_into_groups(gpu, choices, experts), weights

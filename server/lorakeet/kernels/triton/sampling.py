@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorakeet.kernels.backend import Draws
-from lorakeet.kernels.triton.card import Card
+from lorakeet.kernels.backend import SamplingMetadata
+from lorakeet.kernels.triton.gpu import Gpu
 
 
 @triton.jit
@@ -15,7 +15,7 @@ def load_block(logits: tl.tensor, token: tl.tensor, vocabulary: tl.tensor) -> tl
 
 
 @triton.jit
-def draw_tokens(
+def sample_tokens(
     logits: tl.tensor,
     temperatures: tl.tensor,
     top_ps: tl.tensor,
@@ -38,16 +38,16 @@ def draw_tokens(
     logits += row.to(tl.int64) * vocabulary
     top_p, seed, winner = tl.load(top_ps + row), tl.load(seeds + row), tl.load(tokens + row).to(tl.int32)
     least = tl.log(tl.load(min_ps + row))
-    peak = tl.load(logits + winner).to(tl.float32)
+    row_max = tl.load(logits + winner).to(tl.float32)
     lanes = tl.arange(0, BLOCK)
     floor = -float("inf")
     turn = 0
-    while floor < peak:
+    while floor < row_max:
         best = tl.full((BLOCK,), -float("inf"), tl.float32)
         holder = tl.full((BLOCK,), winner, tl.int32)
         for start in range(0, vocabulary, BLOCK):
             values = load_block(logits, start + lanes, vocabulary)
-            scaled = (values - peak) / temperature
+            scaled = (values - row_max) / temperature
             uniform = tl.minimum(tl.rand(seed + turn, start + lanes), 1 - 2.0**-24)
             noisy = scaled - tl.log(tl.maximum(-tl.log(uniform), 2.0**-25))
             better = (values > floor) & (scaled >= least) & (noisy > best)
@@ -60,21 +60,29 @@ def draw_tokens(
             above, whole = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
             for start in range(0, vocabulary, BLOCK):
                 values = load_block(logits, start + lanes, vocabulary)
-                weights = tl.exp((values - peak) / temperature)
+                weights = tl.exp((values - row_max) / temperature)
                 above += tl.where(values > level, weights, 0.0)
                 whole += weights
             outside = tl.sum(above) >= top_p * tl.sum(whole)
-        floor = tl.where(outside & (level > floor), level, peak)
+        floor = tl.where(outside & (level > floor), level, row_max)
         turn += 1
     tl.store(tokens + row, winner)
 
 
-def draw(card: Card, logits: Tensor, draws: Draws) -> Tensor:
+def sample(gpu: Gpu, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     tokens = torch.argmax(logits, -1)
-    card.launch(
-        draw_tokens,
+    gpu.launch(
+        sample_tokens,
         len(logits),
-        *(logits, draws.temperature, draws.top_p, draws.min_p, draws.seed, tokens, logits.shape[1]),
+        *(
+            logits,
+            metadata.temperature,
+            metadata.top_p,
+            metadata.min_p,
+            metadata.seed,
+            tokens,
+            logits.shape[1],
+        ),
         BLOCK=4096,
         num_warps=16,
     )

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lorakeet.kernels.triton.card import Card
+from lorakeet.kernels.triton.gpu import Gpu
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -21,8 +21,8 @@ def read_from_host(source: tl.tensor, target: tl.tensor, count: tl.tensor, BLOCK
 
 
 class Transfers:
-    def __init__(self, card: Card) -> None:
-        self._card = card
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
         self._unread: deque[tuple[torch.cuda.Event, Tensor]] = deque()
 
     def copy(self, source: Tensor, target: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ class Transfers:
             self._unread.popleft()
         words = source.view(torch.int32).pin_memory()
         if count := words.numel():
-            self._card.launch(
+            self._gpu.launch(
                 read_from_host, triton.cdiv(count, 256), words, target.view(torch.int32), count, 256
             )
             self._unread.append((torch.cuda.current_stream().record_event(), words))

@@ -8,10 +8,12 @@ from lorakeet.storage.origins.bucket import BucketOrigin
 from lorakeet.storage.origins.folder import FolderOrigin
 from lorakeet.storage.origins.hub import HubOrigin
 from lorakeet.storage.origins.origin import Origin
-from lorakeet.storage.places import Places
+from lorakeet.storage.paths import StoragePaths
 
 
-def open_origin(text: str, places: Places, credentials: Credentials, locator: str = "") -> Origin:
+def open_origin(
+    text: str, storage_paths: StoragePaths, credentials: Credentials, locator: str = ""
+) -> Origin:
     """With a pin's locator, the origin shows the pinned files if its source keeps history."""
     match source := sources.parse_argument(text):
         case sources.Hub():
@@ -21,9 +23,9 @@ def open_origin(text: str, places: Places, credentials: Credentials, locator: st
         case sources.Folder(path):
             return FolderOrigin(path, text)
         case sources.Claim(claim, path):
-            if places.claims_dir is None:
+            if storage_paths.claims_dir is None:
                 raise SourceNotFoundError(
                     f"{text} names a claim, but there is no --claims-dir. Name a folder"
                 )
-            root = places.claims_dir.absolute() / claim
+            root = storage_paths.claims_dir.absolute() / claim
             return FolderOrigin(root / path, text, root)

@@ -1,0 +1,75 @@
+"""Tensor parallelism, against PEFT."""
+
+import os
+import signal
+from collections import Counter
+from pathlib import Path
+
+import openai
+import pytest
+import torch
+
+from tests.support import tiny
+from tests.support.engine import TRITON, generate, mixed, running
+from tests.support.families import FAMILIES
+from tests.support.processes import descendants, is_gone
+from tests.support.server import Server, wait_until
+
+FORMS = [{"rank": 1}, {"rank": 2}, {"rank": 11}]
+DORA = {"rank": 3, "use_dora": True, "target_modules": r".*self_attn\..*proj.*"}
+EIGHT_OVER_TWO = ("llama", {"num_attention_heads": 8, "hidden_size": 96, "attention_bias": True})
+
+
+def model_and_adapters(folder, kind, config):
+    model = tiny.save_model(folder, kind, **config)
+    forms = enumerate([*FORMS, DORA])
+    return model, [tiny.save_adapter(model / str(seed), model, seed=seed, **form) for seed, form in forms]
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [(EIGHT_OVER_TWO, 4), (FAMILIES["deepseek"], 2), (FAMILIES["phi-3"], 2)],
+    ids=["more ranks than KV heads", "experts and latent attention", "fused projections"],
+)
+def test_adapters_of_any_rank_give_pefts_answers_on_several_ranks(tmp_path, family, ranks):
+    model, adapters = model_and_adapters(tmp_path, *family)
+    with running(model, tensor_parallel_size=ranks, threads=1, max_num_batched_tokens=48) as engine:
+        engine.step_loop.overlap = True
+        tiny.assert_matches(generate(engine, mixed([None, *adapters])), model)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "ranks"), [(EIGHT_OVER_TWO, 4), (FAMILIES["deepseek"], 2)])
+def test_sharded_triton_kernels_give_them_too(tmp_path, family, ranks):
+    model, adapters = model_and_adapters(tmp_path, *family)
+    with running(model, tensor_parallel_size=ranks, share_gpu=True, threads=1, **TRITON) as engine:
+        tiny.assert_matches(generate(engine, mixed([None, *adapters])), model)
+
+
+def test_lora_adds_no_collective(tiny_model, tiny_adapters):
+    def collectives(adapter):
+        generate(engine, mixed([adapter]))
+        with torch.profiler.profile() as profile:
+            generate(engine, mixed([adapter]))
+        return Counter(event.name for event in profile.events() if event.name.startswith("c10d::"))
+
+    with running(tiny_model, tensor_parallel_size=2, threads=1) as engine:
+        base = collectives(None)
+        assert base["c10d::allreduce_"] == 4 * (1 + 2 * 2)
+        assert collectives(tiny_adapters["large"]) == base
+
+
+def test_when_a_rank_dies_requests_get_an_error_and_no_process_is_left(tiny_model, tmp_path):
+    with Server(tiny_model, "--tensor-parallel-size=2", folder=tmp_path) as server:
+        family = descendants(server.process.pid)
+        (rank,) = [
+            pid for pid in family if "--multiprocessing-fork" in Path(f"/proc/{pid}/cmdline").read_text()
+        ]
+        asked = {"model": "base", "prompt": "Hi", "max_tokens": 500, "extra_body": {"ignore_eos": True}}
+        stream = server.openai.completions.create(stream=True, **asked)
+        next(stream)
+        os.kill(rank, signal.SIGKILL)
+        with pytest.raises(openai.APIError, match="engine"):
+            list(stream)
+        assert server.process.wait(30) == 1
+    wait_until(lambda: all(map(is_gone, family)), 30)

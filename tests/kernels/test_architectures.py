@@ -1,0 +1,47 @@
+"""Every kernel compiles for cards that are not here, and fits their shared memory."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from benchmarks.workload import write_model
+from lorakeet.kernels import triton as kernels
+
+# The most that a block can have, from the table of compute capabilities in NVIDIA's CUDA programming guide.
+CARDS = {75: ("float16", 64), 80: ("bfloat16", 163), 86: ("bfloat16", 99), 90: ("bfloat16", 227)}
+SHAPES = ["llama-8b", "phi-3-mini", "gemma-2b", "deepseek-v2-lite"]
+
+
+def launched():
+    sources = "".join(file.read_text() for file in Path(kernels.__file__).parent.glob("*.py"))
+    return set(re.findall(r"\.launch\(\s*(?:\*\(\s*)?(\w+)", sources))
+
+
+@pytest.fixture(scope="module")
+def compilations(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
+    models = [write_model(folder / shape, shape, num_hidden_layers=2) for shape in SHAPES]
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+    def compile_for(gpu):
+        command = [sys.executable, "-m", "tests.support.compiling", str(gpu), CARDS[gpu][0], *models]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+    with ThreadPoolExecutor(2) as pool:
+        yield {gpu: pool.submit(compile_for, gpu) for gpu in CARDS}
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_every_kernel_compiles_and_fits_the_cards_shared_memory(compilations, gpu):
+    done = compilations[gpu].result()
+    assert done.returncode == 0, done.stderr
+    needs = json.loads(done.stdout)
+    # Only a card with a table of its own, or one that has been tuned, uses our products.
+    assert launched() - set(needs) <= (set() if gpu == 90 else {"base_product", "base_product_with_lora"})
+    assert {name: size for name, size in needs.items() if size > CARDS[gpu][1] << 10} == {}
