@@ -2,37 +2,20 @@
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lorakeet.adapters.base import BaseModelView
 from lorakeet.adapters.match import Adapter
+from lorakeet.adapters.metadata import AdapterMetadata, SquaredNorms
 from lorakeet.adapters.pack_tables import pack_vocabulary
 from lorakeet.adapters.tensors import LazyTensor
 from lorakeet.adapters.writer import BufferWriter
-from lorakeet.kernels.packed import ENTRY, RANK_ALIGN, VocabOverride
+from lorakeet.kernels.packed import ENTRY, RANK_ALIGN
 from lorakeet.models.layout import Layout, NormEntry, Shard, Stack
 from lorakeet.models.weights import cut
-
-SquaredNorms = dict[int, NDArray[np.float32]]
-"""DoRA: for each stack whose inputs the ranks split, by its entry, the squared lengths of its rows."""
-
-
-class AdapterMetadata(NamedTuple):
-    """The same on every rank."""
-
-    units: int
-    rank: int
-    """The largest of any module."""
-    linear_rank: int
-    """The largest that `ForwardOps.linear` meets."""
-    has_dora_bias_or_norm: bool
-    needs_norm_reduction: bool
-    vocabulary: VocabOverride | None
 
 
 class AdapterPacker:

@@ -11,7 +11,8 @@ from torch import Tensor
 from lorakeet.adapters.allocator import Extent, Move
 from lorakeet.adapters.base import BaseModelView
 from lorakeet.adapters.match import read_adapter
-from lorakeet.adapters.pack import AdapterMetadata, AdapterPacker, SquaredNorms
+from lorakeet.adapters.metadata import AdapterMetadata, SquaredNorms
+from lorakeet.adapters.pack import AdapterPacker
 from lorakeet.adapters.writer import use_one_torch_thread
 from lorakeet.kernels.packed import UNIT
 from lorakeet.models.layout import Layout
@@ -22,7 +23,10 @@ _SLIDE_BYTES = 64 << 20
 
 
 class AdapterMemory:
-    def __init__(self, layout: Layout, dtype: torch.dtype, pool: Tensor, host_bytes: int) -> None:
+    def __init__(
+        self, layout: Layout, dtype: torch.dtype, pool: Tensor, host_bytes: int, base_name: str = ""
+    ) -> None:
+        self._base_name = base_name
         self._layout, self._dtype, self._pool = layout, dtype, pool
         self.base: BaseModelView | None = None
         """Set once the model is loaded."""

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from lorakeet.adapters.allocator import Extent, Move, PoolAllocator
-from lorakeet.adapters.pack import AdapterMetadata, SquaredNorms
+from lorakeet.adapters.metadata import AdapterMetadata, SquaredNorms
 from lorakeet.common.errors import AdapterError
 from lorakeet.engine.messages import (
     AdapterInfo,
@@ -240,7 +240,12 @@ class AdapterCache:
         del self._unsettled[slot]
         for command in slot.loads:
             self._emit(
-                Loaded(command, AdapterInfo(slot.metadata.rank, self._size(slot), self.vocab_size(slot)))
+                Loaded(
+                    command,
+                    AdapterInfo(
+                        slot.metadata.rank, self._size(slot), self.vocab_size(slot), slot.metadata.warnings
+                    ),
+                )
             )
         slot.loads.clear()
         if slot.dropped and not (slot.holders or slot.queued):

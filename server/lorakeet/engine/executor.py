@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, distributed
 
 from lorakeet.adapters.allocator import Extent, Move
-from lorakeet.adapters.pack import AdapterMetadata, SquaredNorms
+from lorakeet.adapters.metadata import AdapterMetadata, SquaredNorms
 from lorakeet.common import logs
 from lorakeet.engine.budget import Budget
 from lorakeet.engine.config import EngineConfig

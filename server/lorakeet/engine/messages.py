@@ -57,6 +57,12 @@ class Generate(Message):
     sampling: SamplingParams
     adapter: AdapterRef | None = None
     cache_salt: str | None = None
+    flow: str = ""
+    """Whose share of the engine this request uses: an adapter's name, or "" for the base model."""
+    weight: float = 1.0
+    """Busy flows are served tokens in proportion to their weights."""
+    priority: int = 0
+    """Within a flow, lower values are served first, as in vLLM."""
 
 
 class Abort(Message):
@@ -140,6 +146,7 @@ class AdapterInfo(Struct, frozen=True):
     """In the memory of all ranks together."""
     vocab_size: int
     """The base's, unless it adds tokens."""
+    warnings: tuple[str, ...] = ()
 
 
 class Loaded(Message):

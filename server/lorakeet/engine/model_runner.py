@@ -72,7 +72,9 @@ class ModelRunner:
         with contextlib.suppress(RuntimeError):  # It can be set only once in a process.
             torch.set_num_interop_threads(1)
         self.backend = _choose_backend(config, capacity_of(layout, budget, self.device))
-        self.store = AdapterMemory(layout, budget.dtype, self.backend.pool, budget.adapter_host_bytes)
+        self.store = AdapterMemory(
+            layout, budget.dtype, self.backend.pool, budget.adapter_host_bytes, config.model_name
+        )
         weights = RandomWeights() if config.random_weights else Checkpoint(Path(config.model), layout.spec)
         with _timed("Loading weights"):
             self.model = load_decoder(layout, weights, budget.max_model_len, budget.dtype, self.device)
