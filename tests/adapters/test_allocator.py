@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -6,21 +8,32 @@ import pytest
 from lorakeet.adapters.allocator import PoolAllocator
 
 
-@pytest.mark.parametrize("sliding", [True, False], ids=["in one piece", "in several"])
-def test_whatever_fits_the_free_total_is_placed_and_nothing_is_overwritten(sliding):
-    choose, space, memory, held = random.Random(0), PoolAllocator(1000), np.zeros(1000, int), {}
+@pytest.mark.parametrize("compacting", [True, False], ids=["contiguous", "scattered"])
+def test_whatever_fits_the_free_total_is_placed_and_nothing_is_overwritten(compacting):
+    rng, allocator, memory, held = random.Random(0), PoolAllocator(1000), np.zeros(1000, int), {}
     for name in range(1, 2001):
-        size = choose.choice([1, 3, 8, 50, 170, 400])
-        while space.free < size:
-            for extent in held.pop(choose.choice(list(held))):
-                space.release(extent)
-        if sliding:
-            for source, target, length in space.compact_for(size):
+        size = rng.choice([1, 3, 8, 50, 170, 400])
+        while allocator.free < size:
+            for extent in held.pop(rng.choice(list(held))):
+                allocator.release(extent)
+        if compacting:
+            for source, target, length in allocator.compact_for(size):
                 memory[target : target + length] = memory[source : source + length].copy()
-        held[name] = [space.take(size)] if sliding else space.allocate_scattered(size)
+        held[name] = [allocator.take(size)] if compacting else allocator.allocate_scattered(size)
         assert sum(extent.size for extent in held[name]) == size
         for extent in held[name]:
             memory[extent.start : extent.end] = name
-        pieces = [(owner, memory[own.start : own.end]) for owner, extents in held.items() for own in extents]
+        pieces = [
+            (owner, memory[extent.start : extent.end])
+            for owner, extents in held.items()
+            for extent in extents
+        ]
         assert all((piece == owner).all() for owner, piece in pieces)
-        assert sum(len(piece) for _, piece in pieces) == 1000 - space.free
+        assert sum(len(piece) for _, piece in pieces) == 1000 - allocator.free
+
+
+def test_the_allocator_and_the_metadata_import_no_torch():
+    code = (
+        "import sys, lorakeet.adapters.allocator, lorakeet.adapters.metadata; print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

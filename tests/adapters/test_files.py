@@ -22,13 +22,15 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
 def tensors(change):
     def edit(folder):
         changed = change(load_file(folder / WEIGHTS))
-        save_file({name: own.contiguous().clone() for name, own in changed.items()}, folder / WEIGHTS)
+        save_file({name: tensor.contiguous().clone() for name, tensor in changed.items()}, folder / WEIGHTS)
 
     return edit
 
 
 def renamed(pattern, replacement):
-    return tensors(lambda saved: {re.sub(pattern, replacement, name): own for name, own in saved.items()})
+    return tensors(
+        lambda saved: {re.sub(pattern, replacement, name): tensor for name, tensor in saved.items()}
+    )
 
 
 def with_tensor(name, value):
@@ -54,9 +56,11 @@ def pickled(change=dict, **options):
 
 
 HARMLESS = {
-    "float16": tensors(lambda saved: {name: own.half() for name, own in saved.items()}),
-    "bfloat16": tensors(lambda saved: {name: own.bfloat16() for name, own in saved.items()}),
-    "mixed types": tensors(lambda saved: {n: own.half() if "_A" in n else own for n, own in saved.items()}),
+    "float16": tensors(lambda saved: {name: tensor.half() for name, tensor in saved.items()}),
+    "bfloat16": tensors(lambda saved: {name: tensor.bfloat16() for name, tensor in saved.items()}),
+    "mixed types": tensors(
+        lambda saved: {n: tensor.half() if "_A" in n else tensor for n, tensor in saved.items()}
+    ),
     "bin": pickled(),
     "old bin": pickled(_use_new_zipfile_serialization=False),
     "no prefix": renamed(r"^base_model\.model\.", ""),
@@ -91,7 +95,7 @@ REFUSED = {
     "score.weight matches nothing": with_tensor("base_model.model.score.weight", torch.ones(2, 72)),
     "holds no tensor": tensors(lambda saved: {}),
     "q_proj has lora_A but no lora_B": tensors(
-        lambda saved: {name: own for name, own in saved.items() if name != f"{Q}.lora_B.weight"}
+        lambda saved: {name: tensor for name, tensor in saved.items() if name != f"{Q}.lora_B.weight"}
     ),
     "twice": with_tensor(f"{Q}.lora_B.default.weight", torch.ones(72, 4)),
     "q_proj.lora_B.weight holds NaN": with_tensor(f"{Q}.lora_B.weight", torch.full((72, 4), torch.nan)),
@@ -107,7 +111,7 @@ REFUSED = {
 def clean(tmp_path_factory, tiny_model):
     """Its values are the same in every type."""
     folder = tiny.save_adapter(tmp_path_factory.mktemp("clean"), tiny_model, rank=4)
-    tensors(lambda saved: {name: own.bfloat16().half().float() for name, own in saved.items()})(folder)
+    tensors(lambda saved: {name: tensor.bfloat16().half().float() for name, tensor in saved.items()})(folder)
     return folder
 
 
@@ -134,7 +138,7 @@ def test_anything_else_is_refused_with_its_cause(tiny_model, clean, tmp_path, re
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_adapter_read_in_many_windows_and_threads_is_the_same(tiny_model, tmp_path, monkeypatch, dtype):
     folder = tiny.save_adapter(tmp_path, tiny_model, rank=16)
-    tensors(lambda saved: {name: own.to(dtype) for name, own in saved.items()})(folder)
+    tensors(lambda saved: {name: tensor.to(dtype) for name, tensor in saved.items()})(folder)
     monkeypatch.setattr(writer, "_WINDOW_BYTES", 2048)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     with running(tiny_model) as engine:

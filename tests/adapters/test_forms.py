@@ -18,7 +18,12 @@ BASES = {
         ("phi", {"num_attention_heads": 2}),
         {
             name: FORMS[name]
-            for name in ("bias on the head", "saved ends", "added with lora", "dora on the ends")
+            for name in (
+                "bias on the head",
+                "saved embedding and head",
+                "added with lora",
+                "dora on embedding and head",
+            )
         },
     ),
 }
@@ -43,10 +48,10 @@ def requests(adapters, lengths, max_tokens=3):
     return batch
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_all_forms_in_one_batch_give_pefts_answers(base, ranks):
+@pytest.mark.parametrize("tp_size", [1, 2])
+def test_all_forms_in_one_batch_give_pefts_answers(base, tp_size):
     model, adapters = base
-    with running(model, max_num_seqs=32, tensor_parallel_size=ranks, threads=1) as engine:
+    with running(model, max_num_seqs=32, tensor_parallel_size=tp_size, threads=1) as engine:
         tiny.assert_matches(generate(engine, requests(adapters, (21, 9, 14))), model)
 
 
@@ -83,7 +88,7 @@ def test_a_vocabulary_cut_down_to_its_tokenizer_loses_the_rest(tmp_path):
     tiny.assert_matches(answers, model)
 
 
-def test_a_saved_table_that_is_the_bases_own_takes_no_room(tmp_path):
+def test_a_saved_embedding_that_equals_the_bases_takes_no_memory(tmp_path):
     model = tiny.save_model(tmp_path, vocab_size=4000)
     forms = [
         {"target_modules": ["embed_tokens"]},

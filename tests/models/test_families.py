@@ -41,14 +41,14 @@ def test_a_family_gives_the_answers_of_transformers_and_peft(family):
 
 
 @pytest.mark.gpu
-def test_a_family_gives_them_on_the_triton_path_too(family):
+def test_a_family_matches_peft_on_the_triton_backend(family):
     model, adapters = family
     with running(model, max_num_batched_tokens=48, **TRITON) as engine:
         tiny.assert_matches(generate(engine, mixed([None, *adapters, adapters[0]])), model)
 
 
 @pytest.mark.parametrize("name", ["phi-2", "gemma-3", "deepseek"])
-def test_the_most_unusual_families_give_them_in_one_layer_of_triton_kernels(tmp_path, name):
+def test_the_most_unusual_families_match_peft_in_one_layer_of_triton_kernels(tmp_path, name):
     """Few enough tokens for the interpreter."""
     kind, config = FAMILIES[name]
     small = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "sliding_window": 2, "n_routed_experts": 4}

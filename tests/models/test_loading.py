@@ -41,7 +41,7 @@ def test_a_model_is_refused_from_its_config_alone(tmp_path, fields, settings, re
 )
 def test_weights_that_do_not_fit_their_config_are_named(tmp_path, norm, reason):
     weights = load_file(file := tiny.save_model(tmp_path) / "model.safetensors") | {"model.norm.weight": norm}
-    save_file({name: own.clone() for name, own in weights.items() if own is not None}, file)
+    save_file({name: tensor.clone() for name, tensor in weights.items() if tensor is not None}, file)
     with pytest.raises(ModelError, match=reason):
         running(tmp_path)
 
@@ -58,7 +58,9 @@ def pickled(model, folder):
 def inside_a_vision_model(model, folder):
     text = json.loads((model / "config.json").read_bytes())
     (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
-    weights = {f"language_model.{name}": own for name, own in load_file(model / "model.safetensors").items()}
+    weights = {
+        f"language_model.{name}": tensor for name, tensor in load_file(model / "model.safetensors").items()
+    }
     save_file(weights | {"vision_tower.weight": torch.ones(3)}, folder / "model.safetensors")
 
 

@@ -1,7 +1,7 @@
 """The forms that trainers save, as arguments of `tiny.save_adapter`."""
 
 QV = {"target_modules": ["q_proj", "v_proj"]}
-ENDS = {"target_modules": ["embed_tokens", "lm_head", "o_proj"]}
+EMBEDDING_AND_HEAD = {"target_modules": ["embed_tokens", "lm_head", "o_proj"]}
 
 FORMS = {
     "rank 1": {"rank": 1},
@@ -18,19 +18,19 @@ FORMS = {
     "dora": {"use_dora": True},
     "dora on q alone": {"use_dora": True, "target_modules": ["q_proj"], "rank": 3},
     "bias": {"lora_bias": True},
-    "ends": ENDS,
+    "embedding and head": EMBEDDING_AND_HEAD,
     "embedding alone": {"target_modules": ["embed_tokens"]},
-    "dora on the ends": ENDS | {"use_dora": True},
+    "dora on embedding and head": EMBEDDING_AND_HEAD | {"use_dora": True},
     "bias on the head": {"target_modules": ["lm_head"], "lora_bias": True},
     "trained tokens": QV | {"trainable_token_indices": list(range(250, 3, -2))},
-    "saved ends": QV | {"modules_to_save": ["embed_tokens", "lm_head"]},
+    "saved embedding and head": QV | {"modules_to_save": ["embed_tokens", "lm_head"]},
     "saved embedding": QV | {"modules_to_save": ["embed_tokens"]},
     "saved head": QV | {"modules_to_save": ["lm_head"]},
     "saved norms": QV | {"modules_to_save": ["input_layernorm", "norm"]},
     "added tokens": QV | {"vocab": 266},
     "added and saved": QV | {"vocab": 290, "modules_to_save": ["embed_tokens", "lm_head"]},
     "added and trained": QV | {"vocab": 263, "trainable_token_indices": [262, 7, 260]},
-    "added with lora": ENDS | {"vocab": 262},
+    "added with lora": EMBEDDING_AND_HEAD | {"vocab": 262},
 }
 TIED_FORMS = {
     "tied lora": {"target_modules": ["embed_tokens", "o_proj"], "ensure_weight_tying": True},
@@ -38,6 +38,6 @@ TIED_FORMS = {
     "added and embedding saved": QV | {"vocab": 266, "modules_to_save": ["embed_tokens"]},
 }
 UNTIED_FORMS = {
-    "trained tokens at both ends": QV
+    "trained tokens in embedding and head": QV
     | {"trainable_token_indices": {"embed_tokens": [5, 9], "lm_head": list(range(99))}}
 }

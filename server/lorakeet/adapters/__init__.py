@@ -1,1 +1,1 @@
-"""Adapters from their files to device memory: read, check, pack and keep."""
+"""Takes a LoRA adapter from its files to device memory: reads, validates, packs and uploads it."""

@@ -1,4 +1,4 @@
-"""What packing needs of the base model."""
+"""The parts of the loaded base model that packing an adapter reads."""
 
 from dataclasses import dataclass, field
 
@@ -8,30 +8,31 @@ from torch import Tensor
 from lorakeet.adapters.factors import LoraWeights
 from lorakeet.kernels.backend import Linear
 from lorakeet.models.layout import Stack
-from lorakeet.models.weights import Weights, cut
+from lorakeet.models.weights import Weights, slice_tensor
 
 
 @dataclass(frozen=True)
 class BaseModelView:
     weights: Weights
     linears: dict[int, Linear] = field(default_factory=dict)
+    """By the index of each one's first entry in an adapter's table."""
     stream: torch.cuda.Stream | None = None
-    """Work on the device goes beside the steps."""
+    """A side stream, so that this work does not queue behind the engine's steps."""
 
     def squared_row_norms(self, stack: Stack, modules: dict[str, LoraWeights]) -> Tensor:
-        """Of the rows of this rank's share of a stack, once it is adapted."""
+        """DoRA's squared row norms of W + scaling * B @ A, on this rank's shard. 1 for rows with no LoRA."""
         weight = self.linears[stack.entry].weight
         with torch.cuda.StreamContext(self.stream):
             rows = (weight.mT if stack.transposed else weight).flatten(0, -2)
+            shards = rows.split([len(part.rows) for part in stack.parts])
             squared_norms = []
-            for part, own in zip(
-                stack.parts, rows.split([len(part.rows) for part in stack.parts]), strict=True
-            ):
-                if factors := modules.get(part.module):
-                    a, b = cut(factors.a.values().T, part.columns).T, cut(factors.b.values(), part.rows)
-                    squared_norms.append(squared_row_norms(own, a, b, factors.scale))
+            for part, shard in zip(stack.parts, shards, strict=True):
+                if lora := modules.get(part.module):
+                    lora_a = slice_tensor(lora.lora_a.load().T, part.columns).T
+                    lora_b = slice_tensor(lora.lora_b.load(), part.rows)
+                    squared_norms.append(squared_row_norms(shard, lora_a, lora_b, lora.scaling))
                 else:
-                    squared_norms.append(own.new_ones(len(own), dtype=torch.float32))
+                    squared_norms.append(shard.new_ones(len(shard), dtype=torch.float32))
             return torch.cat(squared_norms).cpu()
 
     def bias(self, stack: Stack) -> Tensor | None:
@@ -40,9 +41,9 @@ class BaseModelView:
             return None if bias is None else bias.cpu().float()
 
 
-def squared_row_norms(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """Of the rows of weight + scale * b @ a, without making that matrix."""
-    a, b = a.to(weight.device), b.to(weight.device).float() * scale
-    crossed = (weight @ a.to(weight.dtype).T).float()
-    own = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
-    return torch.add(own, ((2 * crossed + b @ (a.float() @ a.float().T)) * b).sum(1))
+def squared_row_norms(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scaling: float) -> Tensor:
+    """The squared row norms of weight + scaling * lora_b @ lora_a, without materializing that matrix."""
+    a, b = lora_a.to(weight.device), lora_b.to(weight.device).float() * scaling
+    cross_term = (weight @ a.to(weight.dtype).T).float()
+    base_term = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
+    return torch.add(base_term, ((2 * cross_term + b @ (a.float() @ a.float().T)) * b).sum(1))

@@ -1,4 +1,4 @@
-"""`adapter_config.json`: what it says about the arithmetic, and whether we can do that arithmetic."""
+"""`adapter_config.json`: the fields that affect an adapter's output, and the variants that are refused."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from lorakeet.common.errors import AdapterError
 
 MAX_CONFIG_BYTES = 16 << 20
 
-# What the tensors in the file tell better, or what matters only in training.
+# Fields that matter only in training, or whose effect the saved tensors already show.
 _HARMLESS = frozenset(
     """
     auto_mapping revision task_type inference_mode peft_version peft_type target_modules target_parameters
@@ -44,15 +44,15 @@ class LoraConfig(msgspec.Struct, dict=True):
     def __post_init__(self) -> None:
         self._ranks, self._alphas = Patterns(self.rank_pattern), Patterns(self.alpha_pattern)
 
-    def rank_and_scale(self, module: str) -> tuple[int, float]:
+    def rank_and_scaling(self, module: str) -> tuple[int, float]:
         rank, alpha = self._ranks.get(module, self.r), self._alphas.get(module, self.lora_alpha)
-        scale = alpha / (math.sqrt(rank) if self.use_rslora else rank)
-        if not abs(scale) < 1e30:
+        scaling = alpha / (math.sqrt(rank) if self.use_rslora else rank)
+        if not abs(scaling) < 1e30:
             raise AdapterError(f"adapter_config.json gives {module} a lora_alpha of {alpha}")
-        return rank, scale
+        return rank, scaling
 
     def base_warning(self) -> str | None:
-        """The name is only a hint of the base, so it is never a reason to refuse."""
+        """`base_model_name_or_path` is often stale or local, so it can cause a warning but no refusal."""
         if _QUANTIZED.search(name := self.base_model_name_or_path):
             return (
                 f"it was trained on {name!r}, which looks quantized, so its answers here may differ slightly"
@@ -71,13 +71,13 @@ def read_config(folder: Path) -> LoraConfig:
             raise AdapterError(f"adapter_config.json is larger than {MAX_CONFIG_BYTES >> 20} MiB")
         fields = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
         fields = {key: value for key, value in fields.items() if value is not None}
-        _refuse_other_arithmetic(fields)
+        _refuse_unsupported_variants(fields)
         return msgspec.convert(fields, LoraConfig, strict=False)
     except (OSError, ValueError, RecursionError) as error:
         raise AdapterError(f"adapter_config.json cannot be read: {error}") from error
 
 
-def _refuse_other_arithmetic(fields: dict[str, Any]) -> None:
+def _refuse_unsupported_variants(fields: dict[str, Any]) -> None:
     if (kind := fields.get("peft_type")) != "LORA":
         raise AdapterError(f"peft_type is {kind!r}, but only 'LORA' adapters can be served")
     if (bias := fields.get("bias", "none")) != "none":

@@ -1,90 +1,90 @@
-"""The low-rank factors of one module, and of a layer's experts."""
+"""Finds lora_A and lora_B of one module, or of a layer's fused experts, among an adapter's tensors."""
 
 from dataclasses import dataclass
 
 from lorakeet.adapters.config import LoraConfig
-from lorakeet.adapters.tensors import LazyTensor, Tensors, take
+from lorakeet.adapters.tensors import LazyTensor, Tensors, pop_tensor
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.spec import ExpertsSpec
 
 
 @dataclass(frozen=True, slots=True)
 class LoraWeights:
-    """A module's weight gains scale * b @ a."""
+    """One module's LoRA: its weight becomes W + scaling * lora_b @ lora_a."""
 
-    a: LazyTensor
-    b: LazyTensor
-    scale: float
+    lora_a: LazyTensor
+    lora_b: LazyTensor
+    scaling: float
     magnitude: LazyTensor | None = None
-    """DoRA: each row of the sum is then scaled to this length."""
+    """DoRA's magnitude vector: each row of the adapted weight is rescaled to this norm."""
     bias: LazyTensor | None = None
 
     @property
     def rank(self) -> int:
-        return self.a.shape[0]
+        return self.lora_a.shape[0]
 
 
-def take_lora_weights(
+def pop_lora_weights(
     tensors: Tensors, module: str, shape: tuple[int, int], config: LoraConfig, key: str = "lora_{}.weight"
 ) -> LoraWeights | None:
-    if not (pair := _take_pair(tensors, module, shape, key)):
+    if not (pair := _pop_a_and_b(tensors, module, shape, key)):
         return None
     a, b = pair
-    spelt = a.name.removesuffix("." + key.format("A"))
-    rank, scale = config.rank_and_scale(spelt)
-    if module.endswith(".mlp.gate") and (rank, scale) == config.rank_and_scale(""):
-        # A router is a parameter to PEFT, which patterns name as such.
-        rank, scale = config.rank_and_scale(f"{spelt}.weight")
+    saved_name = a.name.removesuffix("." + key.format("A"))
+    rank, scaling = config.rank_and_scaling(saved_name)
+    if module.endswith(".mlp.gate") and (rank, scaling) == config.rank_and_scaling(""):
+        # PEFT adapts a router through `target_parameters`, so patterns may name its parameter.
+        rank, scaling = config.rank_and_scaling(f"{saved_name}.weight")
     _check_rank(module, pair, rank)
     magnitude = bias = None
     if config.use_dora:
         name = f"{module}.lora_magnitude_vector"
-        if not (magnitude := take(tensors, shape[:1], name, f"{name}.weight")):
+        if not (magnitude := pop_tensor(tensors, shape[:1], name, f"{name}.weight")):
             raise AdapterError(f"use_dora is set, but {module} has no lora_magnitude_vector")
-    if config.lora_bias and not (bias := take(tensors, shape[:1], f"{module}.lora_B.bias")):
+    if config.lora_bias and not (bias := pop_tensor(tensors, shape[:1], f"{module}.lora_B.bias")):
         raise AdapterError(f"lora_bias is set, but {module} has no lora_B.bias")
-    return LoraWeights(a, b, scale, magnitude, bias)
+    return LoraWeights(a, b, scaling, magnitude, bias)
 
 
-def take_fused_experts(
+def pop_fused_experts(
     tensors: Tensors, module: str, hidden: int, experts: ExpertsSpec, config: LoraConfig
 ) -> dict[str, LoraWeights]:
-    """PEFT wraps `module` once for each fused parameter that it adapts, so the first lies a level deeper."""
+    """Splits per expert. With both parameters adapted, PEFT nests gate_up_proj under `base_layer`."""
     count, width = experts.num_experts, experts.width
     outer = tensors.get(f"{module}.lora_B.weight")
-    up_alone = (
+    only_gate_up = (
         outer and outer.shape[:1] == (2 * width,) and f"{module}.base_layer.lora_A.weight" not in tensors
     )
     # Where the two parameters have as many outputs, their inputs tell them apart.
-    if up_alone and (a := tensors.get(f"{module}.lora_A.weight")):
-        up_alone = a.shape[1:] == (hidden,)
+    if only_gate_up and (a := tensors.get(f"{module}.lora_A.weight")):
+        only_gate_up = a.shape[1:] == (hidden,)
     found = {}
     for wrapper, roles, shape in [
-        (module if up_alone else f"{module}.base_layer", ["gate", "up"], (2 * width, hidden)),
+        (module if only_gate_up else f"{module}.base_layer", ["gate", "up"], (2 * width, hidden)),
         (module, ["down"], (hidden, width)),
     ]:
-        if not (pair := _take_pair(tensors, wrapper, shape, "lora_{}.weight")):
+        if not (pair := _pop_a_and_b(tensors, wrapper, shape, "lora_{}.weight")):
             continue
-        rank, scale = config.rank_and_scale(f"{module}.{'_'.join(roles)}_proj")
+        rank, scaling = config.rank_and_scaling(f"{module}.{'_'.join(roles)}_proj")
         _check_rank(wrapper, pair, rank, count)
         outputs = shape[0] // len(roles)
         for index in range(count):
-            a = pair[0].cut(range(index * rank, (index + 1) * rank), range(shape[1]))
-            for place, role in enumerate(roles):
-                b = _every(
-                    pair[1].cut(range(place * outputs, (place + 1) * outputs), range(rank * count)),
+            a = pair[0].slice(range(index * rank, (index + 1) * rank), range(shape[1]))
+            for position, role in enumerate(roles):
+                b = _strided_columns(
+                    pair[1].slice(range(position * outputs, (position + 1) * outputs), range(rank * count)),
                     index,
                     count,
                 )
-                found[f"{module}.{index}.{role}_proj"] = LoraWeights(a, b, scale)
+                found[f"{module}.{index}.{role}_proj"] = LoraWeights(a, b, scaling)
     return found
 
 
-def _every(b: LazyTensor, first: int, step: int) -> LazyTensor:
-    return b.changed((b.shape[0], b.shape[1] // step), lambda values: values[:, first::step])
+def _strided_columns(b: LazyTensor, first: int, step: int) -> LazyTensor:
+    return b.map((b.shape[0], b.shape[1] // step), lambda values: values[:, first::step])
 
 
-def _take_pair(
+def _pop_a_and_b(
     tensors: Tensors, module: str, shape: tuple[int, int], key: str
 ) -> tuple[LazyTensor, LazyTensor] | None:
     a, b = tensors.pop(f"{module}.{key.format('A')}", None), tensors.pop(f"{module}.{key.format('B')}", None)

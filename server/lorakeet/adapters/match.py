@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorakeet.adapters.config import LoraConfig, read_config
-from lorakeet.adapters.factors import LoraWeights, take_fused_experts, take_lora_weights
-from lorakeet.adapters.tables import Vocabulary, take_vocabulary
-from lorakeet.adapters.tensors import LazyTensor, Tensors, read_tensors, take
+from lorakeet.adapters.embeddings import Vocabulary, pop_vocabulary
+from lorakeet.adapters.factors import LoraWeights, pop_fused_experts, pop_lora_weights
+from lorakeet.adapters.tensors import LazyTensor, Tensors, pop_tensor, read_tensors
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.layout import Layout
 
@@ -22,7 +22,7 @@ class Adapter:
     config: LoraConfig
     modules: dict[str, LoraWeights]
     norms: dict[str, LazyTensor]
-    """Replacements, by the names of the base's tensors."""
+    """Norm weights from `modules_to_save`, by the name of the base tensor that each replaces."""
     vocabulary: Vocabulary | None
 
 
@@ -30,21 +30,21 @@ def read_adapter(folder: Path, layout: Layout) -> Adapter:
     config, tensors, spec = read_config(folder), read_tensors(folder), layout.spec
     modules = {}
     for module, shape in layout.shapes.items():
-        if factors := take_lora_weights(tensors, module, shape, config):
-            if ".experts." in module and (factors.magnitude or factors.bias):
+        if lora := pop_lora_weights(tensors, module, shape, config):
+            if ".experts." in module and (lora.magnitude or lora.bias):
                 raise AdapterError(
                     f"{module} is a routed expert, where use_dora and lora_bias cannot be served"
                 )
-            modules[module] = factors
+            modules[module] = lora
     for layer in sorted(spec.experts.layers) if spec.experts else ():
         assert spec.experts
-        fused = take_fused_experts(
+        fused = pop_fused_experts(
             tensors, f"model.layers.{layer}.mlp.experts", spec.hidden_size, spec.experts, config
         )
         if twice := fused.keys() & modules.keys():
             raise AdapterError(f"{min(twice)} is adapted twice: by itself, and among its layer's experts")
         modules |= fused
-    adapter = Adapter(config, modules, _take_norms(tensors, layout), take_vocabulary(tensors, spec, config))
+    adapter = Adapter(config, modules, _pop_norms(tensors, layout), pop_vocabulary(tensors, spec, config))
     if tensors:
         raise _unmatched(tensors)
     if not (adapter.modules or adapter.norms or adapter.vocabulary):
@@ -52,13 +52,13 @@ def read_adapter(folder: Path, layout: Layout) -> Adapter:
     return adapter
 
 
-def _take_norms(tensors: Tensors, layout: Layout) -> dict[str, LazyTensor]:
+def _pop_norms(tensors: Tensors, layout: Layout) -> dict[str, LazyTensor]:
     parameters = ("weight", "bias") if layout.spec.family.layer_norm else ("weight",)
     sizes = {f"{norm.module}.{name}": norm.size for norm in layout.norms.values() for name in parameters}
     return {
         name: saved
         for name, size in sizes.items()
-        if name in tensors and (saved := take(tensors, (size,), name))
+        if name in tensors and (saved := pop_tensor(tensors, (size,), name))
     }
 
 

@@ -1,11 +1,12 @@
 """What the engine knows of an adapter without holding its tensors. Importing this loads no torch."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lorakeet.kernels.packed import VocabOverride
+if TYPE_CHECKING:
+    from lorakeet.kernels.packed import VocabOverride
 
 SquaredNorms = dict[int, NDArray[np.float32]]
 """DoRA under tensor parallelism: the squared row norms of each row-parallel stack, by its table entry."""
@@ -23,6 +24,6 @@ class AdapterMetadata(NamedTuple):
     has_dora_bias_or_norm: bool
     needs_norm_reduction: bool
     """It has DoRA on a row-parallel module, whose norms must be summed over the ranks before packing."""
-    vocabulary: VocabOverride | None
+    vocabulary: "VocabOverride | None"
     warnings: tuple[str, ...] = ()
     """Reasons why it may not answer as its author expects, though it is served."""

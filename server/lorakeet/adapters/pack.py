@@ -1,4 +1,4 @@
-"""Turns one rank's share of an adapter into the form of `kernels.packed`."""
+"""Packs one tensor-parallel rank's shard of an adapter into the format of `kernels.packed`."""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,16 +10,19 @@ from torch import Tensor
 from lorakeet.adapters.base import BaseModelView
 from lorakeet.adapters.match import Adapter
 from lorakeet.adapters.metadata import AdapterMetadata, SquaredNorms
-from lorakeet.adapters.pack_tables import pack_vocabulary
+from lorakeet.adapters.pack_embeddings import pack_vocabulary
 from lorakeet.adapters.tensors import LazyTensor
 from lorakeet.adapters.writer import BufferWriter
 from lorakeet.kernels.packed import ENTRY, RANK_ALIGN
 from lorakeet.models.layout import Layout, NormEntry, Shard, Stack
-from lorakeet.models.weights import cut
+from lorakeet.models.weights import slice_tensor
 
 
 class AdapterPacker:
-    """Where each tensor goes. With no base, it can be measured and checked, but lacks DoRA's true gains."""
+    """Plans where each tensor goes in the packed buffer; `write` then fills it.
+
+    With `base=None` an adapter can be sized and checked, but not served: DoRA needs the base's weights.
+    """
 
     def __init__(
         self, adapter: Adapter, layout: Layout, dtype: torch.dtype, base: BaseModelView | None
@@ -28,127 +31,131 @@ class AdapterPacker:
         self._table = np.zeros(layout.entries, ENTRY)
         self._writer = BufferWriter()
         table = torch.from_numpy(self._table.view(np.uint8))
-        self._writer.put(LazyTensor("the table", (len(table),), torch.uint8, lambda: table), torch.uint8)
-        self._shares: dict[tuple[LazyTensor, range], int] = {}
-        self._summed: list[Stack] = []
+        self._writer.add(LazyTensor("the table", (len(table),), torch.uint8, lambda: table), torch.uint8)
+        self._lora_a_offsets: dict[tuple[LazyTensor, range], int] = {}
+        self._row_parallel_dora: list[Stack] = []
         self._squared_norms: SquaredNorms = {}
-        rank = 0
-        for stack, place in layout.parts_by_name:
-            own = self._put_factors(stack, place)
-            rank = rank if stack.groups else max(rank, own)
+        linear_rank = 0
+        for stack, index in layout.parts_by_name:
+            rank = self._add_lora(stack, index)
+            linear_rank = linear_rank if stack.groups else max(linear_rank, rank)
         if adapter.config.use_dora or adapter.config.lora_bias:
             for stack in layout.stacks.values():
-                self._put_vectors(stack)
+                self._add_dora_and_bias(stack)
         for norm in layout.norms.values() if adapter.norms else ():
-            self._put_norm(norm)
+            self._add_norm(norm)
         vocabulary = None
         if adapter.vocabulary:
             vocabulary = pack_vocabulary(adapter.vocabulary, layout, dtype, self._writer, base)
-        ends = [table.a.shape for table in vocabulary[1:] if table.a] if vocabulary else []
+        vocab_ranks = [min(layer.a.shape) for layer in vocabulary[1:] if layer.a] if vocabulary else []
         self.metadata = AdapterMetadata(
             units=self._writer.units,
-            rank=max([int(self._table["rank"].max()), *map(min, ends)]),
-            linear_rank=rank,
+            rank=max([int(self._table["rank"].max()), *vocab_ranks]),
+            linear_rank=linear_rank,
             has_dora_bias_or_norm=bool(self._table["gain"].any() or self._table["shift"].any()),
-            needs_norm_reduction=bool(self._summed),
+            needs_norm_reduction=bool(self._row_parallel_dora),
             vocabulary=vocabulary,
         )
 
     def local_squared_norms(self) -> SquaredNorms:
-        """To be summed over the ranks."""
+        """This rank's partial DoRA norms of row-parallel layers. `write` needs their sum over all ranks."""
         assert self._base
         return {
             stack.entry: self._base.squared_row_norms(stack, self._adapter.modules).numpy()
-            for stack in self._summed
+            for stack in self._row_parallel_dora
         }
 
     def write(self, buffers: list[Tensor], threads: int, squared_norms: SquaredNorms | None = None) -> None:
         self._squared_norms = squared_norms or {}
         self._writer.write(buffers, threads)
 
-    def _put_factors(self, stack: Stack, place: int) -> int:
-        part = stack.parts[place]
-        if (factors := self._adapter.modules.get(part.module)) is None:
+    def _add_lora(self, stack: Stack, index: int) -> int:
+        """Adds A and B of one part of a stack. Returns the LoRA rank, or 0 if the module is not adapted."""
+        part = stack.parts[index]
+        if (lora := self._adapter.modules.get(part.module)) is None:
             return 0
-        ranks = range(factors.rank)
-        a, b = factors.a.cut(ranks, part.columns), factors.b.cut(part.rows, ranks)
-        # Fused modules, and the heads of latent attention, share one A.
+        all_ranks = range(lora.rank)
+        lora_a, lora_b = lora.lora_a.slice(all_ranks, part.columns), lora.lora_b.slice(part.rows, all_ranks)
+        # The parts of a fused module (qkv_proj), and the heads of MLA's kv_b_proj, share one copy of A.
         if stack.transposed:
-            key = factors.a, range(0)
-            if key not in self._shares:
-                self._shares[key] = self._put_b(a.transposed())
-            offsets = self._put(b.transposed()), self._shares[key]
+            key = lora.lora_a, range(0)
+            if key not in self._lora_a_offsets:
+                self._lora_a_offsets[key] = self._add_b(lora_a.transposed())
+            offsets = self._add(lora_b.transposed()), self._lora_a_offsets[key]
         else:
-            if (key := (factors.a, part.columns)) not in self._shares:
-                self._shares[key] = self._put(a)
-            offsets = self._shares[key], self._put_b(b)
-        self._table[stack.entry + place] = *offsets, factors.rank, factors.scale, 0, 0
-        return factors.rank
+            if (key := (lora.lora_a, part.columns)) not in self._lora_a_offsets:
+                self._lora_a_offsets[key] = self._add(lora_a)
+            offsets = self._lora_a_offsets[key], self._add_b(lora_b)
+        self._table[stack.entry + index] = *offsets, lora.rank, lora.scaling, 0, 0
+        return lora.rank
 
-    def _put(self, saved: LazyTensor) -> int:
-        return self._writer.put(saved, self._dtype).offset
+    def _add(self, tensor: LazyTensor) -> int:
+        return self._writer.add(tensor, self._dtype).offset
 
-    def _put_b(self, b: LazyTensor) -> int:
-        rows, rank = range(b.shape[0]), b.shape[1]
-        bulk = rank // RANK_ALIGN * RANK_ALIGN
-        offset = self._put(b.cut(rows, range(bulk)))
-        if bulk < rank:
-            self._put(b.cut(rows, range(bulk, rank)).transposed())
+    def _add_b(self, lora_b: LazyTensor) -> int:
+        """Columns past the last multiple of RANK_ALIGN follow the others, transposed."""
+        rows, rank = range(lora_b.shape[0]), lora_b.shape[1]
+        aligned = rank // RANK_ALIGN * RANK_ALIGN
+        offset = self._add(lora_b.slice(rows, range(aligned)))
+        if aligned < rank:
+            self._add(lora_b.slice(rows, range(aligned, rank)).transposed())
         return offset
 
-    def _put_vector(self, entry: int, field: str, name: str, size: int, values: Callable[[], Tensor]) -> None:
-        place = self._writer.put(LazyTensor(name, (size,), torch.float32, values), torch.float32)
-        self._table[field][entry] = place.offset
+    def _add_vector(self, entry: int, field: str, name: str, size: int, load: Callable[[], Tensor]) -> None:
+        ref = self._writer.add(LazyTensor(name, (size,), torch.float32, load), torch.float32)
+        self._table[field][entry] = ref.offset
 
-    def _put_vectors(self, stack: Stack) -> None:
-        """The product becomes gain * (product - bias + B's bias) + bias."""
+    def _add_dora_and_bias(self, stack: Stack) -> None:
+        """Folds DoRA and `lora_bias` into two vectors: the kernels compute gain * output + shift.
+
+        PEFT computes gain * (output - base bias + scaling * B's bias) + base bias.
+        """
         modules, base, parts = self._adapter.modules, self._base, stack.parts
         if not (adapted := [modules[part.module] for part in parts if part.module in modules]):
             return
-        magnitude, own_bias, size = (
-            adapted[0].magnitude,
-            adapted[0].bias,
-            sum(len(part.rows) for part in parts),
-        )
+        magnitude, lora_bias = adapted[0].magnitude, adapted[0].bias
+        size = sum(len(part.rows) for part in parts)
 
-        def magnitudes(part: Shard) -> Tensor:
+        def magnitude_of(part: Shard) -> Tensor:
             saved = part.module in modules and modules[part.module].magnitude
-            return cut(saved.values(), part.rows).float() if saved else torch.ones(len(part.rows))
+            return slice_tensor(saved.load(), part.rows).float() if saved else torch.ones(len(part.rows))
 
-        def biases(part: Shard) -> Tensor:
+        def lora_bias_of(part: Shard) -> Tensor:
+            # In a row-parallel layer only the first rank adds the bias.
             saved = part.module in modules and part.columns.start == 0 and modules[part.module].bias
-            return (
-                cut(saved.values(), part.rows).float() * modules[part.module].scale
-                if saved
-                else torch.zeros(len(part.rows))
-            )
+            if not saved:
+                return torch.zeros(len(part.rows))
+            return slice_tensor(saved.load(), part.rows).float() * modules[part.module].scaling
 
         @cache
         def gain() -> Tensor:
-            lengths = torch.cat([magnitudes(part) for part in parts])
+            magnitudes = torch.cat([magnitude_of(part) for part in parts])
             if not (base and magnitude):
-                return lengths
+                return magnitudes
             if parts[0].splits_inputs:
-                return lengths * torch.from_numpy(self._squared_norms[stack.entry]).rsqrt()
-            return lengths * base.squared_row_norms(stack, modules).rsqrt()
+                return magnitudes * torch.from_numpy(self._squared_norms[stack.entry]).rsqrt()
+            return magnitudes * base.squared_row_norms(stack, modules).rsqrt()
 
         def shift() -> Tensor:
-            bias = base.bias(stack) if base else None
-            return gain() * torch.cat([biases(part) for part in parts]) + (
-                0 if bias is None else (1 - gain()) * bias
+            base_bias = base.bias(stack) if base else None
+            return gain() * torch.cat([lora_bias_of(part) for part in parts]) + (
+                0 if base_bias is None else (1 - gain()) * base_bias
             )
 
         if magnitude:
-            self._put_vector(stack.entry, "gain", magnitude.name, size, gain)
+            self._add_vector(stack.entry, "gain", magnitude.name, size, gain)
             if parts[0].splits_inputs:
-                self._summed.append(stack)
-        # A bias on latent attention's keys adds the same to all of a query's scores, which changes nothing.
-        if (cause := own_bias or (any(part.bias for part in parts) and magnitude)) and not stack.transposed:
-            self._put_vector(stack.entry, "shift", cause.name, size, shift)
+                self._row_parallel_dora.append(stack)
+        # A bias on MLA's keys (the transposed stack) adds a constant to a query's scores: softmax ignores it.
+        source = lora_bias or (any(part.bias for part in parts) and magnitude)
+        if source and not stack.transposed:
+            self._add_vector(stack.entry, "shift", source.name, size, shift)
 
-    def _put_norm(self, norm: NormEntry) -> None:
-        if gain := self._adapter.norms.get(f"{norm.module}.weight"):
+    def _add_norm(self, norm: NormEntry) -> None:
+        if weight := self._adapter.norms.get(f"{norm.module}.weight"):
             offset = self._layout.spec.family.norm_offset
-            self._put_vector(norm.entry, "gain", gain.name, norm.size, lambda: gain.values().float() + offset)
+            self._add_vector(
+                norm.entry, "gain", weight.name, norm.size, lambda: weight.load().float() + offset
+            )
         if bias := self._adapter.norms.get(f"{norm.module}.bias"):
-            self._put_vector(norm.entry, "shift", bias.name, norm.size, bias.values)
+            self._add_vector(norm.entry, "shift", bias.name, norm.size, bias.load)

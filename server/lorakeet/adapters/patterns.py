@@ -8,7 +8,7 @@ import regex
 from lorakeet.common.errors import AdapterError
 
 MAX_SECONDS = 2.0
-"""For all of one adapter's matching. An expression can be written that never ends."""
+"""The CPU time for all matching of one field: a regex can take exponential time."""
 MAX_KEY = 1000
 
 T = TypeVar("T")
@@ -16,30 +16,30 @@ _PLAIN = regex.compile(r"\^?(\w+(\\?\.\w+)*)")
 
 
 class Patterns(Generic[T]):
-    """Some trainers list every module by name. Those keys are looked up, not tried one by one."""
+    """Keys that are plain module names are looked up in a dict, as some trainers list every module."""
 
     def __init__(self, values: dict[str, T]) -> None:
         self._values = list(values.values())
         self._names: dict[str, int] = {}
         self._expressions: dict[int, str] = {}
         self._seconds = MAX_SECONDS
-        for place, key in enumerate(values):
+        for index, key in enumerate(values):
             if len(key) > MAX_KEY:
                 raise AdapterError(f"adapter_config.json has a pattern of more than {MAX_KEY} characters")
             if _PLAIN.fullmatch(key):
-                self._names.setdefault(key.replace("\\", ""), place)
+                self._names.setdefault(key.replace("\\", ""), index)
             else:
-                self._expressions[place] = key
+                self._expressions[index] = key
 
     def get(self, module: str, default: T) -> T:
         if not self._values:
             return default
         words = module.split(".")
-        endings = [f"^{module}", *(".".join(words[start:]) for start in range(len(words)))]
-        first = min(self._names.get(ending, len(self._values)) for ending in endings)
-        for place, key in self._expressions.items():
-            if place < first and self._matches(key, module):
-                first = place
+        suffixes = [f"^{module}", *(".".join(words[start:]) for start in range(len(words)))]
+        first = min(self._names.get(suffix, len(self._values)) for suffix in suffixes)
+        for index, key in self._expressions.items():
+            if index < first and self._matches(key, module):
+                first = index
         return self._values[first] if first < len(self._values) else default
 
     def _matches(self, key: str, module: str) -> bool:

@@ -1,4 +1,7 @@
-"""One rank's adapter memory. `AdapterCache` decides what goes where; this moves the bytes, off the loop."""
+"""One rank's host and device memory for adapters.
+
+`AdapterCache` decides what goes where. This moves the bytes, in threads beside the engine's step loop.
+"""
 
 import logging
 import mmap
@@ -19,7 +22,7 @@ from lorakeet.models.layout import Layout
 
 logger = logging.getLogger(__name__)
 
-_SLIDE_BYTES = 64 << 20
+_COMPACTION_CHUNK_BYTES = 64 << 20
 
 
 class AdapterMemory:
@@ -33,7 +36,7 @@ class AdapterMemory:
         memory = mmap.mmap(-1, host_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._host = torch.frombuffer(memory, dtype=torch.uint8)
         self._inspected: dict[str, AdapterPacker] = {}
-        """The last one, which is usually the next to be packed. Only the packer's thread uses this."""
+        """The last adapter inspected, which is usually the next to be packed. Packer thread only."""
         torch.get_num_threads()  # Fixes this thread's count, before the others set theirs.
         self._packer = ThreadPoolExecutor(1, "pack", use_one_torch_thread)
         self._uploader = ThreadPoolExecutor(1, "upload", use_one_torch_thread)
@@ -54,16 +57,16 @@ class AdapterMemory:
                 )
 
     def inspect(self, folder: str) -> Future[AdapterMetadata]:
-        """Checks all but the values."""
+        """Validates the config, and the tensors' names and shapes. `pack` checks their values."""
 
         def run() -> AdapterMetadata:
             self._inspected.clear()
-            return self._packing(folder).metadata
+            return self._packer_for(folder).metadata
 
         return self._packer.submit(run)
 
     def squared_norms(self, folder: str) -> Future[SquaredNorms]:
-        return self._packer.submit(lambda: self._packing(folder).local_squared_norms())
+        return self._packer.submit(lambda: self._packer_for(folder).local_squared_norms())
 
     def pack(
         self, folder: str, extents: list[Extent], squared_norms: SquaredNorms | None = None
@@ -71,37 +74,41 @@ class AdapterMemory:
         threads = torch.get_num_threads()
 
         def run() -> None:
-            packer = self._packing(folder)
+            packer = self._packer_for(folder)
             self._inspected.clear()
             packer.write(self._host_buffers(extents), threads, squared_norms)
 
         return self._packer.submit(run)
 
     def upload(self, extents: list[Extent], target: Extent) -> Future[None]:
-        # A step that is under way may still read the adapter that lay there.
-        earlier = torch.cuda.current_stream().record_event() if self._stream else None
-        room = self._pool[target.start * UNIT : target.end * UNIT]
+        # An in-flight step may still read the adapter that was evicted from `target`.
+        steps_done = torch.cuda.current_stream().record_event() if self._stream else None
+        destination = self._pool[target.start * UNIT : target.end * UNIT]
 
         def copy() -> None:
             sources = self._host_buffers(extents)
-            for to, source in zip(room.split([len(source) for source in sources]), sources, strict=True):
+            for to, source in zip(
+                destination.split([len(source) for source in sources]), sources, strict=True
+            ):
                 to.copy_(source, non_blocking=True)
 
         def copy_on_stream() -> None:
-            assert self._stream and earlier
+            assert self._stream and steps_done
             with torch.cuda.stream(self._stream):
-                self._stream.wait_event(earlier)
+                self._stream.wait_event(steps_done)
                 copy()
                 self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
         return self._uploader.submit(copy_on_stream if self._stream else copy)
 
     def compact(self, moves: list[Move]) -> None:
-        """Runs in order with the steps. Source and target may overlap, so each stretch goes by a copy."""
+        """Runs on the engine's stream. Source and target may overlap, so each chunk is cloned first."""
         for source, target, size in moves:
             old, new = (self._pool[start * UNIT : (start + size) * UNIT] for start in (source, target))
-            for to, stretch in zip(new.split(_SLIDE_BYTES), old.split(_SLIDE_BYTES), strict=True):
-                to.copy_(stretch.clone())
+            for to, chunk in zip(
+                new.split(_COMPACTION_CHUNK_BYTES), old.split(_COMPACTION_CHUNK_BYTES), strict=True
+            ):
+                to.copy_(chunk.clone())
 
     def close(self) -> None:
         self._packer.shutdown(cancel_futures=True)
@@ -109,7 +116,7 @@ class AdapterMemory:
         if self._stream and not self.pinned.exception():
             torch.cuda.cudart().cudaHostUnregister(self._host.data_ptr())
 
-    def _packing(self, folder: str) -> AdapterPacker:
+    def _packer_for(self, folder: str) -> AdapterPacker:
         if folder not in self._inspected:
             adapter = read_adapter(Path(folder), self._layout)
             if self._layout.tp_rank == 0 and (base_warning := adapter.config.base_warning()):

@@ -1,13 +1,13 @@
-"""An adapter, as its user would describe it."""
+"""The report of `lorakeet adapter check`."""
 
 from collections import Counter
 from pathlib import Path
 
 import torch
 
+from lorakeet.adapters.embeddings import VocabLayer
 from lorakeet.adapters.match import Adapter, read_adapter
 from lorakeet.adapters.pack import AdapterPacker
-from lorakeet.adapters.tables import Table
 from lorakeet.kernels.packed import UNIT
 from lorakeet.models.layout import EMBEDDING, HEAD, Layout
 from lorakeet.models.spec import ModelSpec
@@ -20,13 +20,13 @@ def check(folder: Path, spec: ModelSpec, dtype: torch.dtype) -> dict[str, str]:
     packer.write(
         [torch.empty(size := packer.metadata.units * UNIT, dtype=torch.uint8)], torch.get_num_threads()
     )
-    tables = _tables(adapter)
-    factors = adapter.modules | {name: table.factors for name, table in tables.items() if table.factors}
-    ranks = sorted({own.rank for own in factors.values()})
-    targets = Counter(name.rpartition(".")[2] for name in factors)
+    vocab_layers = _vocab_layers(adapter)
+    loras = adapter.modules | {name: layer.lora for name, layer in vocab_layers.items() if layer.lora}
+    ranks = sorted({lora.rank for lora in loras.values()})
+    targets = Counter(name.rpartition(".")[2] for name in loras)
     memory = f"{size / 2**20:,.2f} MiB in {str(dtype).removeprefix('torch.')}"
-    if any(table.whole for table in tables.values()):
-        memory += ", less any saved table that is the base's own"
+    if any(layer.weight for layer in vocab_layers.values()):
+        memory += ", less any saved embedding that equals the base's"
     facts = {
         "rank": " to ".join(map(str, sorted({*ranks[:1], *ranks[-1:]}))) or "none",
         "targets": ", ".join(f"{name} ({count})" for name, count in targets.items()) or "none",
@@ -38,15 +38,15 @@ def check(folder: Path, spec: ModelSpec, dtype: torch.dtype) -> dict[str, str]:
     return facts
 
 
-def _tables(adapter: Adapter) -> dict[str, Table]:
+def _vocab_layers(adapter: Adapter) -> dict[str, VocabLayer]:
     vocabulary = adapter.vocabulary
     return {EMBEDDING: vocabulary.embedding, HEAD: vocabulary.head} if vocabulary else {}
 
 
 def _features(adapter: Adapter, spec: ModelSpec) -> list[str]:
-    config, tables = adapter.config, _tables(adapter)
+    config, vocab_layers = adapter.config, _vocab_layers(adapter)
     added = adapter.vocabulary.size - spec.vocab_size if adapter.vocabulary else 0
-    trained = max((len(table.trained) for table in tables.values()), default=0)
+    trained = max((len(layer.trainable_tokens) for layer in vocab_layers.values()), default=0)
     present = {
         "DoRA": config.use_dora,
         "rsLoRA": config.use_rslora,
@@ -55,7 +55,7 @@ def _features(adapter: Adapter, spec: ModelSpec) -> list[str]:
         "experts": any(".experts." in name for name in adapter.modules),
         f"{abs(added):,} {'added' if added > 0 else 'removed'} tokens": added,
         f"{trained:,} trained tokens": trained,
-        **{f"saved {name.rpartition('.')[2]}": table.whole for name, table in tables.items()},
+        **{f"saved {name.rpartition('.')[2]}": layer.weight for name, layer in vocab_layers.items()},
         f"{len(adapter.norms)} saved norm tensors": adapter.norms,
     }
-    return [feature for feature, there in present.items() if there]
+    return [feature for feature, is_present in present.items() if is_present]

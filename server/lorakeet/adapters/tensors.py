@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorakeet.common.errors import AdapterError
-from lorakeet.models.families import canonical
-from lorakeet.models.weights import cut
+from lorakeet.models.families import canonical_name
+from lorakeet.models.weights import slice_tensor
 
 _WRAPPING = re.compile(r"^base_model\.model\.|\.default(?=\.|$)")
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
@@ -28,27 +28,27 @@ class LazyTensor:
     """A tensor that has not been read yet. Checking and sizing an adapter read none."""
 
     name: str
-    """As the file spells it."""
+    """Its key in the file, for error messages."""
     shape: tuple[int, ...]
     dtype: torch.dtype
-    values: Callable[[], Tensor]
-    origin: tuple[Path, int] | None = None
-    """Where its bytes lie, if they lie together in a file."""
+    load: Callable[[], Tensor]
+    location: tuple[Path, int] | None = None
+    """The file and the offset of its bytes, if they are contiguous there."""
 
-    def changed(self, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> "LazyTensor":
-        return LazyTensor(self.name, shape, self.dtype, lambda: change(self.values()))
+    def map(self, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> "LazyTensor":
+        return LazyTensor(self.name, shape, self.dtype, lambda: change(self.load()))
 
-    def cut(self, rows: range, columns: range) -> "LazyTensor":
+    def slice(self, rows: range, columns: range) -> "LazyTensor":
         shape = len(rows), len(columns)
         if shape == self.shape:
             return self
-        part = self.changed(shape, lambda values: cut(values, rows, columns))
-        if self.origin and shape[1] == self.shape[1]:
-            part.origin = self.origin[0], self.origin[1] + rows.start * shape[1] * self.dtype.itemsize
+        part = self.map(shape, lambda values: slice_tensor(values, rows, columns))
+        if self.location and shape[1] == self.shape[1]:
+            part.location = self.location[0], self.location[1] + rows.start * shape[1] * self.dtype.itemsize
         return part
 
     def transposed(self) -> "LazyTensor":
-        return self.changed(self.shape[::-1], torch.t)
+        return self.map(self.shape[::-1], torch.t)
 
 
 Tensors = dict[str, LazyTensor]
@@ -61,7 +61,7 @@ class _Entry(msgspec.Struct):
 
 
 def _read_safetensors(path: Path) -> list[LazyTensor]:
-    """The library checks the file. Making its tensors would take as long as all the rest of a load."""
+    """safetensors validates the file. We parse the header: its tensors would double a load's time."""
     safe_open(path, "np")
     with path.open("rb") as file:
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -115,7 +115,7 @@ def read_tensors(folder: Path) -> Tensors:
     tensors: Tensors = {}
     for tensor in saved:
         tensor.name = _WRAPPING.sub("", tensor.name)
-        if tensors.setdefault(canonical(tensor.name), tensor) is not tensor:
+        if tensors.setdefault(canonical_name(tensor.name), tensor) is not tensor:
             raise AdapterError(f"{path.name} holds {tensor.name} twice, under different spellings")
     # With a resized vocabulary, PEFT saves a replaced table twice, and beside it the one that it replaces.
     for name in [name for name in tensors if ".modules_to_save." in name]:
@@ -126,8 +126,8 @@ def read_tensors(folder: Path) -> Tensors:
     return tensors
 
 
-def take(tensors: Tensors, shape: tuple[int, ...], *names: str) -> LazyTensor | None:
-    """Removes the first that there is of these, which must have that shape."""
+def pop_tensor(tensors: Tensors, shape: tuple[int, ...], *names: str) -> LazyTensor | None:
+    """Removes and returns the first of `names` that is present. It must have `shape`."""
     found = next((tensors.pop(name) for name in names if name in tensors), None)
     if found and found.shape != shape:
         raise AdapterError(

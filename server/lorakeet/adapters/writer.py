@@ -1,7 +1,7 @@
-"""The tensors of one packed buffer: where each goes, and bringing them there.
+"""Assigns tensors their offsets in a packed buffer, and copies them there.
 
-Every call that lets go of the interpreter's lock may make the step loop queue for it. So the work is done in
-few, large calls: tensors that lie together in the file and in the buffer are read as one.
+Each call that releases and retakes the GIL can delay the engine's step loop. So the work is done in few,
+large calls: tensors that are adjacent both in the file and in the buffer are read as one.
 """
 
 from collections.abc import Iterator
@@ -21,20 +21,20 @@ from lorakeet.common.errors import AdapterError
 from lorakeet.kernels.packed import UNIT, TensorRef, units
 
 MAX_THREADS = 4
-"""More would only queue for the interpreter's lock."""
+"""More threads would only contend for the GIL."""
 _WINDOW_BYTES = 4 << 20
-"""Tensors are read and checked this much at a time, while they are in the processor's cache."""
+"""Tensors are read and checked this much at a time, so that the check finds them in the CPU cache."""
 _INFINITY = {torch.bfloat16: 0x7F80, torch.float16: 0x7C00, torch.float32: 0x7F800000}
 
 
-class _Piece(NamedTuple):
-    saved: LazyTensor
-    place: TensorRef
+class _PlacedTensor(NamedTuple):
+    tensor: LazyTensor
+    ref: TensorRef
     size: int
 
 
 class _Span(NamedTuple):
-    """Numbers that lie together in a file, and the bytes of a window that they fill."""
+    """One contiguous read: where it starts in a file, and the byte range of a window that it fills."""
 
     path: Path
     offset: int
@@ -46,35 +46,33 @@ class _Span(NamedTuple):
 class BufferWriter:
     def __init__(self) -> None:
         self.units = 0
-        self._pieces: dict[LazyTensor, _Piece] = {}
+        self._placed: dict[LazyTensor, _PlacedTensor] = {}
 
-    def put(self, saved: LazyTensor, dtype: torch.dtype) -> TensorRef:
-        """A tensor that is put twice lies there once."""
-        if saved not in self._pieces:
-            size = prod(saved.shape) * dtype.itemsize
-            self._pieces[saved] = _Piece(saved, TensorRef(self.units, saved.shape, dtype), size)
+    def add(self, tensor: LazyTensor, dtype: torch.dtype) -> TensorRef:
+        """Reserves room for a tensor. Adding the same one again returns the same reference."""
+        if tensor not in self._placed:
+            size = prod(tensor.shape) * dtype.itemsize
+            self._placed[tensor] = _PlacedTensor(tensor, TensorRef(self.units, tensor.shape, dtype), size)
             self.units += units(size)
-        return self._pieces[saved].place
+        return self._placed[tensor].ref
 
     def write(self, buffers: list[Tensor], threads: int) -> None:
-        """Fills stretches of bytes that together have the packed size."""
+        """Writes the packed bytes across `buffers`, whose sizes add up to the packed size."""
         threads = min(threads, MAX_THREADS)
-        pieces = (piece for piece in self._pieces.values() if piece.size)
-        groups = groupby(
-            pieces, lambda piece: (piece.place.offset * UNIT // _WINDOW_BYTES, piece.place.dtype)
-        )
+        items = (item for item in self._placed.values() if item.size)
+        groups = groupby(items, lambda item: (item.ref.offset * UNIT // _WINDOW_BYTES, item.ref.dtype))
         windows = [list(group) for _, group in groups]
 
-        def fill(lane: int) -> None:
+        def fill(worker: int) -> None:
             scratch = torch.empty(_WINDOW_BYTES, dtype=torch.uint8)
-            for window in windows[lane::threads]:
+            for window in windows[worker::threads]:
                 _fill(buffers, window, scratch)
 
-        others = [_LANES.submit(fill, lane) for lane in range(1, threads)]
+        others = [_WORKERS.submit(fill, worker) for worker in range(1, threads)]
         try:
             fill(0)
         finally:
-            wait(others)  # After a fault, the memory goes to another adapter.
+            wait(others)  # After an error the memory is reused, so no thread may still write to it.
         for other in others:
             other.result()
 
@@ -85,40 +83,38 @@ def use_one_torch_thread() -> None:
     torch.set_num_threads(1)
 
 
-_LANES = ThreadPoolExecutor(MAX_THREADS - 1, "fill", use_one_torch_thread)
+_WORKERS = ThreadPoolExecutor(MAX_THREADS - 1, "fill", use_one_torch_thread)
 
 
-def _fill(buffers: list[Tensor], pieces: list[_Piece], scratch: Tensor) -> None:
-    first, last = pieces[0].place, pieces[-1]
-    with _window(buffers, first.offset * UNIT, (last.place.offset + units(last.size)) * UNIT) as window:
+def _fill(buffers: list[Tensor], items: list[_PlacedTensor], scratch: Tensor) -> None:
+    first, last = items[0].ref, items[-1]
+    with _window(buffers, first.offset * UNIT, (last.ref.offset + units(last.size)) * UNIT) as window:
         spans: list[_Span] = []
-        for saved, place, size in pieces:
-            start = (place.offset - first.offset) * UNIT
+        for tensor, ref, size in items:
+            start = (ref.offset - first.offset) * UNIT
             if size % UNIT:
                 window.numpy()[start + size : start + units(size) * UNIT] = 0
-            if not saved.origin:
-                place.view(window, -first.offset).copy_(saved.values())
+            if not tensor.location:
+                ref.view(window, -first.offset).copy_(tensor.load())
                 continue
-            span = _Span(*saved.origin, saved.dtype, start, start + size)
-            if spans and _follows(span, spans[-1], first.dtype):
+            span = _Span(*tensor.location, tensor.dtype, start, start + size)
+            if spans and _is_adjacent(span, spans[-1], first.dtype):
                 span = spans.pop()._replace(end=span.end)
             spans.append(span)
         for span in spans:
             _read(span, window[span.start : span.end].view(first.dtype), scratch)
-        if not _finite(window.view(first.dtype)):
-            bad = next(
-                piece.saved for piece in pieces if not _finite(piece.place.view(window, -first.offset))
-            )
-            if bad.values().isfinite().all():
+        if not _all_finite(window.view(first.dtype)):
+            bad = next(item.tensor for item in items if not _all_finite(item.ref.view(window, -first.offset)))
+            if bad.load().isfinite().all():
                 raise AdapterError(f"{bad.name} has values too large for {first.dtype}. Serve in bfloat16")
             raise AdapterError(f"{bad.name} holds NaN or infinity. Did the training diverge?")
 
 
-def _follows(span: _Span, before: _Span, packed: torch.dtype) -> bool:
-    numbers = (before.end - before.start) // packed.itemsize
+def _is_adjacent(span: _Span, before: _Span, packed: torch.dtype) -> bool:
+    numel = (before.end - before.start) // packed.itemsize
     return span[:4] == (
         before.path,
-        before.offset + numbers * before.dtype.itemsize,
+        before.offset + numel * before.dtype.itemsize,
         before.dtype,
         before.end,
     )
@@ -136,8 +132,8 @@ def _read(span: _Span, into: Tensor, scratch: Tensor) -> None:
                 part.copy_(raw)
 
 
-def _finite(values: Tensor) -> bool:
-    """As integers, infinity and NaN are the largest of either sign. Two maxima are the quickest test."""
+def _all_finite(values: Tensor) -> bool:
+    """Read as integers, infinity and NaN are the largest of each sign. Two maxima beat `isfinite`."""
     if values.dtype not in _INFINITY:
         return True
     size, data = values.element_size(), values.view(torch.uint8).numpy()
@@ -147,12 +143,12 @@ def _finite(values: Tensor) -> bool:
 
 @contextmanager
 def _window(buffers: list[Tensor], start: int, end: int) -> Iterator[Tensor]:
-    """The packed bytes from `start` to `end`: in place, or in a copy where they span two stretches."""
+    """The packed bytes from `start` to `end`: a view, or a copy if they span several buffers."""
     parts = []
-    for room in buffers:
-        if start < len(room) and end > 0:
-            parts.append(room[max(start, 0) : end])
-        start, end = start - len(room), end - len(room)
+    for buffer in buffers:
+        if start < len(buffer) and end > 0:
+            parts.append(buffer[max(start, 0) : end])
+        start, end = start - len(buffer), end - len(buffer)
     if len(parts) == 1:
         yield parts[0]
         return

@@ -16,14 +16,14 @@ MODULES = {
     "mlp_norm": "post_attention_layernorm",
     "final_norm": "norm",
 }
-"""Llama's modules, by role. Further roles are q_norm, k_norm, after_attention and after_mlp (norms too)."""
+"""Llama's modules, by role. Other families add the norms q_norm, k_norm, after_attention and after_mlp."""
 
 
 @dataclass(frozen=True)
 class Family:
     modules: Mapping[str, str | None] = field(default_factory=dict)
-    """Changes to MODULES. Roles that name one module are stacked in it. With no gate, the MLP is plain; with
-    no mlp_norm, it runs beside attention, on the same input."""
+    """Overrides of MODULES. Roles that name the same module are fused in it, as in qkv_proj. With `gate`
+    None the MLP is not gated; with `mlp_norm` None it runs in parallel with attention, on the same input."""
     biased: frozenset[str] = frozenset()
     """The roles, "head" among them, that have a bias whatever the config says."""
     layer_norm: bool = False
@@ -31,7 +31,7 @@ class Family:
     """Added to each norm's weight."""
     scaled_embedding: bool = False
     fixed: Mapping[str, object] = field(default_factory=dict)
-    """Fields of the config, as transformers' code for the family behaves whatever they say."""
+    """Config fields that transformers ignores for this family, with the value that its code hard-wires."""
     required: Mapping[str, object] = field(default_factory=dict)
     """Fields of the config, with the only value that we can serve."""
 
@@ -84,6 +84,6 @@ _SPELLINGS = {
 _SPELLING = re.compile("|".join(map(re.escape, _SPELLINGS)))
 
 
-def canonical(name: str) -> str:
-    """Mixtral's files, and those of a text model inside a larger one, spell names in their own ways."""
+def canonical_name(name: str) -> str:
+    """Rewrites Mixtral's tensor names, and those of a multimodal model's text part, to Llama's."""
     return _SPELLING.sub(lambda found: _SPELLINGS[found[0]], name)

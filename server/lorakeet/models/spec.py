@@ -1,4 +1,4 @@
-"""What a model's `config.json` says about its shape and its arithmetic."""
+"""Reads a model's `config.json` into the sizes and options that the engine needs."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from lorakeet.kernels.backend import Activation, Routing
 from lorakeet.models.families import FAMILIES, MODULES, Family
 from lorakeet.models.rotary import Rotary
 
-_FUNCTIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
+_ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -27,12 +27,14 @@ MAX_LATENT, MAX_LATENT_ROTARY = 512, 64
 
 @dataclass(frozen=True)
 class LatentSpec:
-    """Keys and values are cached as `size` numbers, from which each head has its own."""
+    """Multi-head latent attention (MLA): the KV cache holds one latent vector for all heads."""
 
     size: int
+    """kv_lora_rank."""
     key: int
-    """Of a head, without the rotary part."""
+    """qk_nope_head_dim."""
     value: int
+    """v_head_dim."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class ModelSpec:
     config: PreTrainedConfig
     family: Family
     modules: dict[str, str]
-    """By role."""
+    """Module names by role: see `families.MODULES`."""
     biased: frozenset[str]
     num_layers: int
     hidden_size: int
@@ -57,7 +59,7 @@ class ModelSpec:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    """With latent attention, the rotary part alone."""
+    """With MLA, qk_rope_head_dim."""
     vocab_size: int
     tie_word_embeddings: bool
     norm_eps: float
@@ -66,9 +68,9 @@ class ModelSpec:
     attention_softcap: float
     logit_softcap: float
     windows: tuple[int, ...]
-    """For each layer. 0 is none."""
+    """Each layer's sliding window, or 0 for full attention."""
     rotaries: tuple[Rotary, ...]
-    """For each layer."""
+    """Each layer's rotary embedding."""
     latent: LatentSpec | None
     experts: ExpertsSpec | None
 
@@ -90,15 +92,18 @@ def read_spec(folder: Path) -> ModelSpec:
         raise ModelError("the model is quantized, which is not supported. Serve its 16-bit original")
     try:
         whole = AutoConfig.for_model(kind, **fields)
-        return _checked(_describe(whole.get_text_config(), FAMILIES[kind]))
+        return _validated(_build_spec(whole.get_text_config(), FAMILIES[kind]))
     except ModelError:
         raise
     except Exception as error:  # transformers raises whatever its validators do
         raise ModelError(f"the model's config.json is not valid: {error}") from error
 
 
-class _Fields:
-    """A config keeps any key of its file, but the family's code reads only those that its class declares."""
+class _DeclaredFields:
+    """Reads only the fields that the config's class declares, as transformers' model code does.
+
+    A config object also keeps unknown keys of its file, which have no effect on the model.
+    """
 
     def __init__(self, config: PreTrainedConfig, family: Family) -> None:
         self._config, self._fixed = config, family.fixed
@@ -112,21 +117,21 @@ class _Fields:
         return default
 
 
-def _describe(config: PreTrainedConfig, family: Family) -> ModelSpec:
-    field, layers = _Fields(config, family), config.num_hidden_layers
+def _build_spec(config: PreTrainedConfig, family: Family) -> ModelSpec:
+    field, layers = _DeclaredFields(config, family), config.num_hidden_layers
     for name, value in family.required.items():
         if field(name) != (value or None):
             raise ModelError(f"the model has {name}={field(name)!r}, and only {value!r} is supported")
-    if (function := field("hidden_activation", "hidden_act")) not in _FUNCTIONS:
+    if (function := field("hidden_activation", "hidden_act")) not in _ACTIVATIONS:
         raise ModelError(f"the model's activation, {function!r}, is not supported")
     modules = {role: name for role, name in {**MODULES, **family.modules}.items() if name}
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    kinds = field("layer_types", default=["sliding_attention"] * layers)
-    rotaries = {kind: Rotary.of(config, kind, head_dim) for kind in kinds}
+    layer_types = field("layer_types", default=["sliding_attention"] * layers)
+    rotaries = {kind: Rotary.of(config, kind, head_dim) for kind in layer_types}
     scale, latent = field("query_pre_attn_scalar", default=head_dim) ** -0.5, None
     if field("kv_lora_rank"):
         latent = LatentSpec(config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim)
-        scale = (latent.key + head_dim) ** -0.5 * _yarn_sharpening(dict(config.rope_parameters or {}))
+        scale = (latent.key + head_dim) ** -0.5 * _yarn_mscale_squared(dict(config.rope_parameters or {}))
     return ModelSpec(
         config=config,
         family=family,
@@ -143,24 +148,26 @@ def _describe(config: PreTrainedConfig, family: Family) -> ModelSpec:
         vocab_size=config.vocab_size,
         tie_word_embeddings=config.tie_word_embeddings,
         norm_eps=float(field("rms_norm_eps", "layer_norm_eps", default=0)),
-        activation=Activation(_FUNCTIONS[function], gated="gate" in modules),
+        activation=Activation(_ACTIVATIONS[function], gated="gate" in modules),
         attention_scale=scale,
         attention_softcap=float(field("attn_logit_softcapping", default=0)),
         logit_softcap=float(field("final_logit_softcapping", default=0)),
-        windows=tuple(field("sliding_window", default=0) * (kind == "sliding_attention") for kind in kinds),
-        rotaries=tuple(rotaries[kind] for kind in kinds),
+        windows=tuple(
+            field("sliding_window", default=0) * (kind == "sliding_attention") for kind in layer_types
+        ),
+        rotaries=tuple(rotaries[kind] for kind in layer_types),
         latent=latent,
         experts=_experts(field, layers),
     )
 
 
-def _yarn_sharpening(rope: dict[str, Any]) -> float:
+def _yarn_mscale_squared(rope: dict[str, Any]) -> float:
     if rope["rope_type"] == "default" or not rope.get("mscale_all_dim") or rope["factor"] <= 1:
         return 1.0
     return float(1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])) ** 2
 
 
-def _experts(field: _Fields, layers: int) -> ExpertsSpec | None:
+def _experts(field: _DeclaredFields, layers: int) -> ExpertsSpec | None:
     sparse = frozenset(
         layer
         for layer in range(field("first_k_dense_replace", default=0), layers)
@@ -175,7 +182,7 @@ def _experts(field: _Fields, layers: int) -> ExpertsSpec | None:
     return ExpertsSpec(count, width, width * field("n_shared_experts", default=0), routing, sparse)
 
 
-def _checked(spec: ModelSpec) -> ModelSpec:
+def _validated(spec: ModelSpec) -> ModelSpec:
     if (
         min(
             spec.num_layers,

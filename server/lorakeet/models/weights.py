@@ -1,4 +1,4 @@
-"""Where a model's tensors come from."""
+"""Sources of a base model's weights: a checkpoint on disk, or random values for benchmarks."""
 
 import json
 import pickle
@@ -11,33 +11,33 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorakeet.common.errors import ModelError
-from lorakeet.models.families import canonical
+from lorakeet.models.families import canonical_name
 from lorakeet.models.layout import EMBEDDING, HEAD
 from lorakeet.models.spec import ModelSpec
 
 
-def cut(values: Tensor, *share: range) -> Tensor:
-    return values[tuple(slice(part.start, part.stop) for part in share)]
+def slice_tensor(values: Tensor, *shard: range) -> Tensor:
+    return values[tuple(slice(part.start, part.stop) for part in shard)]
 
 
 class Weights(Protocol):
-    def whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """In host memory."""
+    def get_tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """The full tensor, in host memory."""
 
-    def read(self, name: str, shape: tuple[int, ...], share: tuple[range, ...], into: Tensor) -> None:
-        """Fills `into` with a share of the tensor, which must have that shape as a whole."""
+    def read(self, name: str, shape: tuple[int, ...], shard: tuple[range, ...], into: Tensor) -> None:
+        """Copies one shard of a tensor into `into`. The full tensor must have `shape`."""
 
 
 class Checkpoint:
-    """The files are mapped, so a rank reads only the pages of its own share."""
+    """The files are mapped, so a rank reads only the pages of its own shard."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         try:
             self._tensors = {
                 name: values
-                for path in _files(folder)
-                for key, saved in _mapped(path).items()
-                for name, values in _unfused(canonical(key), saved)
+                for path in _weight_files(folder)
+                for key, saved in _mmap_tensors(path).items()
+                for name, values in _split_fused_experts(canonical_name(key), saved)
             }
         except (
             OSError,
@@ -55,7 +55,7 @@ class Checkpoint:
                 "Set tie_word_embeddings to false there"
             )
 
-    def whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def get_tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if (tensor := self._tensors.get(name)) is None:
             raise ModelError(f"the model's weights have no {name}, which its config.json calls for")
         if not (tensor.is_floating_point() and tensor.element_size() > 1):
@@ -66,11 +66,11 @@ class Checkpoint:
             )
         return tensor
 
-    def read(self, name: str, shape: tuple[int, ...], share: tuple[range, ...], into: Tensor) -> None:
-        into.copy_(cut(self.whole(name, shape), *share))
+    def read(self, name: str, shape: tuple[int, ...], shard: tuple[range, ...], into: Tensor) -> None:
+        into.copy_(slice_tensor(self.get_tensor(name, shape), *shard))
 
 
-def _files(folder: Path) -> list[Path]:
+def _weight_files(folder: Path) -> list[Path]:
     for name in "model.safetensors", "pytorch_model.bin":
         if (folder / name).exists():
             return [folder / name]
@@ -79,15 +79,15 @@ def _files(folder: Path) -> list[Path]:
     raise FileNotFoundError("there is no model.safetensors or pytorch_model.bin, nor an index of either")
 
 
-def _mapped(path: Path) -> dict[str, Tensor]:
+def _mmap_tensors(path: Path) -> dict[str, Tensor]:
     if path.suffix == ".bin":
         return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))
     file = safe_open(path, "pt")
     return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
-def _unfused(name: str, values: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """transformers can save all of a layer's experts in two tensors."""
+def _split_fused_experts(name: str, values: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Splits fused experts (`experts.gate_up_proj`, `experts.down_proj`) into one weight per expert."""
     prefix, _, last = name.rpartition(".")
     if not prefix.endswith(".experts"):
         yield name, values
@@ -101,11 +101,11 @@ def _unfused(name: str, values: Tensor) -> Iterator[tuple[str, Tensor]]:
 class RandomWeights:
     """For benchmarks. Scaled so that activations stay of order one, as in a trained model."""
 
-    def whole(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def get_tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self.read(name, shape, (), values := torch.empty(shape))
         return values
 
-    def read(self, name: str, shape: tuple[int, ...], share: tuple[range, ...], into: Tensor) -> None:
+    def read(self, name: str, shape: tuple[int, ...], shard: tuple[range, ...], into: Tensor) -> None:
         if len(shape) == 1:
             into.normal_(0 if name.endswith("bias") else 1, 0.1)
         else:
