@@ -37,5 +37,5 @@ WORKLOAD = (SERVICE, DEPLOYMENT, DISRUPTION_BUDGET, NETWORK_POLICY, INFERENCE_PO
 """Rendered from a resource's spec, and deleted when it no longer asks for them."""
 LISTED = (INFERENCE_DEPLOYMENT, ADAPTER, POD, SECRET, *WORKLOAD)
 WATCHED = tuple(kind for kind in LISTED if kind is not INFERENCE_POOL)
-"""Most clusters have no InferencePool CRD, and it may come at any time. Pools are only listed."""
+"""InferencePools are listed periodically but not watched: their CRD may be absent, or be installed later."""
 BY_NAME = {kind.name: kind for kind in LISTED}

@@ -49,16 +49,16 @@ class Deployment:
         for _ in range(pods):
             await self.add_pod(**options)
         self.metrics = Metrics()
-        self.fleet = PodPool(self.service, AdminToken(self._token_file), 0.03, timeout_seconds)
-        self.proxy = Proxy(self.fleet, self.metrics, hold_seconds, max_held)
+        self.pool = PodPool(self.service, AdminToken(self._token_file), 0.03, timeout_seconds)
+        self.proxy = Proxy(self.pool, self.metrics, hold_seconds, max_held)
         runner = web.ServerRunner(self.proxy.server(), shutdown_timeout=0.01)
-        for close in (self.fleet.close, self.proxy.close, runner.cleanup):
+        for close in (self.pool.close, self.proxy.close, runner.cleanup):
             self._stack.push_async_callback(close)
-        await self.fleet.start()
+        await self.pool.start()
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         self.url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-        await eventually(lambda: len(self.fleet.usable()) == pods)
+        await eventually(lambda: len(self.pool.usable()) == pods)
         return self.pods
 
     def post(self, model="base", **body):
@@ -73,7 +73,7 @@ class Deployment:
     async def hold_on(self, pod, model):
         """Makes `pod` the gateway's first choice for `model`."""
         pod.adapters[model] = 0
-        await eventually(lambda: self.fleet.pods[pod.url].holds(model))
+        await eventually(lambda: self.pool.pods[pod.url].holds(model))
 
     def metric(self, name, **labels):
         return self.metrics.registry.get_sample_value(f"lorakeet_gateway_{name}", labels)

@@ -13,14 +13,14 @@ async def test_a_replaced_pod_is_found_with_no_word_from_the_operator(deployment
     await old.stop()
     new = await deployment.add_pod()
     assert await deployment.served_by() is new
-    await eventually(lambda: list(deployment.fleet.pods) == [new.url])
+    await eventually(lambda: list(deployment.pool.pods) == [new.url])
 
 
 async def test_a_pod_that_the_operator_drops_is_used_only_as_a_last_resort(deployment):
     leaving, staying = await deployment.start(2)
     await deployment.hold_on(leaving, "pirate")
-    await deployment.fleet.relist([leaving.url, staying.url])
-    await deployment.fleet.relist([staying.url])
+    await deployment.pool.set_endpoints([leaving.url, staying.url])
+    await deployment.pool.set_endpoints([staying.url])
     assert await deployment.served_by("pirate") is staying
     staying.ready = False
     assert await deployment.served_by("pirate") is leaving
@@ -29,7 +29,7 @@ async def test_a_pod_that_the_operator_drops_is_used_only_as_a_last_resort(deplo
 async def test_a_pod_that_refuses_the_token_gets_no_request(deployment, token_file, caplog):
     (pod,) = await deployment.start(1, hold_seconds=0)
     token_file.write_text("another deployment's")
-    await eventually(lambda: not deployment.fleet.usable())
+    await eventually(lambda: not deployment.pool.usable())
     async with deployment.post() as answer:
         assert (answer.status, pod.requests) == (503, 0)
     await eventually(lambda: "the same admin token?" in caplog.text)

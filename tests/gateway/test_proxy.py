@@ -141,7 +141,7 @@ async def test_a_name_that_one_pod_has_not_heard_of_yet_is_tried_on_another(depl
     behind, ahead = await deployment.start(2)
     behind.answer, ahead.catalog_number = answering(404), 2
     await deployment.hold_on(behind, "new")
-    await eventually(lambda: deployment.fleet.pods[ahead.url].catalog_number == 2)
+    await eventually(lambda: deployment.pool.pods[ahead.url].catalog_number == 2)
     assert await deployment.served_by("new") is ahead
 
 
@@ -152,7 +152,7 @@ async def test_a_request_that_breaks_every_pod_is_given_up(deployment):
     async with deployment.post() as answer:
         assert (answer.status, (await answer.json())["error"]["code"]) == (502, "no_answer")
     assert sorted(pod.requests for pod in pods) == [0, 0] + [1] * proxy.MAX_ATTEMPTS
-    assert len(deployment.fleet.usable()) == 6
+    assert len(deployment.pool.usable()) == 6
 
 
 async def test_a_stream_cut_in_the_middle_is_an_error_and_is_not_begun_again(deployment):
@@ -206,7 +206,7 @@ async def test_a_body_past_the_limit_is_refused(deployment, monkeypatch, declare
 
 @pytest.fixture
 def little_room(monkeypatch):
-    monkeypatch.setattr(bodies, "MAX_KEPT_BYTES", 1000)
+    monkeypatch.setattr(bodies, "MAX_BUFFERED_BYTES", 1000)
     monkeypatch.setattr(bodies, "SMALL_BYTES", 200)
 
 

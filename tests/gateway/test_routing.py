@@ -11,7 +11,7 @@ from lorakeet_operator.gateway.routing import LIGHT_LOAD, PREFIXES_PER_POD, Pod,
 def pods_of(*holdings):
     pods = [Pod(f"http://pod-{index}") for index in range(len(holdings))]
     for pod, models in zip(pods, holdings, strict=True):
-        pod.observe(Occupancy(url=pod.url, ready=True, models=models), own=0)
+        pod.observe(Occupancy(url=pod.url, ready=True, models=models), own_requests=0)
     return pods
 
 
@@ -39,7 +39,7 @@ def test_no_choice_takes_a_pod_past_the_bound():
     for total in range(1, 400):
         wanted = Affinity("hot" if rng.random() < 0.9 else f"cold-{total}")
         pod, _ = choose(pods, wanted)
-        pod.remember(wanted)
+        pod.record_request(wanted)
         pod.in_flight += 1
         assert pod.load <= max(LIGHT_LOAD, 1.5 * total / 4)
     assert all(pod.holds("hot") for pod in pods)
@@ -48,15 +48,15 @@ def test_no_choice_takes_a_pod_past_the_bound():
 def test_requests_from_other_gateways_count_and_its_own_count_once():
     (pod,) = pods_of([])
     pod.in_flight = 2
-    pod.observe(Occupancy(url=pod.url, ready=True, requests=7), own=2)
+    pod.observe(Occupancy(url=pod.url, ready=True, requests=7), own_requests=2)
     assert pod.load == 7
 
 
 def test_a_conversation_returns_to_the_pod_with_the_longest_prefix():
     pods = pods_of(["a"], ["a"], ["a"])
     system, turn = {"role": "system", "content": "s" * 600}, {"role": "user", "content": "u" * 900}
-    pods[0].remember(wanting(messages=[system]))
-    pods[1].remember(wanting(messages=[system, turn]))
+    pods[0].record_request(wanting(messages=[system]))
+    pods[1].record_request(wanting(messages=[system, turn]))
     pods[1].in_flight = 1
     assert choose(pods, wanting(messages=[system, turn, turn])) == (pods[1], "prefix")
 
@@ -70,10 +70,10 @@ def test_a_prefix_belongs_to_its_model_and_its_salt(other):
 
 def test_an_adapter_that_a_pod_has_evicted_is_forgotten():
     (pod,) = pods_of([])
-    pod.remember(wanting())
+    pod.record_request(wanting())
     held = []
     for _ in range(2):
-        pod.observe(Occupancy(url=pod.url, ready=True), own=0)
+        pod.observe(Occupancy(url=pod.url, ready=True), own_requests=0)
         held.append(pod.holds("a"))
     assert held == [True, False]
 
@@ -81,7 +81,7 @@ def test_an_adapter_that_a_pod_has_evicted_is_forgotten():
 def test_old_prefixes_are_forgotten():
     (pod,) = pods_of([])
     for number in range(PREFIXES_PER_POD + 1):
-        pod.remember(Affinity("a", (number,)))
+        pod.record_request(Affinity("a", (number,)))
     assert [pod.shared_prefixes(Affinity("a", (number,))) for number in (0, 1)] == [0, 1]
 
 

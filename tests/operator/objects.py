@@ -2,8 +2,8 @@
 
 from lorakeet.common.catalog import CpuReport, Pin, Report
 from lorakeet_operator.plan.conditions import timestamp
-from lorakeet_operator.plan.pods import Server
-from lorakeet_operator.resources.adapter import Checked, LoRAAdapter
+from lorakeet_operator.plan.pods import ServerPod
+from lorakeet_operator.resources.adapter import CheckedRevision, LoRAAdapter
 from lorakeet_operator.resources.deployment import InferenceDeployment
 from lorakeet_operator.settings import Settings
 
@@ -28,7 +28,7 @@ def adapter(name, **spec):
 
 def checked(source, revision, **more):
     usual = {"rank": 8, "size_bytes": 100, "load_seconds": 0.1, "checked_on": "base"}
-    return Checked(source=source, revision=revision, **usual | more)
+    return CheckedRevision(source=source, revision=revision, **usual | more)
 
 
 def server(name, ready=True, created=0, error=None, at=0, periods=0, throttled=0, **report):
@@ -39,4 +39,4 @@ def server(name, ready=True, created=0, error=None, at=0, periods=0, throttled=0
     }
     cpu = CpuReport(limit_cores=1, threads_per_rank=1, periods=periods, throttled_periods=throttled)
     usual = {"catalog_number": 1, "host_budget_bytes": 1 << 30, "running": 0, "waiting": 0}
-    return Server(body, Report(model=Pin(revision="model"), cpu=cpu, **usual | report), at, error)
+    return ServerPod(body, Report(model=Pin(revision="model"), cpu=cpu, **usual | report), at, error)

@@ -129,7 +129,7 @@ class Tenant:
         return self.until(kinds.INFERENCE_DEPLOYMENT, name, _says(of, reason, status))
 
     def pods(self, component: str = "server", name: str = "base") -> list[str]:
-        """Those that are not ending."""
+        """The pods that are not terminating."""
         selector = f"lorakeet.dev/deployment={name},app.kubernetes.io/component={component}"
         found = [pod["metadata"] for pod in self.every(kinds.POD, labelSelector=selector)]
         return [pod["name"] for pod in found if "deletionTimestamp" not in pod]
@@ -148,7 +148,7 @@ class Tenant:
         return self.http.post(f"{url or self.url()}/v1/completions", json=body)
 
     def revision(self, model: str, url: str | None = None) -> str:
-        """That answers a request."""
+        """The revision that answers a request for the name."""
         return self.ask(model, url).raise_for_status().headers["x-lorakeet-revision"]
 
     def event(self, name: str, reason: str) -> Json:

@@ -45,7 +45,7 @@ def test_any_order_of_arrival_gives_the_same_end(steps, expected):
         assert cache.group(kinds.ADAPTER, Key("team", "base")) == expected
 
 
-def test_an_adapter_that_moves_wakes_both_deployments():
+def test_an_adapter_that_moves_enqueues_both_deployments():
     woken = []
     cache = ObjectCache(woken.append)
     cache.put(kinds.ADAPTER, body(1))

@@ -11,9 +11,9 @@ from lorakeet.common.catalog import Catalog, Refusal
 from lorakeet_operator.plan import catalog as catalogs
 from lorakeet_operator.plan.access import Access, read_credentials
 from lorakeet_operator.plan.adapter_status import StatusContext, adapter_status, assess_readiness
-from lorakeet_operator.plan.conditions import Cause, holds
+from lorakeet_operator.plan.conditions import Cause, is_condition_true
 from lorakeet_operator.plan.propagation import PropagationTracker
-from lorakeet_operator.plan.revisions import CheckResults, choose
+from lorakeet_operator.plan.revisions import CheckResults, select_revisions
 from lorakeet_operator.render import secrets
 from tests.operator.objects import adapter, checked, deployment, server
 
@@ -23,7 +23,7 @@ EMPTY = Catalog(number=0)
 
 def admitted(name, revision="r1", access=ACCESS, **spec):
     one = adapter(name, **spec)
-    return choose(
+    return select_revisions(
         one,
         CheckResults(checked(one.spec.source, revision, secret_name=one.secret_name), None),
         access,
@@ -36,7 +36,7 @@ def status(revisions, catalog, servers, tracker=None):
     tracker.observe(catalog, servers)
     entries = {entry.name: entry for entry in catalog.adapters}
     status_context = StatusContext(
-        ACCESS, None, None, servers, catalogs.holders(servers), entries, tracker.propagations
+        ACCESS, None, None, servers, catalogs.pods_by_revision(servers), entries, tracker.propagations
     )
     readiness = assess_readiness(revisions, status_context)
     return adapter_status(revisions, readiness, 0), readiness.cause
@@ -69,7 +69,7 @@ def test_a_deleted_secret_leaves_the_catalog_and_its_adapter_serves_on():
     catalog = catalogs.next_catalog(EMPTY, [revisions], [], access, 0)
     assert (len(catalog.adapters), catalog.secrets) == (1, {})
     report, cause = status(revisions, catalog, [])
-    assert (cause.reason, holds(report.conditions, "Serving")) == ("SecretNotFound", True)
+    assert (cause.reason, is_condition_true(report.conditions, "Serving")) == ("SecretNotFound", True)
 
 
 def test_the_youngest_adapters_are_left_out_of_a_full_catalog():
@@ -101,7 +101,7 @@ def test_a_pod_that_cannot_load_an_adapter_is_named():
     assert cause == Cause(
         "SourceDenied", "Pod pod-7 cannot load it: the key <AWS_SECRET_ACCESS_KEY> has expired"
     )
-    assert not holds(report.conditions, "Serving")
+    assert not is_condition_true(report.conditions, "Serving")
 
 
 def test_a_status_stays_small_with_hundreds_of_pods():
@@ -115,9 +115,9 @@ def test_a_status_stays_small_with_hundreds_of_pods():
 def test_a_bad_canary_leaves_the_stable_revision_serving():
     one = adapter("a", canary={"source": "s3://bucket/next", "percent": 10})
     stable = checked(one.spec.source, "r1")
-    (check,) = choose(one, CheckResults(stable, None), ACCESS, "base").checks
+    (check,) = select_revisions(one, CheckResults(stable, None), ACCESS, "base").checks
     refused = CheckResults(stable, None, refusals={check: Cause("InvalidAdapter", "NaN.")})
-    revisions = choose(one, refused, ACCESS, "base")
+    revisions = select_revisions(one, refused, ACCESS, "base")
     assert (revisions.served, revisions.problem.message) == ([stable], "Canary: NaN.")
 
 
@@ -140,10 +140,10 @@ def test_a_secret_that_opens_nothing_says_why(data, words):
 
 
 def test_a_stored_catalog_reads_back_and_a_mangled_one_reads_as_empty():
-    stored = secrets.Stored(Catalog(number=7), {"model-x": server("pod").report.model})
-    assert secrets.read_stored(secrets.catalog_secret(deployment(), stored)) == stored
+    stored = secrets.StoredCatalog(Catalog(number=7), {"model-x": server("pod").report.model})
+    assert secrets.read_catalog_secret(secrets.catalog_secret(deployment(), stored)) == stored
     for mangled in (b"", b"text", stored.catalog.encode()[:-5]):
-        assert secrets.read_stored(secret(catalog=mangled)) == secrets.Stored()
+        assert secrets.read_catalog_secret(secret(catalog=mangled)) == secrets.StoredCatalog()
 
 
 def test_the_first_stored_format_stays_readable_whatever_a_later_release_adds():
@@ -151,6 +151,6 @@ def test_the_first_stored_format_stays_readable_whatever_a_later_release_adds():
         "later": 1, "adapters": [{"name": "a", "canary_percent": 5, "warm_on": ["pod"],
             "stable": {"source": "hf://o/a", "pin": {"revision": "r1", "locator": "l"}, "secret": "s"},
             "canary": {"source": "hf://o/b", "pin": {"revision": "r2"}}}]}"""
-    stored = secrets.read_stored(secret(catalog=gzip.compress(text), base=b'{"revision": "m"}'))
+    stored = secrets.read_catalog_secret(secret(catalog=gzip.compress(text), base=b'{"revision": "m"}'))
     assert stored.catalog.model_dump(exclude_defaults=True) | {"later": 1} == json.loads(text)
     assert stored.pins["base"].revision == "m"

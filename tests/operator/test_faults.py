@@ -1,6 +1,6 @@
 import pytest
 
-from lorakeet_operator.plan.faults import first_fault, needs_room
+from lorakeet_operator.plan.faults import first_fault, surge_is_blocked
 from tests.operator.objects import server
 
 NO_ROOM = (
@@ -32,7 +32,7 @@ def pod(template, created, gpus, unschedulable=None):
     ids=["it would fit", "too soon", "it wants more", "a scale-up", "no room would help"],
 )
 def test_an_old_pod_ends_first_only_where_that_makes_room(new, expected):
-    assert needs_room([pod("old", 0, 1), new], now=100) is expected
+    assert surge_is_blocked([pod("old", 0, 1), new], now=100) is expected
 
 
 @pytest.mark.parametrize(("started", "reason"), [(False, "OutOfMemory"), (True, None)])

@@ -49,7 +49,7 @@ def test_the_pod_that_holds_an_adapter_already_keeps_it_warm():
     assert place([PlacementRequest("a", 10, 1, held_on=["pod-2"])], pods(4), ()) == {"a": ["pod-2"]}
 
 
-def test_the_oldest_get_the_room():
+def test_the_oldest_adapters_are_placed_first():
     placed = place(WISHES, pods(1, budget=100), ())
     assert [name for name, chosen in placed.items() if chosen] == [request.name for request in WISHES[:7]]
 
@@ -59,7 +59,7 @@ def test_the_oldest_get_the_room():
     st.lists(st.tuples(st.integers(1, 300), st.integers(0, 4)), max_size=30),
     st.lists(st.integers(100, 3000), min_size=1, max_size=6),
 )
-def test_a_placement_fits_and_comes_to_rest(forms, budgets):
+def test_a_placement_fits_and_converges(forms, budgets):
     requests = [PlacementRequest(str(index), size, copies) for index, (size, copies) in enumerate(forms)]
     budgets = {f"pod-{index}": budget for index, budget in enumerate(budgets)}
     placed = place(requests, dict(list(budgets.items())[:-1]), ())

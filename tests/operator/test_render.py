@@ -184,7 +184,7 @@ def test_the_url_leads_to_the_servers_while_no_gateway_is_ready(gateway_ready, c
     ("strategy", "replace", "surge", "unavailable"),
     [("Auto", False, 1, 0), ("Auto", True, 1, 1), ("Replace", False, 0, 1)],
 )
-def test_the_update_strategy_says_who_goes_first(strategy, replace, surge, unavailable):
+def test_the_update_strategy_sets_max_surge_and_max_unavailable(strategy, replace, surge, unavailable):
     made = objects(WorkloadState(2, replace=replace), updateStrategy=strategy)
     rolling = made["Deployment", "base"]["spec"]["strategy"]["rollingUpdate"]
     assert rolling == {"maxSurge": surge, "maxUnavailable": unavailable}

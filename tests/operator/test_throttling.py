@@ -1,16 +1,16 @@
 import itertools
 
-from lorakeet_operator.plan.throttling import Throttling, throttling_cause
+from lorakeet_operator.plan.throttling import ThrottlingMonitor, throttling_cause
 from lorakeet_operator.render.server import server_template
 from tests.operator.objects import SETTINGS, deployment, server
 
 
 def follow(throttled, periods=10, ready=True):
     """The condition after each second, given how many of that second's periods were throttled."""
-    throttling, verdicts = Throttling(), [False]
+    throttling, verdicts = ThrottlingMonitor(), [False]
     for now, total in enumerate(itertools.accumulate(throttled), 1):
         pod = server("pod", ready, at=now, periods=now * periods, throttled=total)
-        verdicts.append(throttling.sustained([pod, server("calm", at=now)], verdicts[-1]))
+        verdicts.append(throttling.is_throttled([pod, server("calm", at=now)], verdicts[-1]))
     return verdicts[1:]
 
 

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.fixture(autouse=True)
-def quick_passes(monkeypatch):
-    monkeypatch.setattr(preloader, "_PASS_SECONDS", 0.01)
+def short_interval(monkeypatch):
+    monkeypatch.setattr(preloader, "_INTERVAL_SECONDS", 0.01)
 
 
 def catalog(number, warm_on=(), **versions):
@@ -141,7 +141,7 @@ async def test_warm_adapters_are_loaded_here_and_again_after_an_eviction(registr
 async def test_more_warm_adapters_than_fit_do_not_evict_each_other_for_ever(registry, engine, pinned):
     registry.apply(catalog(1, ["this-pod"], **{str(n): await pinned(str(n), n, 4000) for n in range(3)}))
     await eventually(lambda: metric(registry, "adapter_loads_total", result="success") == 3)
-    await asyncio.sleep(20 * preloader._PASS_SECONDS)
+    await asyncio.sleep(20 * preloader._INTERVAL_SECONDS)
     assert len(engine.loads) == 3
 
 
@@ -182,7 +182,7 @@ async def test_an_admitted_adapter_waits_in_memory_for_its_catalog(registry, eng
     assert not engine.memory
 
 
-async def test_but_not_for_ever(registry, engine, publish, monkeypatch):
+async def test_an_admitted_adapter_that_no_catalog_names_is_freed(registry, engine, publish, monkeypatch):
     monkeypatch.setattr(registry_module, "ADMITTED_SECONDS", 0.01)
     await registry.admit(Candidate(source=publish("a")))
     await eventually(lambda: not engine.memory and not registry.disk.sizes)

@@ -1,4 +1,4 @@
-"""Real servers, driven as the operator, a gateway and their siblings drive them."""
+"""Real servers, driven as the operator, a gateway and their peers drive them."""
 
 import re
 import shutil
@@ -209,7 +209,7 @@ def test_unloading_under_traffic_ends_each_request_rightly_or_as_unknown(pod, ex
     wait_until(lambda: pod.metric("lorakeet_adapter_bytes") == 0)
 
 
-def test_a_new_pod_takes_overwritten_bytes_from_its_sibling_before_it_is_ready(pods, root, expected):
+def test_a_new_pod_takes_overwritten_bytes_from_its_peer_before_it_is_ready(pods, root, expected):
     old, new = pods
     for name, first in (("kept", "small"), ("lost", "large")):
         shutil.copytree(root / "claim" / first, root / "claim" / name)

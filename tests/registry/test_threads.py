@@ -24,7 +24,7 @@ def test_nothing_that_sizes_a_pool_is_imported_before_the_budget_is_set():
     ("theirs", "spins"), [({}, 1000), ({"GOMP_SPINCOUNT": "7"}, 7), ({"OMP_WAIT_POLICY": "passive"}, 0)]
 )
 def test_idle_openmp_threads_soon_sleep_unless_the_user_says_otherwise(theirs, spins):
-    code = "from lorakeet.api.threads import Threads; Threads(1); import torch"
+    code = "from lorakeet.api.threads import ThreadManager; ThreadManager(1); import torch"
     environment = os.environ | theirs | {"OMP_DISPLAY_ENV": "verbose"}
     run = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert f"GOMP_SPINCOUNT = '{spins}'" in run.stderr

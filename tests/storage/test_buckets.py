@@ -113,17 +113,17 @@ async def test_a_pin_outlives_an_overwrite_where_versions_are_kept(store, s3, up
     pin = await store.fetch(source, keys)
     await store.disk.remove(pin.revision)
     upload("versioned", adapter_bytes(1) | {"tokenizer.json": b"new"})
-    assert not await store.has_moved(source, keys, pin)
+    assert not await store.source_changed(source, keys, pin)
     await store.restore(source, keys, pin, [])
     assert read(store.disk.folder(pin.revision)) == adapter_bytes()
 
 
-async def test_an_overwrite_is_told_where_they_are_not(store, s3, upload):
+async def test_an_overwrite_in_an_unversioned_bucket_loses_the_revision(store, s3, upload):
     source, keys = upload("alice", adapter_bytes()), s3.credentials("alice")
     pin = await store.fetch(source, keys)
     await store.disk.remove(pin.revision)
     upload("alice", adapter_bytes(1))
-    assert await store.has_moved(source, keys, pin)
+    assert await store.source_changed(source, keys, pin)
     with pytest.raises(RevisionLostError):
         await store.restore(source, keys, pin, [])
 

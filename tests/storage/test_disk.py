@@ -64,7 +64,7 @@ async def test_fetches_at_once_stay_within_the_budget(store, fetch, storage_path
 async def test_a_fetch_waits_for_room_that_requests_hold(store, fetch):
     store.disk.hold(held := await fetch(0, size=3000))
     waiting = asyncio.create_task(fetch(1))
-    await eventually(store.disk._queue.locked)
+    await eventually(store.disk._reserve_lock.locked)
     store.disk.release(held)
     assert [await waiting] == list(store.disk.sizes)
 
@@ -97,7 +97,7 @@ async def test_a_copy_damaged_while_the_server_was_down_is_fetched_again(store, 
         assert read(again.disk.folder(pin.revision)) == adapter_bytes()
 
 
-async def test_servers_that_share_a_cache_lend_bytes_and_never_remove_each_others(
+async def test_servers_that_share_a_cache_copy_from_each_other_and_never_remove_each_others(
     store, storage_paths, tmp_path
 ):
     source = write(tmp_path / "a", adapter_bytes())

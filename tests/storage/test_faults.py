@@ -114,7 +114,7 @@ async def test_a_file_written_while_it_is_read_is_not_taken(storage_paths, tmp_p
         await Transfer().copy(origin, file, None, lambda _: os.utime(tmp_path / "a" / WEIGHTS, (0, 0)))
 
 
-async def test_a_write_that_fails_is_told_and_leaves_nothing(store, tmp_path):
+async def test_a_write_that_fails_is_reported_and_leaves_nothing(store, tmp_path):
     source, limits = write(tmp_path / "a", adapter_bytes()), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
     try:
@@ -141,8 +141,8 @@ async def test_a_kill_in_the_middle_of_a_write_leaves_nothing_to_serve(hub, stor
     hub.faults = [stalls]
     code = f"""
 import asyncio, pathlib
-from lorakeet.storage.store import AdapterStore, Places
-store = AdapterStore(Places(pathlib.Path({str(storage_paths.cache_dir)!r})))
+from lorakeet.storage.store import AdapterStore, StoragePaths
+store = AdapterStore(StoragePaths(pathlib.Path({str(storage_paths.cache_dir)!r})))
 asyncio.run(store.fetch({SOURCE!r}, {hub.credentials!r}))
 """
     with subprocess.Popen([sys.executable, "-c", code]) as process:

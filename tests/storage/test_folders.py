@@ -94,11 +94,11 @@ async def test_a_claim_that_is_not_mounted_names_the_field(store):
 async def test_other_bytes_are_never_taken_for_the_pinned_ones(store, tmp_path, now):
     source = write(tmp_path / "a", adapter_bytes())
     pin = await store.fetch(source, {})
-    assert not await store.has_moved(source, {}, pin)
+    assert not await store.source_changed(source, {}, pin)
     await store.disk.remove(pin.revision)
     shutil.rmtree(source)
     write(tmp_path / "a", now)
-    assert await store.has_moved(source, {}, pin)
+    assert await store.source_changed(source, {}, pin)
     with pytest.raises(RevisionLostError, match="no other server has it"):
         await store.restore(source, {}, pin, [])
     assert left_in(store) == []

@@ -72,7 +72,7 @@ async def test_a_pin_outlives_an_overwrite_by_history_or_by_the_cache(publish, t
 
 
 @pytest.mark.parametrize("kind", ["folder", "alice"])
-async def test_otherwise_a_pod_says_that_it_cannot(publish, tmp_path, kind):
+async def test_an_overwritten_model_with_no_history_or_cache_is_reported_as_lost(publish, tmp_path, kind):
     pin, _ = await fetched(*publish(kind, MODEL), tmp_path / "first")
     source = publish(kind, OTHER)
     os.utime(tmp_path / "model" / SHARD, (0, 0))
@@ -101,7 +101,7 @@ async def test_a_cached_model_starts_while_the_hub_is_down(publish, hub, storage
     assert await fetched(*source, storage_paths.cache_dir) == first
 
 
-async def test_a_gated_model_is_told_before_its_weights(publish, hub, storage_paths):
+async def test_a_gated_model_is_reported_before_its_weights(publish, hub, storage_paths):
     source, credentials = publish("hub", MODEL)
     hub.token, hub.gated = "hf_right", True
     with pytest.raises(SourceDeniedError, match="is gated"):

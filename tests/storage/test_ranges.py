@@ -26,10 +26,10 @@ async def test_ranges_that_end_in_any_order_are_passed_on_in_order_and_only_so_m
                 await asyncio.sleep(0)
             yield DATA[at : min(at + 3, end)]
 
-    async for chunk in ranges.in_ranges(len(DATA), read):
+    async for chunk in ranges.read_in_ranges(len(DATA), read):
         received += chunk
     assert received == DATA
-    assert max(ahead) == 10 * ranges.RANGES_AT_ONCE
+    assert max(ahead) == 10 * ranges.MAX_CONCURRENT_RANGES
 
 
 async def test_a_range_that_fails_ends_the_others():
@@ -47,7 +47,7 @@ async def test_a_range_that_fails_ends_the_others():
             running.remove(start)
 
     with pytest.raises(ConnectionError):
-        async with aclosing(ranges.in_ranges(len(DATA), read)) as chunks:
+        async with aclosing(ranges.read_in_ranges(len(DATA), read)) as chunks:
             async for _ in chunks:
                 pass
     assert not running

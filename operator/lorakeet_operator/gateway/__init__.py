@@ -1,1 +1,1 @@
-"""The router behind a deployment's URL. Any pod gives the right answer; the gateway picks a fast one."""
+"""The load balancer behind a deployment's URL. Any pod can serve any adapter; it picks the fastest."""

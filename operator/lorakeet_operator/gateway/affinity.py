@@ -1,4 +1,4 @@
-"""What a request would like to find in a pod: its adapter, and the start of its prompt."""
+"""A request's routing affinity: its model name, and hashes of its prompt's prefixes."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Affinity:
 
 
 class _Body(msgspec.Struct):
-    """The prompt stays JSON text: a client writes the same prefix the same way, and needs no tokenizer."""
+    """The prompt is compared as raw JSON, with no tokenizer: a client serializes equal prefixes equally."""
 
     model: str = ""
     prompt: msgspec.Raw = _ABSENT
@@ -29,7 +29,7 @@ _decode = msgspec.json.Decoder(_Body).decode
 
 
 def affinity(body: bytes) -> Affinity:
-    """A body that cannot be read has none. The pod will say what is wrong with it."""
+    """An unparsable body has no affinity. It is still forwarded, and the pod reports the error."""
     try:
         request = _decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):

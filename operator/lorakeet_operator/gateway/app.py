@@ -1,4 +1,4 @@
-"""The gateway's process: a port for clients, a private one, and an end that drops no request."""
+"""The gateway's process: the public port, the private port, and graceful shutdown."""
 
 import asyncio
 import logging
@@ -14,15 +14,15 @@ from pydantic import ValidationError
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.errors import LorakeetError
 from lorakeet.common.routing import Pods
-from lorakeet_operator.gateway.messages import RefusedError
+from lorakeet_operator.gateway.messages import GatewayError
 from lorakeet_operator.gateway.metrics import Metrics
 from lorakeet_operator.gateway.pod_pool import PodPool
 from lorakeet_operator.gateway.proxy import Proxy
 
 logger = logging.getLogger(__name__)
 
-LINGER_SECONDS = 2.0
-"""After SIGTERM, Services go on sending connections until every node has heard of it."""
+SHUTDOWN_DELAY_SECONDS = 2.0
+"""How long to keep accepting after SIGTERM, while the pod's removal from Services propagates."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ async def serve(settings: Settings) -> None:
     )
     private = web.AppRunner(_private_app(pool, proxy, metrics, token), access_log=None, shutdown_timeout=1)
     async with AsyncExitStack() as stack:
-        # In reverse: the private port outlives the drain, since held requests must still be reported.
+        # Closed in reverse order: the private port stays open during the drain, to report held requests.
         for close in (pool.close, proxy.close, private.cleanup, public.cleanup):
             stack.push_async_callback(close)
         await pool.start()
@@ -60,7 +60,7 @@ async def serve(settings: Settings) -> None:
         logger.info("Listening on %s, port %d; the private port is %d", settings.host, *ports)
         await stop.wait()
         proxy.draining = True
-        await asyncio.sleep(LINGER_SECONDS)
+        await asyncio.sleep(SHUTDOWN_DELAY_SECONDS)
         logger.info("No longer listening; %d requests are finishing", proxy.demand().in_flight)
 
 
@@ -97,11 +97,11 @@ def _private_app(pool: PodPool, proxy: Proxy, metrics: Metrics, token: AdminToke
     @routes.put("/admin/pods")
     async def pods(request: web.Request) -> web.Response:
         if not token.accepts(request.headers.get("Authorization", "")):
-            return RefusedError(401, "invalid_token", "this route needs the admin token").response()
+            return GatewayError(401, "invalid_token", "this route needs the admin token").response()
         try:
-            await pool.relist(Pods.model_validate_json(await request.read()).urls)
+            await pool.set_endpoints(Pods.model_validate_json(await request.read()).urls)
         except ValidationError:
-            return RefusedError(400, "invalid_body", 'send {"urls": [...]}').response()
+            return GatewayError(400, "invalid_body", 'send {"urls": [...]}').response()
         return web.json_response(text=proxy.demand().model_dump_json())
 
     app = web.Application()

@@ -1,4 +1,4 @@
-"""Request bodies. Each is kept while it may have to be sent again, and all share one limit."""
+"""Buffers request bodies while they may be needed for a retry, within one shared memory limit."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -7,18 +7,18 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from lorakeet_operator.gateway.messages import RefusedError
+from lorakeet_operator.gateway.messages import GatewayError
 
 MAX_BODY_BYTES = 32 << 20
-MAX_KEPT_BYTES = 128 << 20
+MAX_BUFFERED_BYTES = 128 << 20
 SMALL_BYTES = 64 << 10
-"""A body of this size is always taken, so that a few large ones cannot shut everybody out."""
+"""Bodies up to this size are exempt from the shared limit, so that a few large ones cannot block everyone."""
 BODY_SECONDS = 60.0
 
 
-class Bodies:
+class BodyBuffers:
     def __init__(self) -> None:
-        self._kept = 0
+        self._buffered_bytes = 0
 
     @asynccontextmanager
     async def read(self, request: web.BaseRequest) -> AsyncIterator["Body"]:
@@ -33,8 +33,8 @@ class Bodies:
         finally:
             body.drop()
 
-    def give_back(self, size: int) -> None:
-        self._kept -= size
+    def release(self, size: int) -> None:
+        self._buffered_bytes -= size
 
     async def _receive(self, request: web.BaseRequest, body: "Body") -> bytes:
         chunks = []
@@ -43,26 +43,26 @@ class Bodies:
                 while chunk := await request.content.readany():
                     chunks.append(chunk)
                     body.size += len(chunk)
-                    self._kept += len(chunk)
+                    self._buffered_bytes += len(chunk)
                     _check_size(body.size)
-                    if self._kept > MAX_KEPT_BYTES and body.size > SMALL_BYTES:
-                        raise RefusedError(429, "gateway_full", "the gateway holds too many large requests")
+                    if self._buffered_bytes > MAX_BUFFERED_BYTES and body.size > SMALL_BYTES:
+                        raise GatewayError(429, "gateway_full", "the gateway holds too many large requests")
         except (TimeoutError, HttpProcessingError, web.RequestPayloadError):
-            raise RefusedError(
+            raise GatewayError(
                 400, "incomplete_body", f"the body did not arrive whole within {BODY_SECONDS:g} s"
             ) from None
         return b"".join(chunks)
 
 
 class Body:
-    def __init__(self, owner: Bodies) -> None:
+    def __init__(self, owner: BodyBuffers) -> None:
         self.data, self.size, self._owner = b"", 0, owner
 
     def drop(self) -> None:
-        self._owner.give_back(self.size)
+        self._owner.release(self.size)
         self.data, self.size = b"", 0
 
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise RefusedError(413, "request_too_large", f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+        raise GatewayError(413, "request_too_large", f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")

@@ -1,4 +1,4 @@
-"""HTTP messages on their way through: what is refused, which headers pass, and the gateway's own errors."""
+"""HTTP helpers: which paths and headers are forwarded, and the gateway's own error responses."""
 
 import json
 import posixpath
@@ -13,7 +13,7 @@ _HOP_BY_HOP = frozenset(
 )
 
 
-class RefusedError(Exception):
+class GatewayError(Exception):
     """The gateway answers this request itself, in the servers' format."""
 
     def __init__(self, status: int, code: str, message: str) -> None:
@@ -30,15 +30,15 @@ class RefusedError(Exception):
 
 
 def is_admin(raw_path: str) -> bool:
-    """However it is spelled: a server decodes a path before it matches it, and a sidecar may tidy it."""
+    """Matches any spelling of `/admin`: servers percent-decode paths, and a sidecar may normalize them."""
     path = "/" + unquote(raw_path).lower().lstrip("/")
     return any(form.split("/")[1] == "admin" for form in (path, posixpath.normpath(path)))
 
 
-def needs_a_model(path: str) -> bool:
-    """Only these wait for a pod, and so wake one. A probe or a scrape must not."""
+def is_inference_path(path: str) -> bool:
+    """Only these requests are held for a pod, and so scale up from zero. Probes and scrapes must not."""
     return path.startswith("/v1/") or path in ("/tokenize", "/detokenize")
 
 
-def end_to_end(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+def end_to_end_headers(headers: Mapping[str, str]) -> list[tuple[str, str]]:
     return [(name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP]

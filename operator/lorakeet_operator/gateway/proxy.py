@@ -10,8 +10,8 @@ from yarl import URL
 
 from lorakeet.common.routing import Demand
 from lorakeet_operator.gateway.affinity import affinity
-from lorakeet_operator.gateway.bodies import Bodies, Body
-from lorakeet_operator.gateway.messages import RefusedError, end_to_end, is_admin, needs_a_model
+from lorakeet_operator.gateway.bodies import Body, BodyBuffers
+from lorakeet_operator.gateway.messages import GatewayError, end_to_end_headers, is_admin, is_inference_path
 from lorakeet_operator.gateway.metrics import Metrics
 from lorakeet_operator.gateway.pod_pool import PodPool
 from lorakeet_operator.gateway.routing import Pod, choose
@@ -19,7 +19,7 @@ from lorakeet_operator.gateway.routing import Pod, choose
 MAX_ATTEMPTS = 4
 """That reached a pod. A request that kills pods must not be shown to them all."""
 
-_BROKEN = (aiohttp.ClientError, TimeoutError)
+_UPSTREAM_ERRORS = (aiohttp.ClientError, TimeoutError)
 
 
 class Proxy:
@@ -34,7 +34,7 @@ class Proxy:
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         )
         self.draining = False
-        self._bodies = Bodies()
+        self._buffers = BodyBuffers()
         self._held = self._active = 0
         self._active_at = time.monotonic()
 
@@ -55,19 +55,19 @@ class Proxy:
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         status, arrived = 499, time.monotonic()
-        counted = needs_a_model(request.path)
+        counted = is_inference_path(request.path)
         self._active += counted
         try:
             try:
                 if is_admin(request.rel_url.raw_path) or not request.path.startswith("/"):
-                    raise RefusedError(404, "not_found", "the gateway does not forward this route")
-                async with self._bodies.read(request) as body:
-                    response = await self._deliver(request, body, arrived)
-            except RefusedError as refusal:
+                    raise GatewayError(404, "not_found", "the gateway does not forward this route")
+                async with self._buffers.read(request) as body:
+                    response = await self._forward(request, body, arrived)
+            except GatewayError as refusal:
                 response = refusal.response()
             status = response.status
             if not response.prepared:
-                self._begin(response, arrived)
+                self._on_first_byte(response, arrived)
             return response
         finally:
             self._metrics.requests.labels(status).inc()
@@ -75,8 +75,8 @@ class Proxy:
                 self._active -= 1
                 self._active_at = time.monotonic()
 
-    async def _deliver(self, request: web.BaseRequest, body: Body, arrived: float) -> web.StreamResponse:
-        wanted = affinity(body.data)
+    async def _forward(self, request: web.BaseRequest, body: Body, arrived: float) -> web.StreamResponse:
+        request_affinity = affinity(body.data)
         declined: dict[Pod, web.StreamResponse] = {}
         hung_up: set[Pod] = set()
         attempts, cause = 0, None
@@ -88,21 +88,21 @@ class Proxy:
                 break
             if cause:
                 self._metrics.retries.labels(cause).inc()
-            pod, match = choose([pod for pod in pods if pod not in hung_up] or pods, wanted)
-            pod.remember(wanted)
-            if wanted.model:
+            pod, match = choose([pod for pod in pods if pod not in hung_up] or pods, request_affinity)
+            pod.record_request(request_affinity)
+            if request_affinity.model:
                 self._metrics.routes.labels(match).inc()
             try:
                 response = await self._attempt(request, body, pod, arrived)
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 pod.ready, cause = False, "connection"  # until its next probe
                 continue
-            except _BROKEN:
+            except _UPSTREAM_ERRORS:
                 # The request may be the cause, so the pod stays open to others.
                 hung_up.add(pod)
                 attempts, cause = attempts + 1, "connection"
                 continue
-            if response.prepared or not self._worth_retrying(response.status, pod):
+            if response.prepared or not self._is_retryable_status(response.status, pod):
                 return response
             attempts, cause = attempts + 1, "status"
             # A pod that is draining says nothing of the request, which may then wait for the next pod.
@@ -112,28 +112,28 @@ class Proxy:
                 declined[pod] = response
         if declined:
             return declined.popitem()[1]
-        raise RefusedError(502, "no_answer", f"server pods failed {attempts} times to answer. See their logs")
+        raise GatewayError(502, "no_answer", f"server pods failed {attempts} times to answer. See their logs")
 
-    def _worth_retrying(self, status: int, pod: Pod) -> bool:
+    def _is_retryable_status(self, status: int, pod: Pod) -> bool:
         if status == 404:
             return any(other.catalog_number > pod.catalog_number for other in self._pool.usable())
         return status in (429, 502, 503)
 
     async def _hold(self, request: web.BaseRequest, arrived: float) -> None:
-        no_pod = RefusedError(
+        no_pod = GatewayError(
             503, "no_ready_pod", "no server pod is ready. See the InferenceDeployment's conditions"
         )
-        if not needs_a_model(request.path):
+        if not is_inference_path(request.path):
             raise no_pod
         if self._held >= self._max_held:
-            raise RefusedError(
+            raise GatewayError(
                 429, "gateway_full", f"{self._held} requests already wait for a server pod to start"
             )
         self._held += 1
         try:
             with self._metrics.hold.time():
                 async with asyncio.timeout(arrived + self._hold_seconds - time.monotonic()):
-                    await self._pool.wait_for_a_pod()
+                    await self._pool.wait_for_ready_pod()
         except TimeoutError:
             raise no_pod from None
         finally:
@@ -150,38 +150,38 @@ class Proxy:
                 self._session.request(
                     request.method,
                     URL(pod.url + request.rel_url.raw_path_qs, encoded=True),
-                    headers=end_to_end(request.headers),
+                    headers=end_to_end_headers(request.headers),
                     data=body.data or None,
                     allow_redirects=False,
-                ) as answer,
+                ) as upstream,
             ):
-                headers = end_to_end(answer.headers)
-                if answer.content_type != "text/event-stream":
-                    return web.Response(status=answer.status, headers=headers, body=await answer.read())
+                headers = end_to_end_headers(upstream.headers)
+                if upstream.content_type != "text/event-stream":
+                    return web.Response(status=upstream.status, headers=headers, body=await upstream.read())
                 # The headers wait for the first event: until then another pod can still take over.
-                chunk = await answer.content.readany()
+                chunk = await upstream.content.readany()
                 body.drop()
-                stream = web.StreamResponse(status=answer.status, headers=headers)
-                self._begin(stream, arrived)
+                stream = web.StreamResponse(status=upstream.status, headers=headers)
+                self._on_first_byte(stream, arrived)
                 await stream.prepare(request)
                 while chunk:
                     await stream.write(chunk)
-                    chunk = await answer.content.readany()
-        except (*_BROKEN, ConnectionError):
+                    chunk = await upstream.content.readany()
+        except (*_UPSTREAM_ERRORS, ConnectionError):
             if stream is None:
                 raise
-            await _cut_short(request, stream)
+            await _abort_stream(request, stream)
         return stream
 
-    def _begin(self, response: web.StreamResponse, arrived: float) -> None:
+    def _on_first_byte(self, response: web.StreamResponse, arrived: float) -> None:
         self._metrics.first_byte.observe(time.monotonic() - arrived)
         if self.draining:
             response.force_close()
 
 
-async def _cut_short(request: web.BaseRequest, stream: web.StreamResponse) -> None:
+async def _abort_stream(request: web.BaseRequest, stream: web.StreamResponse) -> None:
     """Says so in an event, and leaves the chunked body unfinished, so that no client takes it for whole."""
-    error = RefusedError(502, "stream_cut", "the server pod was lost in the middle of this answer")
+    error = GatewayError(502, "stream_cut", "the server pod was lost in the middle of this answer")
     with suppress(ConnectionError):
         await stream.write(f"\n\ndata: {error.body}\n\n".encode())
     if request.transport:

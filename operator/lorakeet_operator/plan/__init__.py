@@ -1,1 +1,1 @@
-"""Pure decisions: what was observed in, what should be and what to report out."""
+"""Pure functions from observed state to the desired catalog, replica count and statuses. No I/O."""

@@ -1,4 +1,4 @@
-"""What an adapter's source may be read with: a claim that the pods mount, and a Secret meant for it."""
+"""Whether pods can read an adapter's source: its claim must be mounted, and its Secret labelled."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from functools import lru_cache
 from lorakeet.common import sources
 from lorakeet.common.catalog import Credentials
 from lorakeet_operator.plan.conditions import Cause
-from lorakeet_operator.render.secrets import contents
+from lorakeet_operator.render.secrets import secret_data
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.fields import Json
 
@@ -18,7 +18,7 @@ _SHAREABLE = {"ReadWriteMany", "ReadOnlyMany"}
 
 @lru_cache(maxsize=1 << 15)
 def claim_of(source: str) -> str | None:
-    """Raises InvalidSourceError."""
+    """The PersistentVolumeClaim that a `pvc://` source names, or None. Raises InvalidSourceError."""
     parsed = sources.parse(source)
     return parsed.claim if isinstance(parsed, sources.Claim) else None
 
@@ -31,7 +31,7 @@ def read_credentials(name: str, secret: Json | None) -> Credentials | Cause:
             f"This namespace has no Secret {name} with the label {label}. "
             f"Create it, or run `kubectl label secret {name} {label}`.",
         )
-    data = {key: value for key, value in contents(secret).items() if key in sources.CREDENTIAL_KEYS}
+    data = {key: value for key, value in secret_data(secret).items() if key in sources.CREDENTIAL_KEYS}
     if not data:
         keys = ", ".join(sources.CREDENTIAL_KEYS)
         return Cause("InvalidSecret", f"Secret {name} has none of the keys that open a source: {keys}.")
@@ -43,14 +43,15 @@ def read_credentials(name: str, secret: Json | None) -> Credentials | Cause:
 
 
 def redact(message: str, credentials: Credentials) -> str:
-    """A store may quote a credential in its error, which is about to become a status."""
+    """Masks credentials in an error message that is about to be written to a status."""
     for key, value in credentials.items():
         if value and ("KEY" in key or "TOKEN" in key):
             message = message.replace(value, f"<{key}>")
     return message
 
 
-def unshareable(name: str, claim: Json | None, replicas: int) -> Cause | None:
+def claim_sharing_fault(name: str, claim: Json | None, replicas: int) -> Cause | None:
+    """Reports a claim whose access modes do not let several replicas mount it."""
     modes = claim["spec"].get("accessModes", []) if claim else _SHAREABLE
     if replicas <= 1 or _SHAREABLE.intersection(modes):
         return None
@@ -63,7 +64,7 @@ def unshareable(name: str, claim: Json | None, replicas: int) -> Cause | None:
 
 @dataclass(frozen=True)
 class Access:
-    """What one deployment's adapters can reach."""
+    """The claims and credentials that one deployment's adapters can use."""
 
     deployment: str
     claims: Collection[str]

@@ -1,4 +1,4 @@
-"""What a LoRAAdapter's status should say."""
+"""Computes a LoRAAdapter's status."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,40 +8,44 @@ from typing import NamedTuple
 from lorakeet.common.catalog import Entry, Refusal
 from lorakeet_operator.plan import catalog
 from lorakeet_operator.plan.access import Access, claim_of, redact
-from lorakeet_operator.plan.conditions import IF_IT_LASTS, Cause, condition
-from lorakeet_operator.plan.pods import Server
+from lorakeet_operator.plan.conditions import SEE_PROGRESSING, Cause, build_condition
+from lorakeet_operator.plan.pods import ServerPod
 from lorakeet_operator.plan.propagation import Propagation
 from lorakeet_operator.plan.revisions import Revisions
 from lorakeet_operator.resources import names
-from lorakeet_operator.resources.adapter import AdapterStatus, Checked
+from lorakeet_operator.resources.adapter import AdapterStatus, CheckedRevision
 
 MAX_LISTED_PODS = 8
+TRANSIENT_REASONS = ("Checking", "Publishing")
+"""States that every adapter passes through. They cause no event, and reach the status only if they last."""
 
 _SERVED = Cause("Served", "Requests for it are served.", fault=False)
 _PUBLISHING = Cause(
-    "Publishing", f"It has passed its check. Waiting for every ready pod to learn of it. {IF_IT_LASTS}", False
+    "Publishing",
+    f"It has passed its check. Waiting for every ready pod to learn of it. {SEE_PROGRESSING}",
+    False,
 )
 _REFRESH = f"To take what the source holds now, give the annotation {names.REFRESH_ANNOTATION} a new value."
 
 
 @dataclass(frozen=True)
 class StatusContext:
-    """What holds for all of a deployment's adapters."""
+    """The deployment-wide state that every adapter's status depends on."""
 
     access: Access
     outage: Cause | None
     """Why no request to the deployment's URL is served."""
-    unpublished: Cause | None = None
+    publish_error: Cause | None = None
     """Why the catalog could not be stored."""
-    ready: list[Server] = field(default_factory=list)
-    holders: Mapping[str, list[str]] = field(default_factory=dict)
+    ready: list[ServerPod] = field(default_factory=list)
+    pods_by_revision: Mapping[str, list[str]] = field(default_factory=dict)
     entries: Mapping[str, Entry] = field(default_factory=dict)
     propagations: Mapping[str, Propagation] = field(default_factory=dict)
     claim_faults: Mapping[str, Cause] = field(default_factory=dict)
 
     @cached_property
     def failures(self) -> dict[str, tuple[str, Refusal]]:
-        """By revision, a ready pod that cannot load it."""
+        """For each revision that fails to load, one ready pod where it fails, and why."""
         return {
             revision: (server.name, refusal)
             for server in self.ready
@@ -51,16 +55,18 @@ class StatusContext:
 
     @cached_property
     def unmounted(self) -> set[str]:
-        """Claims that the spec names, and that some ready pod is too old to have."""
+        """Claims in the spec that some ready pod does not mount, because it predates the change."""
         return {claim for claim in self.access.claims for one in self.ready if claim not in one.claims}
 
 
 class Readiness(NamedTuple):
-    """What a status takes from an adapter's surroundings. It is cheap, and a status is not."""
+    """The parts of a status that depend on pods. Cheap to compute and compare, so that the full status is
+    built only when they change.
+    """
 
     ready: bool
     cause: Cause
-    unserved: Cause | None
+    not_serving: Cause | None
     warm_replicas: int
     pods: list[str]
 
@@ -68,13 +74,13 @@ class Readiness(NamedTuple):
 def assess_readiness(revisions: Revisions, status_context: StatusContext) -> Readiness:
     adapter, served = revisions.adapter, revisions.served
     entry = status_context.entries.get(adapter.served_name) if served else None
-    unserved = _unserved(revisions, entry, status_context)
-    unready = _unready(revisions, unserved, status_context)
-    holders = status_context.holders.get(served[0].revision, []) if entry else []
+    not_serving = _not_serving_cause(revisions, entry, status_context)
+    not_ready = _not_ready_cause(revisions, not_serving, status_context)
+    holders = status_context.pods_by_revision.get(served[0].revision, []) if entry else []
     warm = [pod for pod in entry.warm_on if pod in holders] if entry else []
-    cause = unready or _served(adapter.spec.warm_replicas, entry, len(status_context.ready))
+    cause = not_ready or _served_cause(adapter.spec.warm_replicas, entry, len(status_context.ready))
     pods = list(dict.fromkeys(warm + holders))[:MAX_LISTED_PODS]
-    return Readiness(unready is None, cause, unserved, len(warm), pods)
+    return Readiness(not_ready is None, cause, not_serving, len(warm), pods)
 
 
 def adapter_status(revisions: Revisions, readiness: Readiness, now: float) -> AdapterStatus:
@@ -90,64 +96,73 @@ def adapter_status(revisions: Revisions, readiness: Readiness, now: float) -> Ad
         warm_replicas=readiness.warm_replicas,
         pods=readiness.pods,
         conditions=[
-            condition("Ready", readiness.ready, readiness.cause, generation, before, now),
-            condition(
-                "Serving", not readiness.unserved, readiness.unserved or _SERVED, generation, before, now
+            build_condition("Ready", readiness.ready, readiness.cause, generation, before, now),
+            build_condition(
+                "Serving",
+                not readiness.not_serving,
+                readiness.not_serving or _SERVED,
+                generation,
+                before,
+                now,
             ),
         ],
     )
 
 
-def explain(reason: str, message: str) -> Cause:
-    """A pod's refusal, with the way out that a resource has."""
+def refusal_cause(reason: str, message: str) -> Cause:
+    """Turns a pod's refusal into a condition's cause, adding the remedy that applies to a resource."""
     return Cause(reason, f"{message} {_REFRESH}" if reason == "RevisionLost" else message)
 
 
-def _unserved(revisions: Revisions, entry: Entry | None, status_context: StatusContext) -> Cause | None:
-    """Why a request for the name may fail now."""
+def _not_serving_cause(
+    revisions: Revisions, entry: Entry | None, status_context: StatusContext
+) -> Cause | None:
+    """Why `Serving` is false: a request for the served name may fail now. None if it is true."""
     problem = revisions.stable.problem
     if not revisions.served and problem and problem.fault:
         return problem
     if status_context.outage or not revisions.served:
         return status_context.outage or problem
     if entry is None:
-        return status_context.unpublished or catalog.FULL
-    if not status_context.propagations[entry.name].named:
+        return status_context.publish_error or catalog.FULL
+    if not status_context.propagations[entry.name].name_known:
         return _PUBLISHING
     return next((fault for one in revisions.served if (fault := _pod_fault(one, status_context))), None)
 
 
-def _unready(revisions: Revisions, unserved: Cause | None, status_context: StatusContext) -> Cause | None:
-    """Why what is served is not, or may not stay, what the spec asks for."""
+def _not_ready_cause(
+    revisions: Revisions, not_serving: Cause | None, status_context: StatusContext
+) -> Cause | None:
+    """Why `Ready` is false: the revision served is not the spec's, or is at risk. None if it is true."""
     problem = revisions.problem
     claims = (claim_of(checked.source) or "" for checked in revisions.served)
     claim_fault = next(
         (status_context.claim_faults[one] for one in claims if one in status_context.claim_faults), None
     )
-    if problem and unserved is None:
+    if problem and not_serving is None:
         note = f" Meanwhile revision {revisions.served[0].revision} keeps serving."
         return replace(problem, message=problem.message[:800] + note)
     if problem and problem.fault:
         return problem
-    if cause := claim_fault or unserved:
+    if cause := claim_fault or not_serving:
         return cause
     name = revisions.adapter.served_name
     if status_context.entries[name].revisions != [checked.revision for checked in revisions.served]:
-        return status_context.unpublished
-    return None if status_context.propagations[name].current else _PUBLISHING
+        return status_context.publish_error
+    return None if status_context.propagations[name].up_to_date else _PUBLISHING
 
 
-def _pod_fault(checked: Checked, status_context: StatusContext) -> Cause | None:
+def _pod_fault(checked: CheckedRevision, status_context: StatusContext) -> Cause | None:
     if (claim := claim_of(checked.source)) in status_context.unmounted:
         return Cause("Publishing", f"Waiting for every pod to mount claim {claim}.", fault=False)
     if failure := status_context.failures.get(checked.revision):
         pod, refusal = failure
         why = redact(refusal.message, status_context.access.credentials(checked.secret_name))
-        return explain(refusal.reason, f"Pod {pod} cannot load it: {why}")
+        return refusal_cause(refusal.reason, f"Pod {pod} cannot load it: {why}")
     return None
 
 
-def _served(wanted: int, entry: Entry | None, pods: int) -> Cause:
+def _served_cause(wanted: int, entry: Entry | None, pods: int) -> Cause:
     if entry is None or len(entry.warm_on) >= min(wanted, pods):
         return _SERVED
     return replace(

@@ -1,21 +1,25 @@
 """Pinning the base model, so that every pod serves the same weights."""
 
 from lorakeet.common.catalog import Pin
-from lorakeet_operator.plan.pods import Server
+from lorakeet_operator.plan.pods import ServerPod
 
 
-def pin_models(key: str, pins: dict[str, Pin], servers: list[Server]) -> dict[str, Pin]:
-    """Keeps the pins that the spec's `key` or some pod still needs. A new one is its oldest pod's."""
+def pin_models(key: str, pins: dict[str, Pin], servers: list[ServerPod]) -> dict[str, Pin]:
+    """Returns the base model pins to store, by base key.
+
+    A pin is kept while the spec (`key`) or any pod uses it. A key with no pin yet takes the revision that its
+    oldest pod reports.
+    """
     needed = {key, *(server.base_key for server in servers)}
-    # An ending pod may be of a deleted resource that had the same name.
-    staying = (server for server in servers if not server.terminating)
-    youngest_first = sorted(staying, key=lambda server: (server.created, server.name), reverse=True)
+    # A terminating pod may belong to a deleted resource that had the same name.
+    live = (server for server in servers if not server.terminating)
+    youngest_first = sorted(live, key=lambda server: (server.created, server.name), reverse=True)
     reported = {one.base_key: one.report.model for one in youngest_first if one.report and one.base_key}
     return {name: pin for name, pin in (reported | pins).items() if name in needed}
 
 
-def mispinned_pods(pins: dict[str, Pin], servers: list[Server]) -> list[Server]:
-    """Pods that started before the pin was written, and found the source changed."""
+def mispinned_pods(pins: dict[str, Pin], servers: list[ServerPod]) -> list[ServerPod]:
+    """Pods that loaded another revision than the pinned one. They started before the pin was written."""
     return [
         server
         for server in servers

@@ -1,4 +1,4 @@
-"""Conditions, and the causes that they give."""
+"""Helpers for `status.conditions`, like those of apimachinery's `meta` package."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,38 +7,41 @@ from datetime import UTC, datetime
 from lorakeet_operator.resources.fields import Condition
 
 MAX_MESSAGE = 1024
-IF_IT_LASTS = "If this lasts, see the InferenceDeployment's Progressing condition."
+SEE_PROGRESSING = "If this lasts, see the InferenceDeployment's Progressing condition."
 
 
 @dataclass(frozen=True)
 class Cause:
+    """The reason and message of a condition or an event."""
+
     reason: str
     message: str
     fault: bool = True
-    """False for a state that is expected, or that will pass by itself."""
+    """True makes its event a Warning. False for a state that is expected, or resolves by itself."""
 
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def seconds(text: str) -> float:
+def parse_timestamp(text: str) -> float:
     return datetime.fromisoformat(text).timestamp()
 
 
-def find(conditions: Iterable[Condition], name: str) -> Condition | None:
+def find_condition(conditions: Iterable[Condition], name: str) -> Condition | None:
     return next((one for one in conditions if one.type == name), None)
 
 
-def holds(conditions: Iterable[Condition], name: str) -> bool:
-    found = find(conditions, name)
+def is_condition_true(conditions: Iterable[Condition], name: str) -> bool:
+    found = find_condition(conditions, name)
     return found is not None and found.status == "True"
 
 
-def condition(
+def build_condition(
     name: str, value: bool, cause: Cause, generation: int, previous: list[Condition], now: float
 ) -> Condition:
-    before = find(previous, name)
+    """Keeps the previous `lastTransitionTime` unless the condition's status has changed."""
+    before = find_condition(previous, name)
     return Condition(
         type=name,
         status="True" if value else "False",

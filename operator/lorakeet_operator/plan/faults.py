@@ -1,4 +1,4 @@
-"""Why pods are not running, in words that say what to change."""
+"""Diagnoses why pods are not running, with messages that say what to change."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,34 +6,37 @@ from collections.abc import Iterator, Mapping, Sequence
 from kubernetes.utils import parse_quantity
 
 from lorakeet_operator.plan.conditions import Cause
-from lorakeet_operator.plan.pods import Pod, Server
+from lorakeet_operator.plan.pods import Pod, ServerPod
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.fields import Json
 
-ROOM_WAIT_SECONDS = 10
+UNSCHEDULABLE_GRACE_SECONDS = 10
 """How long a new pod stays unschedulable before `updateStrategy: Auto` ends an old one for it."""
-SILENCE_SECONDS = 15
+UNREACHABLE_SECONDS = 15
 """Longer than the readiness probe takes to notice a pod that hangs."""
 
 _IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 
 
 def first_fault(workloads: list[Json], pods: list[Pod], warnings: Mapping[str, str]) -> Cause | None:
-    """`workloads` are Deployments; `warnings` has the last warning event of a pod stuck starting."""
+    """The first reason found for which a pod is not running, looking at the newest pods first.
+
+    `workloads` are the owned Deployments. `warnings` maps a Pending pod's name to its last Warning event.
+    """
     for workload in workloads:
         for condition in workload.get("status", {}).get("conditions", []):
             if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
                 return Cause("PodRefused", f"Kubernetes refuses to create a pod: {condition.get('message')}")
     newest_first = sorted(pods, key=lambda pod: (pod.created, pod.name), reverse=True)
-    troubled = (pod for pod in newest_first if not pod.ready and not pod.terminating)
-    return next((fault for pod in troubled for fault in _faults(pod, warnings.get(pod.name))), None)
+    not_ready = (pod for pod in newest_first if not pod.ready and not pod.terminating)
+    return next((fault for pod in not_ready for fault in _faults(pod, warnings.get(pod.name))), None)
 
 
-def unreachable(servers: list[Server], now: float) -> Cause | None:
-    """A pod that takes requests but not the operator's calls, so that no change can be confirmed."""
+def unreachable(servers: list[ServerPod], now: float) -> Cause | None:
+    """Reports a ready pod that does not answer the operator, so that catalog changes cannot be confirmed."""
     for server in servers:
         silent = now - max(server.reported_at, server.readiness_changed)
-        if server.ready and server.error and silent > SILENCE_SECONDS:
+        if server.ready and server.error and silent > UNREACHABLE_SECONDS:
             return Cause(
                 "PodUnreachable",
                 f"Pod {server.name} is ready, but {server.error}. Adapters' changes wait for it. Check "
@@ -43,7 +46,7 @@ def unreachable(servers: list[Server], now: float) -> Cause | None:
 
 
 def is_starting(pod: Pod) -> bool:
-    """On a node, with no container started. Only events say what such a pod is waiting for."""
+    """Scheduled but still Pending. Only the pod's events say what it is waiting for."""
     return (
         not pod.terminating
         and pod.status.get("phase") == "Pending"
@@ -51,16 +54,16 @@ def is_starting(pod: Pod) -> bool:
     )
 
 
-def needs_room(pods: Sequence[Pod], now: float) -> bool:
-    """Whether a new pod cannot be scheduled for want of no more than what an outdated pod holds."""
+def surge_is_blocked(pods: Sequence[Pod], now: float) -> bool:
+    """Whether a new pod is unschedulable for lack of resources that deleting an old pod would free."""
     return any(
-        _template(old) != _template(new)
+        _template_hash(old) != _template_hash(new)
         and old.created <= new.created
         and old.body["spec"].get("nodeName")
         and all(_request(old, resource) >= _request(new, resource) for resource in lacking)
         for new in pods
         if (lacking := re.findall(r"Insufficient ([\w./-]*\w)", _unschedulable(new)))
-        and now - new.created >= ROOM_WAIT_SECONDS
+        and now - new.created >= UNSCHEDULABLE_GRACE_SECONDS
         for old in pods
         if not old.finished
     )
@@ -76,7 +79,7 @@ def _faults(pod: Pod, warning: str | None) -> Iterator[Cause]:
     for container in pod.containers:
         state = container.get("state", {})
         waiting = state.get("waiting", {})
-        ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+        terminated = state.get("terminated") or container.get("lastState", {}).get("terminated")
         which = f"Container {container['name']} of pod {pod.name}"
         if waiting.get("reason") in _IMAGE_FAULTS:
             yield Cause(
@@ -84,21 +87,21 @@ def _faults(pod: Pod, warning: str | None) -> Iterator[Cause]:
                 f"{which} cannot pull the image {container.get('image')}: {waiting.get('message')}. "
                 "Check the image's name and the pull secrets.",
             )
-        elif ended and ended["exitCode"] and not container.get("started"):
-            yield _exit(which, pod, ended)
+        elif terminated and terminated["exitCode"] and not container.get("started"):
+            yield _exit_cause(which, pod, terminated)
         else:
             warning = warning or waiting.get("message")
     if warning:
         yield Cause("PodCannotStart", f"Pod {pod.name} cannot start: {warning}")
 
 
-def _exit(which: str, pod: Pod, ended: Json) -> Cause:
-    if ended.get("reason") == "OOMKilled":
+def _exit_cause(which: str, pod: Pod, terminated: Json) -> Cause:
+    if terminated.get("reason") == "OOMKilled":
         return Cause("OutOfMemory", f"{which} ran out of memory. Raise spec.memory.")
-    last_line = ended.get("message", "").strip().rpartition("\n")[2][-700:]
+    last_line = terminated.get("message", "").strip().rpartition("\n")[2][-700:]
     return Cause(
         "ContainerFailed",
-        f"{which} exited with code {ended['exitCode']}: {last_line or 'it left no message'} "
+        f"{which} exited with code {terminated['exitCode']}: {last_line or 'it left no message'} "
         f"(`kubectl logs --previous {pod.name}` has its log)",
     )
 
@@ -109,7 +112,7 @@ def _unschedulable(pod: Pod) -> str:
     return str(scheduled.get("message", "")).partition(" preemption:")[0] if stuck else ""
 
 
-def _template(pod: Pod) -> object:
+def _template_hash(pod: Pod) -> object:
     return pod.body["metadata"]["labels"].get("pod-template-hash")
 
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 WARM_SHARE = 0.75
-"""Of a pod's host budget. The rest is for adapters that requests bring in."""
-UNEVEN = 0.75
-"""A pod with less than this share of the mean fill takes adapters from the others."""
+"""The share of a pod's host memory budget for warm adapters. The rest is for those loaded on demand."""
+REBALANCE_BELOW = 0.75
+"""Adapters are moved to a pod whose utilization is below this fraction of the mean."""
 
 
 class PlacementRequest(NamedTuple):
@@ -22,9 +22,12 @@ class PlacementRequest(NamedTuple):
 def place(
     requests: Sequence[PlacementRequest], budgets: Mapping[str, int], absent: Collection[str]
 ) -> dict[str, list[str]]:
-    """Earlier wishes get room first. `budgets` has the pods that can take more; an `absent` pod, such as
-    one whose container restarts, only keeps what it has."""
-    room = {pod: max(1, budget * WARM_SHARE) for pod, budget in sorted(budgets.items())}
+    """Returns the pods that keep each adapter warm: keeps existing placements, fills gaps, then rebalances.
+
+    Earlier requests have priority. `budgets` has the host memory of each pod that can take adapters. An
+    `absent` pod, such as one whose container is restarting, keeps its adapters and gets no more.
+    """
+    capacity = {pod: max(1, budget * WARM_SHARE) for pod, budget in sorted(budgets.items())}
     used = Counter[str]()
     placed: dict[str, list[str]] = {request.name: [] for request in requests}
 
@@ -33,31 +36,33 @@ def place(
         used[pod] += request.size
 
     def fits(request: PlacementRequest, pod: str) -> bool:
-        return pod not in placed[request.name] and used[pod] + request.size <= room[pod]
+        return pod not in placed[request.name] and used[pod] + request.size <= capacity[pod]
 
     for request in requests:
         for pod in request.placed_on:
             if len(placed[request.name]) < request.copies and (
-                pod in absent or (pod in room and fits(request, pod))
+                pod in absent or (pod in capacity and fits(request, pod))
             ):
                 put(request, pod)
     for request in requests:
         if missing := request.copies - len(placed[request.name]):
-            free = [pod for pod in room if fits(request, pod)]
-            free.sort(key=lambda pod: (pod not in request.held_on, used[pod] - room[pod]))
+            free = [pod for pod in capacity if fits(request, pod)]
+            free.sort(key=lambda pod: (pod not in request.held_on, used[pod] - capacity[pod]))
             for pod in free[:missing]:
                 put(request, pod)
 
-    mean = sum(used[pod] for pod in room) / max(1, sum(room.values()))
-    for taker in [pod for pod in room if used[pod] < UNEVEN * mean * room[pod]]:
+    mean = sum(used[pod] for pod in capacity) / max(1, sum(capacity.values()))
+    for target in [pod for pod in capacity if used[pod] < REBALANCE_BELOW * mean * capacity[pod]]:
         for request in requests:
-            givers = [pod for pod in placed[request.name] if pod in room and used[pod] > mean * room[pod]]
-            if not givers or not fits(request, taker) or used[taker] >= mean * room[taker]:
+            donors = [
+                pod for pod in placed[request.name] if pod in capacity and used[pod] > mean * capacity[pod]
+            ]
+            if not donors or not fits(request, target) or used[target] >= mean * capacity[target]:
                 continue
-            giver = max(givers, key=lambda pod: used[pod] / room[pod])
-            # The taker must stay below where the giver was, or the adapter would move back next time.
-            if (used[taker] + request.size) / room[taker] < used[giver] / room[giver]:
-                placed[request.name].remove(giver)
-                used[giver] -= request.size
-                put(request, taker)
+            donor = max(donors, key=lambda pod: used[pod] / capacity[pod])
+            # The target must stay less full than the donor was, or the adapter would move back next time.
+            if (used[target] + request.size) / capacity[target] < used[donor] / capacity[donor]:
+                placed[request.name].remove(donor)
+                used[donor] -= request.size
+                put(request, target)
     return {name: sorted(pods) for name, pods in placed.items()}

@@ -1,4 +1,4 @@
-"""A pod, as far as the operator's decisions depend on it."""
+"""Typed views of a Pod object, with the fields that the operator's decisions use."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,7 +6,7 @@ from functools import cached_property
 from yarl import URL
 
 from lorakeet.common.catalog import Report
-from lorakeet_operator.plan.conditions import seconds
+from lorakeet_operator.plan.conditions import parse_timestamp
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.fields import Json
 
@@ -21,7 +21,7 @@ class Pod:
 
     @property
     def created(self) -> float:
-        return seconds(self.body["metadata"]["creationTimestamp"])
+        return parse_timestamp(self.body["metadata"]["creationTimestamp"])
 
     @property
     def status(self) -> Json:
@@ -29,7 +29,7 @@ class Pod:
 
     @property
     def finished(self) -> bool:
-        """An evicted pod's object stays, and its address may be another's by now."""
+        """The pod has exited. An evicted pod's object remains, and its IP may have been reused."""
         return self.status.get("phase") in ("Failed", "Succeeded")
 
     @cached_property
@@ -47,7 +47,7 @@ class Pod:
 
     @cached_property
     def instance_id(self) -> str:
-        """Changes when what the pod last reported no longer counts."""
+        """Changes on a container restart or a new IP, which makes the pod's earlier reports stale."""
         restarts = sum(container.get("restartCount", 0) for container in self.containers)
         return f"{self.body['metadata']['uid']}/{restarts}/{self.status.get('podIP')}"
 
@@ -57,7 +57,7 @@ class Pod:
     @property
     def readiness_changed(self) -> float:
         since = self.condition("Ready").get("lastTransitionTime")
-        return seconds(since) if since else self.created
+        return parse_timestamp(since) if since else self.created
 
     def unready_for(self, now: float) -> float:
         return 0 if self.ready else now - self.readiness_changed
@@ -68,20 +68,21 @@ class Pod:
 
 
 @dataclass(frozen=True)
-class Server(Pod):
+class ServerPod(Pod):
     report: Report | None = None
-    """Its last, which may be old if `error` is set."""
+    """The pod's latest answer to `GET /admin/report`. It may be stale if `error` is set."""
     reported_at: float = 0
-    """Without a report, when it was first asked for one."""
+    """When the report arrived. If there is none yet, when polling began."""
     error: str | None = None
     """Why the last call to it failed."""
 
     @property
-    def answering(self) -> bool:
+    def reachable(self) -> bool:
         return self.report is not None and self.error is None
 
     @cached_property
     def base_key(self) -> str:
+        """Which base model the pod was started with: `InferenceDeployment.base_key` at that time."""
         return str(self.body["metadata"].get("annotations", {}).get(names.BASE_ANNOTATION, ""))
 
     @cached_property
@@ -92,5 +93,5 @@ class Server(Pod):
         }
 
 
-def in_memory(report: Report) -> set[str]:
+def revisions_in_memory(report: Report) -> set[str]:
     return {revision for revision, tier in report.held.items() if tier != "disk"}

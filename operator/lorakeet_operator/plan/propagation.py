@@ -1,11 +1,11 @@
-"""Whether every pod that takes requests knows what a name means now."""
+"""Tracks whether each catalog entry has reached every ready pod."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lorakeet.common.catalog import Catalog, Entry
-from lorakeet_operator.plan.conditions import holds
-from lorakeet_operator.plan.pods import Server
+from lorakeet_operator.plan.conditions import is_condition_true
+from lorakeet_operator.plan.pods import ServerPod
 from lorakeet_operator.resources.adapter import LoRAAdapter
 
 
@@ -13,44 +13,47 @@ from lorakeet_operator.resources.adapter import LoRAAdapter
 class Propagation:
     entry: Entry
     since: int
-    """The number of the first catalog that gave the name the meaning of `entry`."""
-    named: bool = False
-    """Every ready pod has known the name, in this meaning or an earlier one."""
-    current: bool = False
+    """The number of the first catalog that had this entry's revisions and canary share."""
+    name_known: bool = False
+    """Every ready pod serves the name, though maybe with earlier revisions."""
+    up_to_date: bool = False
+    """Every ready pod has received catalog `since` or a later one."""
 
 
 class PropagationTracker:
-    """An arrival stands once it has been seen: later pods start from the stored catalog, which has it."""
+    """An entry stays propagated once all ready pods have it: new pods start from the stored catalog."""
 
     def __init__(self, stored: Catalog, adapters: Iterable[LoRAAdapter]) -> None:
-        """Takes from statuses what the previous operator had seen arrive."""
+        """Recovers from the adapters' statuses what had propagated before the operator restarted."""
         serving = {
-            one.status.served_name: one.status for one in adapters if holds(one.status.conditions, "Serving")
+            one.status.served_name: one.status
+            for one in adapters
+            if is_condition_true(one.status.conditions, "Serving")
         }
         self.propagations: dict[str, Propagation] = {}
         for entry in stored.adapters:
             status = serving.get(entry.name)
             reported = [one.revision for one in (status.stable, status.canary) if one] if status else []
-            current = reported == entry.revisions
-            self.propagations[entry.name] = Propagation(entry, stored.number, status is not None, current)
+            up_to_date = reported == entry.revisions
+            self.propagations[entry.name] = Propagation(entry, stored.number, status is not None, up_to_date)
 
-    def observe(self, catalog: Catalog, servers: list[Server]) -> None:
+    def observe(self, catalog: Catalog, servers: list[ServerPod]) -> None:
         numbers = [(one.report and one.report.catalog_number) or 0 for one in servers if one.ready]
         slowest = min(numbers, default=catalog.number)
         propagations = {}
         for entry in catalog.adapters:
             propagation = self.propagations.get(entry.name)
             if propagation is None or (
-                propagation.entry is not entry and _meaning(propagation.entry) != _meaning(entry)
+                propagation.entry is not entry and _routing_of(propagation.entry) != _routing_of(entry)
             ):
                 propagation = Propagation(
-                    entry, catalog.number, named=bool(propagation and propagation.named)
+                    entry, catalog.number, name_known=bool(propagation and propagation.name_known)
                 )
             if slowest >= propagation.since:
-                propagation.named = propagation.current = True
+                propagation.name_known = propagation.up_to_date = True
             propagations[entry.name] = propagation
         self.propagations = propagations
 
 
-def _meaning(entry: Entry) -> tuple[object, ...]:
+def _routing_of(entry: Entry) -> tuple[object, ...]:
     return (entry.canary_percent, *entry.revisions)

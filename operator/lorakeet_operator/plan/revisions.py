@@ -1,4 +1,4 @@
-"""Which bytes an adapter serves now, and what a pod must check before that changes."""
+"""Selects the revisions that an adapter serves now, and the checks that must pass before they change."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -6,17 +6,20 @@ from functools import cached_property
 
 from lorakeet.common.catalog import Admitted, Pin
 from lorakeet_operator.plan.access import Access
-from lorakeet_operator.plan.conditions import IF_IT_LASTS, Cause, holds
-from lorakeet_operator.resources.adapter import Checked, LoRAAdapter
+from lorakeet_operator.plan.conditions import SEE_PROGRESSING, Cause, is_condition_true
+from lorakeet_operator.resources.adapter import CheckedRevision, LoRAAdapter
 
 CHECKING = Cause(
-    "Checking", f"Waiting for a pod to fetch it and check it against the base model. {IF_IT_LASTS}", False
+    "Checking", f"Waiting for a pod to fetch it and check it against the base model. {SEE_PROGRESSING}", False
 )
 
 
 @dataclass(frozen=True)
-class Check:
-    """One question for a pod. A refusal stands for as long as the question is the same."""
+class CheckRequest:
+    """Asks a pod to fetch a source and validate it against the base model (`POST /admin/admit`).
+
+    It is also the key under which the result is kept, so changing any field causes a new check.
+    """
 
     source: str
     secret_name: str | None
@@ -24,14 +27,14 @@ class Check:
     base: str
     credentials: tuple[tuple[str, str], ...] = field(repr=False)
     pinned: tuple[str, str] | None = None
-    """A revision and its locator, where known bytes are to be checked on another base."""
+    """(revision, locator), set to re-check an already pinned revision after the base model has changed."""
 
     @property
     def pin(self) -> Pin | None:
         return Pin(revision=self.pinned[0], locator=self.pinned[1]) if self.pinned else None
 
-    def passed(self, admitted: Admitted) -> Checked:
-        return Checked(
+    def passed(self, admitted: Admitted) -> CheckedRevision:
+        return CheckedRevision(
             source=self.source,
             secret_name=self.secret_name,
             refresh=self.refresh,
@@ -48,12 +51,12 @@ class Check:
 class Track:
     """The stable or the canary side of an adapter."""
 
-    checked: Checked | None
+    checked: CheckedRevision | None
     """The last good revision, which may be of an earlier spec."""
     servable: bool = False
     problem: Cause | None = None
     """Why `checked` is not what the spec asks for, on the present base."""
-    checks: tuple[Check, ...] = ()
+    checks: tuple[CheckRequest, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -63,18 +66,18 @@ class Revisions:
     canary: Track
 
     @cached_property
-    def served(self) -> list[Checked]:
+    def served(self) -> list[CheckedRevision]:
         """What the catalog should hold: nothing, the stable revision, or that and the canary."""
         tracks = (self.stable, self.canary) if self.stable.servable else ()
         return [track.checked for track in tracks if track.checked and track.servable]
 
     @cached_property
-    def checks(self) -> tuple[Check, ...]:
+    def checks(self) -> tuple[CheckRequest, ...]:
         return self.stable.checks + self.canary.checks
 
     @cached_property
     def problem(self) -> Cause | None:
-        """A fault on either side comes before a wait."""
+        """The problem to report: a fault on either track takes precedence over a normal wait."""
         canary = self.canary.problem
         canary = canary and replace(canary, message=f"Canary: {canary.message}")
         problems = [problem for problem in (self.stable.problem, canary) if problem]
@@ -82,7 +85,7 @@ class Revisions:
 
 
 def name_conflicts(adapters: Iterable[LoRAAdapter], base_names: Sequence[str]) -> dict[str, Cause]:
-    """For each adapter that loses its served name, why. `adapters` come in `creation_order` order."""
+    """Why each adapter that loses its served name loses it. `adapters` are sorted oldest first."""
     owners = dict.fromkeys(base_names, "the base model")
     conflicts = {}
     for adapter in adapters:
@@ -95,40 +98,49 @@ def name_conflicts(adapters: Iterable[LoRAAdapter], base_names: Sequence[str]) -
 
 
 def creation_order(adapter: LoRAAdapter) -> tuple[str, int]:
-    """Creation times count whole seconds. Within one, an adapter that serves comes first."""
-    return adapter.metadata.creation_timestamp, -holds(adapter.status.conditions, "Serving")
+    """A sort key. Timestamps have one-second resolution, so ties go to an adapter that is serving."""
+    return adapter.metadata.creation_timestamp, -is_condition_true(adapter.status.conditions, "Serving")
 
 
 @dataclass(frozen=True)
 class CheckResults:
-    """What pods have said of one adapter."""
+    """The results of one adapter's checks so far."""
 
-    stable: Checked | None
-    canary: Checked | None
-    fresh: Sequence[Checked] = ()
-    """Passed since `stable` and `canary` were chosen."""
-    refusals: Mapping[Check, Cause] = field(default_factory=dict)
+    stable: CheckedRevision | None
+    canary: CheckedRevision | None
+    fresh: Sequence[CheckedRevision] = ()
+    """Checks that have passed since `stable` and `canary` were selected."""
+    refusals: Mapping[CheckRequest, Cause] = field(default_factory=dict)
 
 
-def choose(adapter: LoRAAdapter, known: CheckResults, access: Access, base: str | None) -> Revisions:
-    """`base` stands for the model that adapters must fit; None while no pod has loaded it."""
+def select_revisions(
+    adapter: LoRAAdapter, known: CheckResults, access: Access, base: str | None
+) -> Revisions:
+    """Picks the revision of each track, keeping the last good one until the spec's source passes its check.
 
-    def question(
+    `base` identifies the base model revision that checks must be made on. It is None until a pod reports one.
+    """
+
+    def check_request(
         source: str, secret: str | None, refresh: str, pinned: tuple[str, str] | None = None
-    ) -> Check:
-        return Check(source, secret, refresh, base or "", tuple(access.credentials(secret).items()), pinned)
+    ) -> CheckRequest:
+        return CheckRequest(
+            source, secret, refresh, base or "", tuple(access.credentials(secret).items()), pinned
+        )
 
-    def track(source: str, last: Checked | None, other: Checked | None) -> Track:
+    def track(source: str, last: CheckedRevision | None, other: CheckedRevision | None) -> Track:
         wanted = (source, adapter.secret_name, adapter.metadata.refresh)
-        # The other side is among the candidates, so that promoting a canary keeps the bytes that were tried.
+        # The other track is a candidate too, so that promoting a canary keeps the revision that was tested.
         candidates = [one for one in (*known.fresh, last, other) if one]
-        match = next((one for one in candidates if _origin(one) == wanted), None)
-        checked = match or next((one for one in candidates if last and _origin(one) == _origin(last)), None)
+        match = next((one for one in candidates if _source_identity(one) == wanted), None)
+        checked = match or next(
+            (one for one in candidates if last and _source_identity(one) == _source_identity(last)), None
+        )
         servable = checked is not None and access.source_problem(checked.source) is None
         problem = access.source_problem(source) or access.secret_problem(adapter.secret_name)
-        checks = [] if match or problem else [question(*wanted)]
+        checks = [] if match or problem else [check_request(*wanted)]
         if checked and servable and base not in (None, checked.checked_on):
-            checks.append(question(*_origin(checked), (checked.revision, checked.locator)))
+            checks.append(check_request(*_source_identity(checked), (checked.revision, checked.locator)))
             refusal = known.refusals.get(checks[-1])
             servable = not (refusal and refusal.reason == "InvalidAdapter")
         if checks and not problem:
@@ -143,10 +155,12 @@ def choose(adapter: LoRAAdapter, known: CheckResults, access: Access, base: str 
     )
 
 
-def withheld(adapter: LoRAAdapter, stable: Checked | None, canary: Checked | None, why: Cause) -> Revisions:
-    """An adapter that is kept out of the catalog. It keeps its pins for when it is let in."""
+def exclude_from_catalog(
+    adapter: LoRAAdapter, stable: CheckedRevision | None, canary: CheckedRevision | None, why: Cause
+) -> Revisions:
+    """Serves nothing for this adapter, but keeps its pinned revisions for when `why` is resolved."""
     return Revisions(adapter, Track(stable, problem=why), Track(canary))
 
 
-def _origin(checked: Checked) -> tuple[str, str | None, str]:
+def _source_identity(checked: CheckedRevision) -> tuple[str, str | None, str]:
     return checked.source, checked.secret_name, checked.refresh

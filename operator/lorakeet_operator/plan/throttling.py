@@ -1,17 +1,17 @@
-"""Whether the kernel keeps stopping a deployment's pods at their CPU limit."""
+"""Detects sustained CFS throttling of a deployment's pods, for the `CPUThrottled` condition."""
 
 from collections import deque
 from typing import NamedTuple
 
 from lorakeet_operator.plan.conditions import Cause
-from lorakeet_operator.plan.pods import Server
+from lorakeet_operator.plan.pods import ServerPod
 from lorakeet_operator.render.cpu import Cpu
 
 WINDOW_SECONDS = 30
-SETS_AT = 0.25
-CLEARS_AT = 0.10
-FEWEST_PERIODS = 100
-"""An idle pod runs in few periods, and a share of those says nothing."""
+SET_THRESHOLD = 0.25
+CLEAR_THRESHOLD = 0.10
+MIN_PERIODS = 100
+"""The least denominator of the throttled ratio. An idle pod runs in too few periods for a meaningful one."""
 
 
 class _Sample(NamedTuple):
@@ -20,13 +20,13 @@ class _Sample(NamedTuple):
     throttled: int
 
 
-class Throttling:
-    """Keeps each ready pod's counters for one window. Start-up, when any limit is reached, does not count."""
+class ThrottlingMonitor:
+    """Keeps one window of each ready pod's CFS counters. Start-up is ignored, since it hits any limit."""
 
     def __init__(self) -> None:
         self._samples: dict[str, deque[_Sample]] = {}
 
-    def sustained(self, servers: list[Server], before: bool) -> bool:
+    def is_throttled(self, servers: list[ServerPod], before: bool) -> bool:
         kept = {}
         for server in servers:
             if server.ready and server.report:
@@ -38,16 +38,16 @@ class Throttling:
                     samples.popleft()
         self._samples = kept
         shares = [
-            (last.throttled - first.throttled) / max(last.periods - first.periods, FEWEST_PERIODS)
+            (last.throttled - first.throttled) / max(last.periods - first.periods, MIN_PERIODS)
             for first, last in ((samples[0], samples[-1]) for samples in kept.values())
             if last.time - first.time >= WINDOW_SECONDS
         ]
         if not shares:
             return before and any(server.ready for server in servers)
-        return max(shares) >= (CLEARS_AT if before else SETS_AT)
+        return max(shares) >= (CLEAR_THRESHOLD if before else SET_THRESHOLD)
 
 
-def throttling_cause(throttled: bool, cpu: Cpu | None, servers: list[Server]) -> Cause:
+def throttling_cause(throttled: bool, cpu: Cpu | None, servers: list[ServerPod]) -> Cause:
     if not throttled or cpu is None:
         return Cause("WithinLimit", "No pod is being held back by its CPU limit.", fault=False)
     # A pod that was resized in place has another limit than the spec.

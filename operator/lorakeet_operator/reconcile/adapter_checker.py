@@ -1,26 +1,26 @@
-"""Asks pods to check adapters, and remembers what they said."""
+"""Runs adapter checks on server pods (`POST /admin/admit`) in background tasks, and keeps their results."""
 
 import asyncio
 import math
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from lorakeet.common.catalog import Admission, Candidate
 from lorakeet_operator.plan.access import claim_of, redact
-from lorakeet_operator.plan.adapter_status import explain
+from lorakeet_operator.plan.adapter_status import refusal_cause
 from lorakeet_operator.plan.conditions import Cause
-from lorakeet_operator.plan.pods import Server
-from lorakeet_operator.plan.revisions import Check
+from lorakeet_operator.plan.pods import ServerPod
+from lorakeet_operator.plan.revisions import CheckRequest
 from lorakeet_operator.reconcile.pod_client import PodError
 from lorakeet_operator.reconcile.pod_set import PodSet
-from lorakeet_operator.resources.adapter import Checked
+from lorakeet_operator.resources.adapter import CheckedRevision
 
-_AT_ONCE = 8
-"""For each pod. A check older than `_SLOW_SECONDS` gives up its place, so slow sources hold nobody back."""
+_MAX_RECENT_PER_POD = 8
+"""Running checks younger than `_SLOW_SECONDS`. Older ones do not count, so slow sources block no others."""
 _SLOW_SECONDS = 2
-_AT_MOST = 32
+_MAX_RUNNING_PER_POD = 32
 _TIMEOUT_SECONDS = 1800
 _INITIAL_BACKOFF_SECONDS = 2
 _MAX_BACKOFF_SECONDS = 300
@@ -30,12 +30,12 @@ _MAX_BACKOFF_SECONDS = 300
 class CheckState:
     """The state of one check of one adapter."""
 
-    passed: Checked | None = None
+    passed: CheckedRevision | None = None
     refusal: Cause | None = None
     failures: int = 0
     retry_at: float = 0
     task: asyncio.Task[None] | None = field(default=None, repr=False)
-    pod: Server | None = field(default=None, repr=False)
+    pod: ServerPod | None = field(default=None, repr=False)
     started: float = 0
 
     @property
@@ -49,89 +49,102 @@ class CheckState:
 
 
 class AdapterChecker:
-    def __init__(self, pod_set: PodSet) -> None:
+    def __init__(self, pod_set: PodSet, enqueue: Callable[[], None]) -> None:
         self._pod_set = pod_set
-        self._states: dict[str, dict[Check, CheckState]] = {}
-        self._turns = Counter[str]()
+        self._enqueue = enqueue
+        self._states: dict[str, dict[CheckRequest, CheckState]] = {}
+        """By the adapter's UID."""
+        self._assigned = Counter[str]()
+        """How many checks each pod has been given so far, by instance id."""
 
     @property
-    def unanswered(self) -> bool:
-        """Some check has never been made. Retries do not count: they would keep a pod awake for ever."""
-        return any(not one.failures for of_one in self._states.values() for one in of_one.values())
+    def has_first_attempts(self) -> bool:
+        """Whether some check has not failed yet. Retries do not count: they would prevent scaling to zero."""
+        return any(not state.failures for _, state in self._all())
 
     @property
-    def checkers(self) -> dict[str, str]:
-        """For each revision that has just passed, the pod that now has it in memory."""
-        every = (one for of_one in self._states.values() for one in of_one.values())
-        return {one.passed.revision: one.pod.name for one in every if one.passed and one.pod}
+    def checked_by(self) -> dict[str, str]:
+        """For each revision that has just passed, the pod that checked it and so has it in memory."""
+        return {
+            state.passed.revision: state.pod.name for _, state in self._all() if state.passed and state.pod
+        }
 
-    def passed(self, uid: str) -> list[Checked]:
-        return [one.passed for one in self._states.get(uid, {}).values() if one.passed]
+    def passed(self, uid: str) -> list[CheckedRevision]:
+        return [state.passed for state in self._states.get(uid, {}).values() if state.passed]
 
-    def refusals(self, uid: str) -> dict[Check, Cause]:
-        return {check: one.refusal for check, one in self._states.get(uid, {}).items() if one.refusal}
+    def refusals(self, uid: str) -> dict[CheckRequest, Cause]:
+        return {check: state.refusal for check, state in self._states.get(uid, {}).items() if state.refusal}
 
-    def want(self, wanted: Mapping[str, Sequence[Check]], pods: list[Server], now: float) -> float:
-        """Starts what `pods` have room for, drops what is no longer wanted, and says when to call again."""
-        before, self._states = self._states, {}
-        for uid, checks in wanted.items():
-            known = before.get(uid, {})
+    def set_desired(self, desired: Mapping[str, Sequence[CheckRequest]]) -> None:
+        """Takes the checks that each adapter (by UID) needs. Any other is cancelled and forgotten."""
+        previous, self._states = self._states, {}
+        for uid, checks in desired.items():
+            known = previous.get(uid, {})
             self._states[uid] = {check: known.pop(check, CheckState()) for check in dict.fromkeys(checks)}
-        for dropped in before.values():
-            for state in dropped.values():
+        for obsolete in previous.values():
+            for state in obsolete.values():
                 state.cancel()
 
-        every = [pair for of_one in self._states.values() for pair in of_one.items()]
-        self._turns = Counter({pod.instance_id: self._turns[pod.instance_id] for pod in pods})
-        busy, fresh = Counter[str](), Counter[str]()
-        for _, state in every:
-            asked = state.pod.instance_id if state.pod else ""
-            if state.running and asked not in self._turns:
-                state.cancel()
-            elif state.running:
-                busy[asked] += 1
-                fresh[asked] += now - state.started < _SLOW_SECONDS
+    def dispatch(self, pods: list[ServerPod], now: float) -> float:
+        """Starts as many due checks as `pods` have capacity for. Returns when to call it again."""
+        self._assigned = Counter({pod.instance_id: self._assigned[pod.instance_id] for pod in pods})
+        running, recent = Counter[str](), Counter[str]()
+        for _, state in self._all():
+            if state.running and state.pod:
+                if state.pod.instance_id in self._assigned:
+                    running[state.pod.instance_id] += 1
+                    recent[state.pod.instance_id] += now - state.started < _SLOW_SECONDS
+                else:
+                    state.cancel()  # its pod is no longer eligible
 
-        again = math.inf
-        free = [pod for pod in pods if fresh[pod.instance_id] < _AT_ONCE and busy[pod.instance_id] < _AT_MOST]
-        for check, state in sorted(every, key=lambda pair: pair[1].failures):
+        def has_capacity(pod: ServerPod) -> bool:
+            key = pod.instance_id
+            return recent[key] < _MAX_RECENT_PER_POD and running[key] < _MAX_RUNNING_PER_POD
+
+        requeue_at = math.inf
+        available = [pod for pod in pods if has_capacity(pod)]
+        for check, state in sorted(self._all(), key=lambda pair: pair[1].failures):
             if state.running or not pods:
                 continue
             claim = claim_of(check.source)
-            able = [pod for pod in free if claim is None or claim in pod.claims]
-            if now < state.retry_at or not able:
-                again = min(again, state.retry_at if now < state.retry_at else now + _SLOW_SECONDS)
+            eligible = [pod for pod in available if claim is None or claim in pod.claims]
+            if now < state.retry_at or not eligible:
+                requeue_at = min(requeue_at, state.retry_at if now < state.retry_at else now + _SLOW_SECONDS)
                 continue
-            # Taking turns spreads the adapters: the pod that checks one is the first to keep it warm.
-            pod = min(able, key=lambda pod: (busy[pod.instance_id], self._turns[pod.instance_id]))
-            for counter in (busy, fresh, self._turns):
+            # Round robin spreads the adapters, since the pod that checks one is the first to keep it warm.
+            pod = min(eligible, key=lambda pod: (running[pod.instance_id], self._assigned[pod.instance_id]))
+            for counter in (running, recent, self._assigned):
                 counter[pod.instance_id] += 1
-            if fresh[pod.instance_id] >= _AT_ONCE or busy[pod.instance_id] >= _AT_MOST:
-                free.remove(pod)
+            if not has_capacity(pod):
+                available.remove(pod)
             state.pod, state.started = pod, now
-            state.task = asyncio.create_task(self._ask(pod, check, state))
-        return again
+            state.task = asyncio.create_task(self._run_check(pod, check, state))
+        return requeue_at
 
-    async def _ask(self, pod: Server, check: Check, state: CheckState) -> None:
-        client = self._pod_set.client
+    def _all(self) -> Iterator[tuple[CheckRequest, CheckState]]:
+        return (pair for checks in self._states.values() for pair in checks.items())
+
+    async def _run_check(self, pod: ServerPod, check: CheckRequest, state: CheckState) -> None:
         candidate = Candidate(source=check.source, credentials=dict(check.credentials), pin=check.pin)
-        body = candidate.model_dump_json().encode()
-        # If the pod has just hung, its link finds that out, and the check goes to another.
+        # If the pod has just hung, this poll detects it, and the next reconcile moves the check elsewhere.
         self._pod_set.poll_now(pod)
         try:
-            answer = await client.call("POST", f"{pod.url()}/admin/admit", body, Admission, _TIMEOUT_SECONDS)
-            if answer.admitted:
-                state.passed, state.refusal = check.passed(answer.admitted), None
-            elif answer.refusal:
-                state.refusal = explain(
-                    answer.refusal.reason, redact(answer.refusal.message, candidate.credentials)
-                )
-        except PodError as error:
-            state.refusal = Cause(
-                "CheckFailed", f"Pod {pod.name} could not check it: {error}. It will be retried."
+            admission = await self._pod_set.client.call(
+                "POST",
+                f"{pod.url()}/admin/admit",
+                Admission,
+                body=candidate.model_dump_json().encode(),
+                timeout=_TIMEOUT_SECONDS,
             )
+            if admission.admitted:
+                state.passed, state.refusal = check.passed(admission.admitted), None
+            elif refusal := admission.refusal:
+                state.refusal = refusal_cause(refusal.reason, redact(refusal.message, candidate.credentials))
+        except PodError as error:
+            message = f"Pod {pod.name} could not check it: {error}. It will be retried."
+            state.refusal = Cause("CheckFailed", message)
         if state.passed is None:
-            pause = _INITIAL_BACKOFF_SECONDS * 2 ** min(state.failures, 10)
-            state.retry_at = time.time() + min(pause, _MAX_BACKOFF_SECONDS)
+            backoff = _INITIAL_BACKOFF_SECONDS * 2 ** min(state.failures, 10)
+            state.retry_at = time.time() + min(backoff, _MAX_BACKOFF_SECONDS)
             state.failures += 1
-        client.changed()
+        self._enqueue()

@@ -1,6 +1,7 @@
-"""The operator's copy of the cluster, grouped by the InferenceDeployment that each object concerns.
+"""The informer cache: the operator's copy of the cluster's objects, indexed by InferenceDeployment.
 
-Watch events, lists and the answers to our own writes arrive in no set order. Resource versions order them.
+Watch events, lists and the responses to our own writes arrive in any order, so they are ordered by
+resourceVersion. Each change enqueues the deployment that the object belongs to.
 """
 
 from collections import defaultdict
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from lorakeet_operator import kinds
 from lorakeet_operator.kinds import Kind
-from lorakeet_operator.reconcile.kube import trimmed
+from lorakeet_operator.reconcile.kube import strip_managed_fields
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.fields import Json
 
@@ -28,7 +29,10 @@ def version_of(body: Json) -> int:
 
 
 def deployment_of(kind: Kind, body: Json) -> Key:
-    """The name is empty for a user's Secret, which may concern any deployment of its namespace."""
+    """Maps an object to the deployment to reconcile.
+
+    The name is empty for a user's Secret, which any deployment in its namespace may use.
+    """
     namespace, name = key_of(body)
     labels = body["metadata"].get("labels", {})
     if kind is kinds.ADAPTER:
@@ -41,12 +45,12 @@ def deployment_of(kind: Kind, body: Json) -> Key:
 
 
 class ObjectCache:
-    def __init__(self, changed: Callable[[Key], None]) -> None:
-        self._changed = changed
+    def __init__(self, enqueue: Callable[[Key], None]) -> None:
+        self._enqueue = enqueue
         self._objects: dict[Kind, dict[Key, Json]] = defaultdict(dict)
         self._groups: dict[tuple[Kind, Key], dict[str, Json]] = {}
-        self._deleted: dict[Kind, dict[Key, int]] = defaultdict(dict)
-        self._listed: dict[tuple[Kind, str | None], int] = {}
+        self._tombstones: dict[Kind, dict[Key, int]] = defaultdict(dict)
+        self._list_versions: dict[tuple[Kind, str | None], int] = {}
 
     def get(self, kind: Kind, key: Key) -> Json | None:
         return self._objects[kind].get(key)
@@ -56,43 +60,43 @@ class ObjectCache:
 
     def put(self, kind: Kind, body: Json) -> None:
         key = key_of(body)
-        # What is no newer than the last list was in that list, or has been deleted.
-        listed = max(self._listed.get((kind, scope), 0) for scope in (None, key.namespace))
+        # An object no newer than the last list was either in that list or deleted before it.
+        listed = max(self._list_versions.get((kind, scope), 0) for scope in (None, key.namespace))
         if version_of(body) > listed:
-            self._store(kind, trimmed(body))
+            self._store(kind, strip_managed_fields(body))
 
     def remove(self, kind: Kind, key: Key, version: int) -> None:
         if (old := self.get(kind, key)) and version_of(old) > version:
             return
-        self._deleted[kind][key] = max(version, self._deleted[kind].get(key, 0))
+        self._tombstones[kind][key] = max(version, self._tombstones[kind].get(key, 0))
         self._drop(kind, key)
 
     def replace(self, kind: Kind, namespace: str | None, bodies: list[Json], version: int) -> None:
-        """Takes a whole list, and so learns of deletions that a broken watch never reported."""
+        """Replaces the cached objects with a list, which reveals deletions that a broken watch missed."""
         present = {key_of(body) for body in bodies}
         for key in [key for key in self._objects[kind] if namespace in (None, key.namespace)]:
             if key not in present:
                 self.remove(kind, key, version)
         for body in bodies:
             self._store(kind, body)
-        self._listed[kind, namespace] = version
-        self._deleted[kind] = {
+        self._list_versions[kind, namespace] = version
+        self._tombstones[kind] = {
             key: when
-            for key, when in self._deleted[kind].items()
+            for key, when in self._tombstones[kind].items()
             if when > version or namespace not in (None, key.namespace)
         }
 
     def _store(self, kind: Kind, body: Json) -> None:
         key = key_of(body)
         old = self.get(kind, key)
-        if version_of(body) <= (version_of(old) if old else self._deleted[kind].get(key, 0)):
+        if version_of(body) <= (version_of(old) if old else self._tombstones[kind].get(key, 0)):
             return
         deployment = deployment_of(kind, body)
         if old and deployment_of(kind, old) != deployment:
             self._drop(kind, key)
         self._objects[kind][key] = body
         self._groups.setdefault((kind, deployment), {})[key.name] = body
-        self._changed(deployment)
+        self._enqueue(deployment)
 
     def _drop(self, kind: Kind, key: Key) -> None:
         if old := self._objects[kind].pop(key, None):
@@ -100,4 +104,4 @@ class ObjectCache:
             del self._groups[kind, deployment][key.name]
             if not self._groups[kind, deployment]:
                 del self._groups[kind, deployment]
-            self._changed(deployment)
+            self._enqueue(deployment)

@@ -1,4 +1,4 @@
-"""What every deployment's loop works with."""
+"""The clients and caches that all reconcilers share."""
 
 from dataclasses import dataclass
 

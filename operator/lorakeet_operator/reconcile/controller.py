@@ -1,4 +1,4 @@
-"""Keeps the cache true, and one loop running for each deployment."""
+"""Keeps the cache in sync with the cluster, and runs one `Worker` for each InferenceDeployment."""
 
 import asyncio
 import contextlib
@@ -20,58 +20,59 @@ from lorakeet_operator.settings import Settings
 logger = logging.getLogger(__name__)
 
 RESYNC_SECONDS = 60
-_LEAST_RESYNC_SECONDS = 2
+_MIN_RESYNC_SECONDS = 2
 _MAX_BACKOFF_SECONDS = 15
 
 
 class Controller:
     def __init__(self, settings: Settings, kube: KubeClient, pods: aiohttp.ClientSession) -> None:
-        cache = ObjectCache(self._changed)
+        cache = ObjectCache(self._enqueue)
         self._context = Context(settings, kube, cache, StatusWriter(kube, cache), pods)
         self._workers: dict[Key, Worker] = {}
-        self._listed: set[str | None] = set()
-        self._early: set[Key] = set()
-        """Deployments seen before the first whole list. A catalog made then would lack adapters."""
-        self._stale = {scope: asyncio.Event() for scope in settings.namespaces or (None,)}
+        self._synced: set[str | None] = set()
+        self._pending: set[Key] = set()
+        """Keys enqueued before the cache first synced. Reconciling them then would publish a partial catalog.
+        """
+        self._resync_requested = {scope: asyncio.Event() for scope in settings.namespaces or (None,)}
         """By namespace, or None for the whole cluster."""
         self.connected = asyncio.Event()
         """Set once a list has succeeded, which shows that the CRDs are there."""
         self._tasks = asyncio.TaskGroup()
 
-    def observe(self, kind: kinds.Kind, change: str | None, body: Json) -> None:
-        """Takes one watch event. `change` is None where the watch has begun again from a list."""
+    def on_watch_event(self, kind: kinds.Kind, change: str | None, body: Json) -> None:
+        """`change` is the event's type, or None for an object that kopf listed while restarting its watch."""
         if change == "DELETED":
             self._context.cache.remove(kind, key_of(body), version_of(body))
         else:
             self._context.cache.put(kind, body)
         if change is None:
             # kopf does not say what was deleted while its watch was broken.
-            self._stale[None if None in self._stale else key_of(body).namespace].set()
+            self._resync_requested[None if None in self._resync_requested else key_of(body).namespace].set()
 
     async def run(self) -> None:
         async with self._tasks:
             self._tasks.create_task(self._context.statuses.run())
-            for scope in self._stale:
-                self._tasks.create_task(self._keep_listing(scope))
+            for scope in self._resync_requested:
+                self._tasks.create_task(self._resync_loop(scope))
 
-    async def _keep_listing(self, scope: str | None) -> None:
-        """A task for each namespace, so that one which is gone costs the others nothing."""
-        stale, retry = self._stale[scope], _LEAST_RESYNC_SECONDS
+    async def _resync_loop(self, scope: str | None) -> None:
+        """Lists everything each minute, and on request. Each namespace has its own, to fail separately."""
+        requested, backoff = self._resync_requested[scope], _MIN_RESYNC_SECONDS
         while True:
-            stale.clear()
+            requested.clear()
             try:
                 await self._list(scope)
             except ApiError as error:
                 metrics.ERRORS.labels("resync").inc()
                 logger.error("cannot list the objects of %s: %s", scope or "the cluster", error)
-                await asyncio.sleep(retry)
-                retry = min(2 * retry, _MAX_BACKOFF_SECONDS)
+                await asyncio.sleep(backoff)
+                backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
                 continue
-            retry = _LEAST_RESYNC_SECONDS
-            await asyncio.sleep(_LEAST_RESYNC_SECONDS)
+            backoff = _MIN_RESYNC_SECONDS
+            await asyncio.sleep(_MIN_RESYNC_SECONDS)
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(RESYNC_SECONDS - _LEAST_RESYNC_SECONDS):
-                    await stale.wait()
+                async with asyncio.timeout(RESYNC_SECONDS - _MIN_RESYNC_SECONDS):
+                    await requested.wait()
 
     async def _list(self, scope: str | None) -> None:
         for kind in kinds.LISTED:
@@ -82,22 +83,22 @@ class Controller:
                     raise
                 if kind is not kinds.INFERENCE_POOL:
                     raise ApiError(error.status, f"there is no CRD for {kind.name}. Apply crds/") from None
-        self._listed.add(scope)
+        self._synced.add(scope)
         self.connected.set()
-        keys = {key for key in (*self._workers, *self._early) if scope in (None, key.namespace)}
-        self._early -= keys
+        keys = {key for key in (*self._workers, *self._pending) if scope in (None, key.namespace)}
+        self._pending -= keys
         for key in keys:
-            self._changed(key)
+            self._enqueue(key)
 
-    def _changed(self, key: Key) -> None:
-        if self._listed.isdisjoint((None, key.namespace)):
-            self._early.add(key)
+    def _enqueue(self, key: Key) -> None:
+        if self._synced.isdisjoint((None, key.namespace)):
+            self._pending.add(key)
         elif not key.name:
             for other, worker in self._workers.items():
                 if other.namespace == key.namespace:
-                    worker.wake()
+                    worker.enqueue()
         elif key in self._workers:
-            self._workers[key].wake()
+            self._workers[key].enqueue()
         else:
             self._workers[key] = Worker(self._context, key)
             self._tasks.create_task(self._run_worker(key))

@@ -47,7 +47,7 @@ class KubeClient:
         body: Json | list[Json] | None = None,
         query: Mapping[str, str] | None = None,
     ) -> Json:
-        """A list as the body is a JSON patch."""
+        """Sends one request. A `body` that is a list is sent as a JSON patch."""
         content_type = "application/json-patch+json" if isinstance(body, list) else "application/json"
         request = await self._api.param_serialize(
             method,
@@ -77,18 +77,18 @@ class KubeClient:
             return None
 
     async def list(self, kind: Kind, namespace: str | None, fields: str = "") -> tuple[list[Json], int]:
-        """The objects that match the kind's selector, and the version of the cluster that they are from."""
+        """Returns the objects that match the kind's label selector, and the list's resourceVersion."""
         query = {"labelSelector": kind.selector, "fieldSelector": fields, "limit": str(_PAGE), "continue": ""}
         items = []
         while True:
             page = await self.call("GET", kind.path(namespace), query=query)
-            items += [trimmed(item) for item in page["items"]]
+            items += [strip_managed_fields(item) for item in page["items"]]
             query["continue"] = page["metadata"].get("continue", "")
             if not query["continue"]:
                 return items, int(page["metadata"]["resourceVersion"])
 
     async def delete(self, kind: Kind, body: Json) -> None:
-        """Leaves alone another object that has taken the name since."""
+        """Deletes with a UID precondition, so that a newer object of the same name is left alone."""
         metadata = body["metadata"]
         options = {"preconditions": {"uid": metadata["uid"]}}
         try:
@@ -98,8 +98,8 @@ class KubeClient:
                 raise
 
 
-def trimmed(body: Json) -> Json:
-    """Without the record of who wrote which field, which is most of an object's size."""
+def strip_managed_fields(body: Json) -> Json:
+    """Drops `metadata.managedFields`, which is most of an object's size."""
     return body | {
         "metadata": {key: value for key, value in body["metadata"].items() if key != "managedFields"}
     }

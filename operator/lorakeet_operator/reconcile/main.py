@@ -19,13 +19,13 @@ from lorakeet_operator.resources import names
 from lorakeet_operator.settings import Settings
 
 _API_SERVER_DEPTH = 10_000
-"""The deepest JSON that it stores. One object that could not be parsed would end a list of all of them."""
+"""The deepest JSON that the API server stores. One object too deep to parse would fail a whole list."""
 
 
 async def run(settings: Settings) -> None:
-    """Until SIGTERM. If either half fails the process ends, and Kubernetes starts it again."""
+    """Runs until SIGTERM. If kopf or the controller fails, the process exits and Kubernetes restarts it."""
     sys.setrecursionlimit(sys.getrecursionlimit() + _API_SERVER_DEPTH)
-    # Most objects are the libraries' and the cache's, which collections would walk again and again.
+    # Most objects are long-lived (imports and the cache), so frequent garbage collection only wastes time.
     gc.freeze()
     gc.set_threshold(50_000)
     async with contextlib.AsyncExitStack() as stack:
@@ -56,8 +56,8 @@ def _application() -> web.Application:
 
 
 async def _watch(settings: Settings, controller: Controller) -> None:
-    """Event handlers alone: kopf's other kinds store state, or put a finalizer, on each object."""
-    # kopf looks for the kinds once. It may not watch CRDs, which would take a cluster-wide right.
+    """Runs kopf with `on.event` handlers only. Its other handlers add annotations or finalizers."""
+    # kopf discovers resources once, so the CRDs must exist first. Watching CRDs would need a ClusterRole.
     await controller.connected.wait()
     options = kopf.OperatorSettings()
     options.posting.enabled = False
@@ -68,7 +68,7 @@ async def _watch(settings: Settings, controller: Controller) -> None:
     options.watching.server_timeout = 300
     options.watching.client_timeout = 330
     options.networking.request_timeout = 60
-    # Giving up would end the operator, for every namespace, because one of them is gone.
+    # Retry for ever: otherwise one deleted namespace would stop the operator for all the others.
     options.networking.error_backoffs = itertools.repeat(2)
 
     registry = kopf.OperatorRegistry()
@@ -76,7 +76,7 @@ async def _watch(settings: Settings, controller: Controller) -> None:
     for kind in kinds.WATCHED:
 
         async def handler(*, event: kopf.RawEvent, param: Any = None, **_: Any) -> None:
-            controller.observe(param, event["type"], dict(event["object"]))
+            controller.on_watch_event(param, event["type"], dict(event["object"]))
 
         kopf.on.event(kind.api_version, kind.plural, param=kind, id=kind.plural, registry=registry)(handler)
         if kind.selector:

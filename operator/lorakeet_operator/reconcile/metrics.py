@@ -7,8 +7,10 @@ from lorakeet_operator.reconcile.cache import Key
 # Prometheus gives every series of this pod a `namespace` label: the operator's own.
 _BY_STATE = ["resource_namespace", "deployment", "state"]
 
-RECONCILES = Counter("lorakeet_operator_reconciles", "Passes over a deployment and its adapters.", ["result"])
-RECONCILE_SECONDS = Histogram("lorakeet_operator_reconcile_seconds", "The time that one pass takes.")
+RECONCILES = Counter(
+    "lorakeet_operator_reconciles", "Reconciles of a deployment and its adapters.", ["result"]
+)
+RECONCILE_SECONDS = Histogram("lorakeet_operator_reconcile_seconds", "The time that one reconcile takes.")
 ERRORS = Counter("lorakeet_operator_errors", "Operations that failed and will be tried again.", ["operation"])
 ADAPTERS = Gauge("lorakeet_operator_adapters", "LoRAAdapters that are ready, pending or failed.", _BY_STATE)
 REPLICAS = Gauge("lorakeet_operator_replicas", "Server pods that are desired, and ready.", _BY_STATE)

@@ -1,4 +1,4 @@
-"""One pass over one InferenceDeployment and its adapters."""
+"""One reconcile of an InferenceDeployment and its LoRAAdapters, from top to bottom."""
 
 import secrets
 import time
@@ -24,52 +24,76 @@ _AUTOSCALING_POLL_SECONDS = 1
 
 
 class DeploymentReconciler:
-    """All that is remembered of one InferenceDeployment. A new operator finds it again in the cluster."""
+    """Holds the in-memory state of one InferenceDeployment. A restarted operator rebuilds all of it."""
 
     def __init__(
-        self, context: Context, key: Key, uid: str, tracker: AdapterStatusTracker, wake: Callable[[], None]
+        self,
+        context: Context,
+        key: Key,
+        *,
+        uid: str,
+        tracker: AdapterStatusTracker,
+        enqueue: Callable[[], None],
     ) -> None:
         self.uid = uid
         self._context = context
         self._key = key
-        self._pod_client = PodClient(context.pods, wake, _POLL_SECONDS)
-        self._pod_set = PodSet(self._pod_client)
+        self._pod_client = PodClient(context.pods)
+        self._pod_set = PodSet(self._pod_client, enqueue)
         self._owned = OwnedObjects(context.kube, context.cache, key, uid)
-        self._adapter_reconciler = AdapterReconciler(context, key, tracker, self._pod_set, self._owned)
-        self._workload_reconciler = WorkloadReconciler(context, key, self._pod_set, self._owned)
+        self._adapters = AdapterReconciler(
+            context, key, tracker=tracker, pod_set=self._pod_set, owned=self._owned, enqueue=enqueue
+        )
+        self._workload = WorkloadReconciler(
+            context, key, pod_set=self._pod_set, owned=self._owned, enqueue=enqueue
+        )
         self._outage: Cause | None = None
         self._blocked: Cause | None = None
 
     @property
-    def not_before(self) -> float:
-        return self._pod_set.not_before
+    def debounce_until(self) -> float:
+        return self._pod_set.debounce_until
 
     async def reconcile(self, deployment: InferenceDeployment, changed: bool) -> float:
-        """Returns when the next pass is due. Without a change, the adapters' half is left out."""
-        now, adapter_reconciler = time.time(), self._adapter_reconciler
-        changed = changed or now >= adapter_reconciler.due or self._blocked is not None
-        self._pod_client.poll_seconds = (
-            _AUTOSCALING_POLL_SECONDS if deployment.spec.autoscaling else _POLL_SECONDS
-        )
-        stored = self._owned.secret(names.token_secret(self._key.name))
-        self._pod_client.token = read_token(stored) or self._pod_client.token or secrets.token_urlsafe(32)
-        self._pod_set.observe(self._context.cache.group(kinds.POD, self._key))
+        """Returns when to reconcile again, if no change comes first.
+
+        `changed` is false when only a timer fired. The adapters, which may number thousands, are then skipped
+        unless one of them has something due.
+        """
+        now = time.time()
+        poll_seconds = _AUTOSCALING_POLL_SECONDS if deployment.spec.autoscaling else _POLL_SECONDS
+        adapters_due = changed or now >= self._adapters.requeue_at or self._blocked is not None
+
+        # 1. Observe the pods, and what they last reported.
+        stored_token = read_token(self._owned.secret(names.token_secret(self._key.name)))
+        self._pod_client.token = stored_token or self._pod_client.token or secrets.token_urlsafe(32)
+        self._pod_set.desired.poll_seconds = poll_seconds
+        self._pod_set.sync(self._context.cache.group(kinds.POD, self._key))
+
+        # 2. Write the catalog Secret and the token Secret. Pods mount both, so they come before the pods.
         self._blocked = None
         try:
-            if changed:
-                await adapter_reconciler.publish(deployment, now)
+            if adapters_due:
+                await self._adapters.reconcile(deployment, now)
             await self._owned.apply(token_secret(deployment, self._pod_client.token))
         except BlockedError as error:
             self._blocked = error.cause
-        outage = await self._workload_reconciler.reconcile(
-            deployment, adapter_reconciler.pin(deployment), adapter_reconciler.needs_pod, self._blocked
+
+        # 3. Apply the Deployments and Services, and update the InferenceDeployment's status.
+        outage = await self._workload.reconcile(
+            deployment,
+            base_pin=self._adapters.base_pin(deployment),
+            needs_pod=self._adapters.needs_pod,
+            blocked=self._blocked,
         )
-        if (changed or outage != self._outage) and self._pod_set.all_polled:
-            await adapter_reconciler.report(deployment, outage, self._blocked, now)
+
+        # 4. Update the LoRAAdapters' statuses, which depend on whether the deployment serves.
+        if (adapters_due or outage != self._outage) and self._pod_set.all_polled:
+            await self._adapters.update_statuses(deployment, outage=outage, blocked=self._blocked, now=now)
         self._outage = outage
-        return min(adapter_reconciler.due, now + self._pod_client.poll_seconds)
+        return min(self._adapters.requeue_at, now + poll_seconds)
 
     def close(self) -> None:
-        self._adapter_reconciler.close()
-        self._pod_set.observe([])
+        self._adapters.close()
+        self._pod_set.sync([])
         metrics.forget(metrics.REPLICAS, self._key)

@@ -1,4 +1,4 @@
-"""Writes statuses and events in the background, so that thousands of them hold up no pass."""
+"""Writes statuses and events in the background, so that thousands of writes do not block a reconcile."""
 
 import asyncio
 import logging
@@ -23,44 +23,50 @@ _RETRY_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class Update:
+class StatusUpdate:
     kind: Kind
     metadata: Metadata
     status: Model
     events: Sequence[Cause]
-    done: Callable[[], None]
-    """Asks for another pass, whether the write succeeded or not."""
+    on_done: Callable[[], None]
+    """Enqueues another reconcile. Called whether or not the write succeeded."""
 
 
 class StatusWriter:
-    """Only an object's latest status waits here. Every write ends with another pass, so a status offered
-    during one can be dropped."""
+    """A queue that keeps only the latest status of each object.
+
+    A status submitted while a write to that object is in flight is dropped. That is safe because every write
+    triggers another reconcile.
+    """
 
     def __init__(self, kube: KubeClient, cache: ObjectCache) -> None:
         self._kube = kube
         self._cache = cache
-        self._waiting: dict[Kind, dict[str, Update]] = {kinds.INFERENCE_DEPLOYMENT: {}, kinds.ADAPTER: {}}
+        self._pending: dict[Kind, dict[str, StatusUpdate]] = {
+            kinds.INFERENCE_DEPLOYMENT: {},
+            kinds.ADAPTER: {},
+        }
         self._writing: set[str] = set()
         self._work = asyncio.Event()
         self._events = asyncio.Queue[Json](_MAX_QUEUED_EVENTS)
 
-    def offer(self, update: Update) -> None:
+    def submit(self, update: StatusUpdate) -> None:
         metadata = update.metadata
         live = self._cache.get(update.kind, Key(metadata.namespace, metadata.name))
-        # A status made from an older version is dropped too: the newer one has asked for a pass.
+        # A status computed from a stale object is dropped too: the newer version has enqueued a reconcile.
         if live and version_of(live) == metadata.resource_version and metadata.uid not in self._writing:
-            self._waiting[update.kind][metadata.uid] = update
+            self._pending[update.kind][metadata.uid] = update
             self._work.set()
 
-    def withdraw(self, kind: Kind, metadata: Metadata) -> None:
-        self._waiting[kind].pop(metadata.uid, None)
+    def cancel(self, kind: Kind, metadata: Metadata) -> None:
+        self._pending[kind].pop(metadata.uid, None)
 
     async def run(self) -> None:
         await asyncio.gather(self._post_events(), *(self._write_statuses() for _ in range(_WRITERS)))
 
     async def _write_statuses(self) -> None:
         while True:
-            queue = next((queue for queue in self._waiting.values() if queue), None)
+            queue = next((queue for queue in self._pending.values() if queue), None)
             if queue is None:
                 self._work.clear()
                 await self._work.wait()
@@ -74,9 +80,9 @@ class StatusWriter:
                 logger.warning("cannot write the status of %s: %s", _title(update), error)
                 await asyncio.sleep(_RETRY_SECONDS)
             self._writing.remove(update.metadata.uid)
-            update.done()
+            update.on_done()
 
-    async def _write(self, update: Update) -> None:
+    async def _write(self, update: StatusUpdate) -> None:
         kind, metadata = update.kind, update.metadata
         patch: list[Json] = [
             {"op": "test", "path": "/metadata/uid", "value": metadata.uid},
@@ -84,7 +90,7 @@ class StatusWriter:
         ]
         path = f"{kind.path(metadata.namespace, metadata.name)}/status"
         try:
-            # Under CRDs older than the operator, a pruned field would have it write the same status for ever.
+            # Strict, since with outdated CRDs a silently pruned field would cause the same write for ever.
             body = await self._kube.call("PATCH", path, patch, {"fieldValidation": "Strict"})
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND:
@@ -107,7 +113,7 @@ class StatusWriter:
                     logger.warning("cannot post an event: %s", error)
 
 
-def _title(update: Update) -> str:
+def _title(update: StatusUpdate) -> str:
     return f"{update.kind.name} {update.metadata.namespace}/{update.metadata.name}"
 
 

@@ -1,26 +1,28 @@
-"""The deployment's half of a pass: settle the number of pods, apply the workload, and report."""
+"""Reconciles an InferenceDeployment's workload: decides the replica count, applies it, and updates status."""
 
 import time
+from collections.abc import Callable
 
 from lorakeet.common.catalog import Pin
 from lorakeet.common.errors import LorakeetError
 from lorakeet_operator import kinds
 from lorakeet_operator.plan import faults
-from lorakeet_operator.plan.conditions import Cause, find, holds
-from lorakeet_operator.plan.deployment_status import Observed, deployment_status, outage
+from lorakeet_operator.plan.conditions import Cause, is_condition_true
+from lorakeet_operator.plan.deployment_status import ObservedState, deployment_status, outage
+from lorakeet_operator.plan.events import deployment_events
 from lorakeet_operator.plan.pods import Pod
 from lorakeet_operator.plan.scaling import Autoscaler
-from lorakeet_operator.plan.throttling import Throttling
+from lorakeet_operator.plan.throttling import ThrottlingMonitor
 from lorakeet_operator.reconcile import metrics
 from lorakeet_operator.reconcile.cache import Key
 from lorakeet_operator.reconcile.context import Context
 from lorakeet_operator.reconcile.owned import BlockedError, OwnedObjects
 from lorakeet_operator.reconcile.pod_set import PodSet
-from lorakeet_operator.reconcile.status_writer import Update
+from lorakeet_operator.reconcile.status_writer import StatusUpdate
 from lorakeet_operator.render.cpu import Cpu
 from lorakeet_operator.render.workload import WorkloadState, render
 from lorakeet_operator.resources import names
-from lorakeet_operator.resources.deployment import DeploymentStatus, InferenceDeployment
+from lorakeet_operator.resources.deployment import InferenceDeployment
 from lorakeet_operator.resources.fields import Json
 
 _STUCK_SECONDS = 3
@@ -30,53 +32,61 @@ _STUCK_SECONDS = 3
 class WorkloadReconciler:
     """Lives as long as one InferenceDeployment does."""
 
-    def __init__(self, context: Context, key: Key, pod_set: PodSet, owned: OwnedObjects) -> None:
+    def __init__(
+        self, context: Context, key: Key, *, pod_set: PodSet, owned: OwnedObjects, enqueue: Callable[[], None]
+    ) -> None:
         self._context = context
         self._key = key
         self._pod_set = pod_set
         self._owned = owned
+        self._enqueue = enqueue
         self._autoscaler: Autoscaler | None = None
-        self._throttling = Throttling()
+        self._throttling = ThrottlingMonitor()
         self._cpu: Cpu | None = None
 
     async def reconcile(
-        self, deployment: InferenceDeployment, pin: Pin | None, needs_pod: bool, blocked: Cause | None
+        self, deployment: InferenceDeployment, *, base_pin: Pin | None, needs_pod: bool, blocked: Cause | None
     ) -> Cause | None:
-        """Returns why requests are not served, if they are not. Applies nothing if `blocked` already."""
+        """Returns why the deployment serves no request, or None if it serves.
+
+        `blocked` says why the Secrets could not be written. If it is set, only the status is updated.
+        """
         now, pod_set = time.time(), self._pod_set
         pods: list[Pod] = [*pod_set.servers, *pod_set.gateways]
-        fault = faults.first_fault(self._owned.live(kinds.DEPLOYMENT), pods, await self._warnings(pods, now))
+        fault = faults.first_fault(
+            self._owned.live(kinds.DEPLOYMENT), pods, await self._pod_warnings(pods, now)
+        )
         loading = not fault and any(not server.ready and not server.terminating for server in pod_set.servers)
-        replicas = self._replicas(deployment, needs_pod or pin is None or loading, now)
+        replicas = self._desired_replicas(deployment, needs_pod or base_pin is None or loading, now)
         blocked = blocked or await self._apply(deployment, replicas, now)
-        seen = Observed(
+        observed = ObservedState(
             deployment=deployment,
             replicas=replicas,
             servers=pod_set.servers,
             gateways=pod_set.gateways,
             workloads=self._owned.live(kinds.DEPLOYMENT),
             routed=self._service(self._key.name) is not None,
-            pin=pin,
+            pin=base_pin,
             blocked=blocked,
             fault=fault or faults.unreachable(pod_set.servers, now),
             cpu=self._cpu,
-            throttled=self._throttling.sustained(
-                pod_set.servers, holds(deployment.status.conditions, "CPUThrottled")
+            throttled=self._throttling.is_throttled(
+                pod_set.servers, is_condition_true(deployment.status.conditions, "CPUThrottled")
             ),
         )
-        self._report(seen, now)
-        return outage(seen)
+        self._update_status(observed, now)
+        return outage(observed)
 
-    def _replicas(self, deployment: InferenceDeployment, needed: bool, now: float) -> int:
+    def _desired_replicas(self, deployment: InferenceDeployment, needs_pod: bool, now: float) -> int:
         spec = deployment.spec
         if spec.autoscaling is None:
             self._autoscaler = None
-            return spec.most_replicas
+            return spec.max_replicas
         if self._autoscaler is None:
             last = deployment.status.desired_replicas
             self._autoscaler = Autoscaler(1 if last is None else last, now)
         return self._autoscaler.decide(
-            spec.autoscaling, self._pod_set.servers, self._pod_set.demands, needed, now
+            spec.autoscaling, self._pod_set.servers, self._pod_set.demands, needs_pod, now
         )
 
     async def _apply(self, deployment: InferenceDeployment, replicas: int, now: float) -> Cause | None:
@@ -84,7 +94,7 @@ class WorkloadReconciler:
         state = WorkloadState(
             replicas=replicas,
             replace=deployment.spec.update_strategy == "Auto"
-            and faults.needs_room(self._pod_set.servers, now),
+            and faults.surge_is_blocked(self._pod_set.servers, now),
             gateway_ready=any(gateway.ready for gateway in self._pod_set.gateways),
             pods_ip=pods_service["spec"]["clusterIP"] if pods_service else None,
         )
@@ -97,51 +107,38 @@ class WorkloadReconciler:
             return Cause("InvalidSpec", str(error))
         except BlockedError as error:
             return error.cause
-        # While its Service is being made anew, the gateway is missing from the objects but still wanted.
+        # Until the pods' Service exists, the gateway cannot be rendered, and must not be pruned as unwanted.
         if pods_service or deployment.spec.routing.mode != "Gateway":
             await self._owned.prune(workload.objects)
         return None
 
-    def _report(self, seen: Observed, now: float) -> None:
-        deployment, statuses = seen.deployment, self._context.statuses
-        status, causes = deployment_status(seen, now)
-        metrics.REPLICAS.labels(*self._key, "desired").set(seen.replicas)
-        metrics.REPLICAS.labels(*self._key, "ready").set(seen.ready)
+    def _update_status(self, observed: ObservedState, now: float) -> None:
+        deployment, statuses = observed.deployment, self._context.statuses
+        status, causes = deployment_status(observed, now)
+        metrics.REPLICAS.labels(*self._key, "desired").set(observed.replicas)
+        metrics.REPLICAS.labels(*self._key, "ready").set(observed.ready)
         if status == deployment.status:
-            statuses.withdraw(kinds.INFERENCE_DEPLOYMENT, deployment.metadata)
+            statuses.cancel(kinds.INFERENCE_DEPLOYMENT, deployment.metadata)
             return
-        events = _events(deployment, status, causes)
-        wake = self._pod_set.client.changed
-        statuses.offer(Update(kinds.INFERENCE_DEPLOYMENT, deployment.metadata, status, events, wake))
+        events = deployment_events(deployment, status, causes)
+        statuses.submit(
+            StatusUpdate(kinds.INFERENCE_DEPLOYMENT, deployment.metadata, status, events, self._enqueue)
+        )
 
     def _service(self, name: str) -> Json | None:
         return next(
             (body for body in self._owned.live(kinds.SERVICE) if body["metadata"]["name"] == name), None
         )
 
-    async def _warnings(self, pods: list[Pod], now: float) -> dict[str, str]:
+    async def _pod_warnings(self, pods: list[Pod], now: float) -> dict[str, str]:
+        """The last Warning event of the oldest pod that is stuck Pending on a node, by the pod's name."""
         stuck = [pod for pod in pods if faults.is_starting(pod) and now - pod.created > _STUCK_SECONDS]
         if not stuck:
             return {}
         pod = min(stuck, key=lambda pod: (pod.created, pod.name))
         fields = f"involvedObject.uid={pod.body['metadata']['uid']},type=Warning"
         events, _ = await self._context.kube.list(kinds.EVENT, self._key.namespace, fields)
-        # The scheduler's complaints are over once the pod has a node.
+        # FailedScheduling events are out of date once the pod has a node.
         events = [event for event in events if event.get("reason") != "FailedScheduling"]
         events.sort(key=lambda event: event.get("lastTimestamp") or "")
         return {pod.name: events[-1]["message"]} if events else {}
-
-
-def _events(
-    deployment: InferenceDeployment, status: DeploymentStatus, causes: dict[str, Cause]
-) -> list[Cause]:
-    before = deployment.status
-    events = {}
-    for name, cause in causes.items():
-        was = find(before.conditions, name)
-        if was.reason != cause.reason if was else cause.fault or name == "Ready":
-            events[cause.reason] = cause
-    if deployment.spec.autoscaling and before.desired_replicas not in (None, status.desired_replicas):
-        message = f"From {before.desired_replicas} to {status.desired_replicas} pods, to follow the load."
-        events["Scaled"] = Cause("Scaled", message, fault=False)
-    return list(events.values())

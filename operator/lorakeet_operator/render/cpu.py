@@ -1,4 +1,4 @@
-"""A server container's CPU request, limit and thread counts, settled after the user's template is merged."""
+"""A server container's CPU request, limit and thread counts, computed after `podTemplate` is merged."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ class Cpu:
     budget: cpu.Budget
 
 
-def settle(spec: DeploymentSpec, container: Json) -> Cpu:
+def resolve_cpu(spec: DeploymentSpec, container: Json) -> Cpu:
     resources = container.get("resources", {})
     request = resources.get("requests", {}).get("cpu") or spec.cpu_request
     limit = resources.get("limits", {}).get("cpu") or spec.cpu
@@ -30,19 +30,19 @@ def settle(spec: DeploymentSpec, container: Json) -> Cpu:
     return Cpu(str(request or limit), str(limit), budget)
 
 
-def with_cpu(container: Json, settled: Cpu) -> Json:
+def with_cpu(container: Json, resolved: Cpu) -> Json:
     resources = container.get("resources", {})
-    theirs = container.get("env", [])
-    # A variable that the user takes from elsewhere has no value that the budget could see.
-    indirect = {item["name"] for item in theirs if "valueFrom" in item}
-    derived = {name: value for name, value in settled.budget.environment.items() if name not in indirect}
+    env = container.get("env", [])
+    # A `valueFrom` variable has no value that the operator can read, so it is left alone.
+    indirect = {item["name"] for item in env if "valueFrom" in item}
+    derived = {name: value for name, value in resolved.budget.environment.items() if name not in indirect}
     return container | {
         "resources": resources
         | {
-            "requests": resources.get("requests", {}) | {"cpu": settled.request},
-            "limits": resources.get("limits", {}) | {"cpu": settled.limit},
+            "requests": resources.get("requests", {}) | {"cpu": resolved.request},
+            "limits": resources.get("limits", {}) | {"cpu": resolved.limit},
         },
-        "env": [item for item in theirs if item["name"] not in derived]
+        "env": [item for item in env if item["name"] not in derived]
         + [{"name": name, "value": value} for name, value in derived.items()],
     }
 

@@ -40,4 +40,6 @@ def gateway_template(deployment: InferenceDeployment, settings: Settings, server
             "labelSelector": {"matchLabels": own},
         }
     ]
-    return pod.customized(template, gateway.pod_template, "spec.routing.gateway.podTemplate", {"labels": own})
+    return pod.apply_overrides(
+        template, gateway.pod_template, "spec.routing.gateway.podTemplate", {"labels": own}
+    )

@@ -9,8 +9,8 @@ from lorakeet_operator.resources.deployment import InferenceDeployment
 from lorakeet_operator.resources.fields import Json
 from lorakeet_operator.settings import Settings
 
-LINGER_SECONDS = 5
-"""An ending pod serves on for this long, until every route has dropped it and siblings have its adapters."""
+PRE_STOP_SECONDS = 5
+"""A terminating pod keeps serving this long, so that Services drop it and peers can copy its adapters."""
 
 TOKEN_KEY = "token"
 TOKEN_FILE = f"/etc/lorakeet/admin/{TOKEN_KEY}"
@@ -38,7 +38,7 @@ def probe(path: str, port: str, period: int, failures: int, timeout: int) -> Jso
     }
 
 
-def literal(text: str) -> str:
+def escape_variables(text: str) -> str:
     """Keeps the kubelet from reading `$(NAME)` in an argument as a variable."""
     return text.replace("$", "$$")
 
@@ -66,7 +66,7 @@ def template(
             *container.get("env", []),
         ],
         "volumeMounts": [{"name": m.name, "mountPath": m.path, "readOnly": m.read_only} for m in mounts],
-        "lifecycle": {"preStop": {"sleep": {"seconds": LINGER_SECONDS}}},
+        "lifecycle": {"preStop": {"sleep": {"seconds": PRE_STOP_SECONDS}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -92,20 +92,22 @@ def template(
             "automountServiceAccountToken": False,
             # A Service named `lorakeet` would otherwise set LORAKEET_PORT.
             "enableServiceLinks": False,
-            "terminationGracePeriodSeconds": LINGER_SECONDS + deployment.spec.drain_seconds + 10,
+            "terminationGracePeriodSeconds": PRE_STOP_SECONDS + deployment.spec.drain_seconds + 10,
             "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
         },
     }
 
 
-def customized(ours: Json, theirs: Json, path: str, fixed: Json) -> Json:
-    """`ours` under the user's template, under the metadata that the operator depends on."""
-    check_depth(theirs, path)
-    pod: Json = merge(merge(ours, theirs, path), {"metadata": fixed}, path)
+def apply_overrides(base: Json, override: Json, path: str, fixed: Json) -> Json:
+    """Merges the user's template into `base`, then restores the metadata in `fixed`, which the operator
+    needs.
+    """
+    check_depth(override, path)
+    pod: Json = merge(merge(base, override, path), {"metadata": fixed}, path)
     if not pod.get("spec", {}).get("containers"):
         raise InvalidSpecError(f"{path} cannot remove the pod's containers")
-    # A list replaces ours, and a server that lost its arguments would ask for no API key.
-    own = ours["spec"]["containers"][0]
+    # A merge replaces lists whole, and a server that lost its arguments would require no API key.
+    own = base["spec"]["containers"][0]
     if pod["spec"]["containers"][0].get("args") != own["args"]:
         raise InvalidSpecError(
             f"{path} cannot replace the args of container {own['name']}. "

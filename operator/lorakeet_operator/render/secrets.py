@@ -17,7 +17,7 @@ CATALOG_KEY = "catalog"
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredCatalog:
     """What pods need in order to start with the operator down."""
 
     catalog: Catalog = field(default_factory=lambda: Catalog(number=0))
@@ -25,19 +25,19 @@ class Stored:
     """By base key. During a roll there is one for the old model and one for the new."""
 
 
-def catalog_secret(deployment: InferenceDeployment, stored: Stored) -> Json:
+def catalog_secret(deployment: InferenceDeployment, stored: StoredCatalog) -> Json:
     pins = {key: pin.model_dump_json().encode() for key, pin in stored.pins.items()}
     data = pins | {CATALOG_KEY: stored.catalog.encode()}
     return _secret(deployment, names.catalog_secret(deployment.metadata.name), data)
 
 
-def read_stored(secret: Json | None) -> Stored:
+def read_catalog_secret(secret: Json | None) -> StoredCatalog:
     """A Secret that is missing or was mangled by hand reads as empty, and is then written anew."""
-    data = contents(secret)
+    data = secret_data(secret)
     with contextlib.suppress(KeyError, ValueError, OSError, EOFError, zlib.error):
         catalog = Catalog.decode(data.pop(CATALOG_KEY))
-        return Stored(catalog, {key: Pin.model_validate_json(pin) for key, pin in data.items()})
-    return Stored()
+        return StoredCatalog(catalog, {key: Pin.model_validate_json(pin) for key, pin in data.items()})
+    return StoredCatalog()
 
 
 def token_secret(deployment: InferenceDeployment, token: str) -> Json:
@@ -45,10 +45,10 @@ def token_secret(deployment: InferenceDeployment, token: str) -> Json:
 
 
 def read_token(secret: Json | None) -> str:
-    return contents(secret).get(TOKEN_KEY, b"").decode(errors="replace").strip()
+    return secret_data(secret).get(TOKEN_KEY, b"").decode(errors="replace").strip()
 
 
-def contents(secret: Json | None) -> dict[str, bytes]:
+def secret_data(secret: Json | None) -> dict[str, bytes]:
     return {key: base64.b64decode(value or "") for key, value in (secret or {}).get("data", {}).items()}
 
 

@@ -47,11 +47,11 @@ def server_template(deployment: InferenceDeployment, settings: Settings) -> tupl
         "labels": metadata.selector(deployment, "server"),
         "annotations": {names.BASE_ANNOTATION: deployment.base_key},
     }
-    template = pod.customized(template, spec.pod_template, "spec.podTemplate", fixed)
+    template = pod.apply_overrides(template, spec.pod_template, "spec.podTemplate", fixed)
     containers = template["spec"]["containers"]
-    settled = cpu.settle(spec, containers[0])
-    containers[0] = cpu.with_cpu(containers[0], settled)
-    return template, settled
+    resolved = cpu.resolve_cpu(spec, containers[0])
+    containers[0] = cpu.with_cpu(containers[0], resolved)
+    return template, resolved
 
 
 def _mounts(deployment: InferenceDeployment) -> list[pod.Mount]:
@@ -72,7 +72,7 @@ def _mounts(deployment: InferenceDeployment) -> list[pod.Mount]:
             volume = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
             mounts.append(pod.Mount(f"claim-{names.digest(claim)}", f"{_CLAIMS}/{claim}", volume))
     if cache:
-        # A pod that has one claim as two volumes never starts, so this one stands among the others.
+        # A pod that mounts one claim as two volumes never starts, so this mount also serves `pvc://` sources.
         volume = {"persistentVolumeClaim": {"claimName": cache}}
         mounts.append(pod.Mount("model-cache", f"{_CLAIMS}/{cache}", volume, read_only=False))
     return mounts
@@ -105,12 +105,12 @@ def _arguments(deployment: InferenceDeployment, paths: dict[str, str]) -> list[s
     given = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
     # The list of names ends at the next flag, so it cannot swallow an extra argument.
     arguments = ["--served-model-name", *deployment.base_names, *given, *spec.engine.extra_args]
-    return [pod.literal(argument) for argument in arguments]
+    return [pod.escape_variables(argument) for argument in arguments]
 
 
 def _environment(deployment: InferenceDeployment) -> list[Json]:
-    # The pin is known only once a pod has run. As a reference it is read at each container's start,
-    # and writing it rolls no pod.
+    # The pin is known only after a pod has run. A secretKeyRef is read at each container start, so writing
+    # the pin does not change the pod template or cause a rollout.
     pin = {
         "name": names.catalog_secret(deployment.metadata.name),
         "key": deployment.base_key,
@@ -126,7 +126,7 @@ def _environment(deployment: InferenceDeployment) -> list[Json]:
 def _resources(spec: DeploymentSpec) -> Json:
     wanted = {"memory": spec.memory, spec.gpu_resource: spec.gpus}
     limits = {resource: str(amount) for resource, amount in wanted.items() if amount}
-    # Kubernetes takes an absent request to be the limit, also the limit of a user's template.
+    # Requests are left out: Kubernetes defaults them to the limits, including those set in `podTemplate`.
     return {"limits": limits, "requests": {}}
 
 

@@ -22,7 +22,7 @@ class WorkloadState:
 
     replicas: int
     replace: bool = False
-    """An old pod may end before its successor is ready."""
+    """Allow one unavailable pod, so that an old pod is deleted before its replacement is ready."""
     gateway_ready: bool = False
     pods_ip: str | None = None
     """The cluster IP of the Service through which gateways find server pods, once it has one."""
@@ -42,7 +42,7 @@ def render(deployment: InferenceDeployment, settings: Settings, state: WorkloadS
     name, spec = deployment.metadata.name, deployment.spec
     template, cpu = server_template(deployment, settings)
     with_gateway = spec.routing.mode == "Gateway"
-    # Any server pod gives right answers, so the URL leads straight to them while no gateway is ready.
+    # Any server pod can serve any adapter, so the Service selects servers while no gateway is ready.
     objects = [_service(deployment, name, "gateway" if with_gateway and state.gateway_ready else "server")]
     if spec.network_policy:
         objects.append(_network_policy(deployment, spec.network_policy, settings))

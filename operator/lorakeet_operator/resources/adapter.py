@@ -35,7 +35,7 @@ class AdapterSpec(Model):
     """Sends a share of the requests to a second revision."""
 
 
-class Checked(Model):
+class CheckedRevision(Model):
     """Pinned bytes that a pod has checked against the base model."""
 
     source: str
@@ -67,9 +67,9 @@ class AdapterStatus(Model):
     """The revision of `stable`."""
     rank: int | None = None
     """The rank of `stable`."""
-    stable: Checked | None = None
+    stable: CheckedRevision | None = None
     """The last good revision of `spec.source`."""
-    canary: Checked | None = None
+    canary: CheckedRevision | None = None
     """The last good revision of `spec.canary.source`."""
     warm_replicas: int | None = None
     """How many of the pods chosen to keep it in memory have it there."""

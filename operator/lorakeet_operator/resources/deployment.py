@@ -196,7 +196,7 @@ class DeploymentSpec(Model):
         return self.tensor_parallel or self.gpus or 1
 
     @property
-    def most_replicas(self) -> int:
+    def max_replicas(self) -> int:
         if self.autoscaling:
             return self.autoscaling.max_replicas
         return 1 if self.replicas is None else self.replicas

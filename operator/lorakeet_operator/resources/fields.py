@@ -17,7 +17,7 @@ class Model(BaseModel):
     )
 
     def dump(self) -> Json:
-        """As it stands in a manifest."""
+        """The JSON form, with camelCase keys."""
         return self.model_dump(by_alias=True, exclude_none=True)
 
 
@@ -98,7 +98,7 @@ class Metadata(Model):
 
     @property
     def refresh(self) -> str:
-        """A digest of the refresh annotation, whose own length has no useful bound."""
+        """A hash of the refresh annotation's value, which may be too long to store in a status."""
         value = self.annotations.get(names.REFRESH_ANNOTATION)
         return "" if value is None else names.digest(value)
 

@@ -12,7 +12,7 @@ SECRET_LABEL = f"{GROUP}/secret"
 """`credentials` on a Secret that adapters may use, `internal` on the operator's own."""
 
 REFRESH_ANNOTATION = f"{GROUP}/refresh"
-"""A new value resolves the resource's moving sources again."""
+"""Changing its value resolves the resource's sources again, to take what they hold now."""
 BASE_ANNOTATION = f"{GROUP}/base"
 """On a server pod: the key of its base model's pin in the catalog Secret."""
 
@@ -43,7 +43,7 @@ def token_secret(name: str) -> str:
 
 
 def _suffixed(name: str, suffix: str) -> str:
-    """A DNS label. Where the name must be cut, a digest keeps two long names apart."""
+    """Returns NAME-SUFFIX as a DNS label. A name that must be truncated gets a hash, to stay unique."""
     if len(whole := f"{name}-{suffix}") <= 63:
         return whole
     tail = f"-{digest(name)}-{suffix}"

@@ -1,4 +1,4 @@
-"""The routes for the operator, gateways and sibling pods: see common/catalog.py and common/routing.py."""
+"""The routes for the operator, gateways and peer pods: see common/catalog.py and common/routing.py."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -86,7 +86,7 @@ def admin_router(
         )
 
     def files(revision: str) -> dict[str, Path]:
-        """The sibling checks the digest, so a copy that this pod has not verified yet will do."""
+        """The peer verifies the digest itself, so a copy that this pod has not verified may be served."""
         if revision not in registry.disk.sizes:
             raise HTTPException(404, "this pod does not hold that revision")
         return {file.name: file for file in registry.disk.folder(revision).glob("*")}

@@ -1,4 +1,4 @@
-"""What every command's flags share: a LORAKEET_* variable each, and the kinds of value."""
+"""Shared argument parsing: a LORAKEET_* environment variable for each flag, and the value types."""
 
 import argparse
 import contextlib
@@ -17,7 +17,7 @@ from lorakeet.common.errors import LorakeetError
 
 N = TypeVar("N", int, float)
 
-_TRUTH = {
+_BOOLEANS = {
     "1": True,
     "true": True,
     "yes": True,
@@ -58,25 +58,25 @@ class Parser(argparse.ArgumentParser):
             # Kubernetes sets LORAKEET_PORT=tcp://... in every pod beside a Service named lorakeet.
             if text and not text.startswith("tcp://"):
                 try:
-                    action.default, action.required = _read(action, text), False
+                    action.default, action.required = _parse_variable(action, text), False
                 except (ValueError, argparse.ArgumentTypeError) as error:
                     self.error(f"{variable}: {error}")
         return super().parse_known_args(words, namespace)
 
 
-def _read(action: argparse.Action, text: str) -> object:
+def _parse_variable(action: argparse.Action, text: str) -> object:
     if action.nargs == 0:
-        if text.strip().lower() not in _TRUTH:
+        if text.strip().lower() not in _BOOLEANS:
             raise ValueError(f"write true or false, not {text!r}")
-        return _TRUTH[text.strip().lower()]
-    several = action.nargs in ("+", "*")
+        return _BOOLEANS[text.strip().lower()]
+    is_list = action.nargs in ("+", "*")
     convert = action.type if callable(action.type) else str
     values = [
-        convert(word) for word in (shlex.split(text) if several and len(text.split()) > 1 else [text.strip()])
+        convert(word) for word in (shlex.split(text) if is_list and len(text.split()) > 1 else [text.strip()])
     ]
     if action.choices and any(value not in action.choices for value in values):
         raise ValueError(f"choose from {', '.join(action.choices)}, not {text!r}")
-    return values if several else values[0]
+    return values if is_list else values[0]
 
 
 def between(kind: Callable[[str], N], low: float, high: float = math.inf) -> Callable[[str], N]:
@@ -125,7 +125,7 @@ def api_key(text: str) -> str:
 
 
 def server_url(text: str) -> str:
-    """With or without its scheme, the /v1 that OpenAI's clients want, and a route after that."""
+    """Normalizes a server's URL: adds a missing scheme, and strips a trailing `/v1` or route."""
     url = text if "://" in text else f"http://{text}"
     with contextlib.suppress(ValueError):
         parts = urlsplit(url)

@@ -1,4 +1,4 @@
-"""The token that a deployment's operator, pods and gateways show each other."""
+"""The bearer token with which a deployment's operator, servers and gateways authenticate to each other."""
 
 import hmac
 from dataclasses import dataclass

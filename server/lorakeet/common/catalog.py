@@ -23,7 +23,7 @@ Credentials = dict[str, str]
 
 
 class Pin(BaseModel):
-    """Exactly which bytes a moving source held when it was admitted."""
+    """Identifies the exact files that a mutable source held when it was checked."""
 
     revision: str
     """`blake3:` and the digest of the files."""

@@ -26,8 +26,8 @@ class Cgroup:
 
     def __init__(self, process: Path = Path("/proc/self")) -> None:
         memberships, mounts = _read(process / "cgroup"), _read(process / "mountinfo")
-        self._cpu = _lineage("cpu", memberships, mounts)
-        self._memory = _lineage("memory", memberships, mounts)
+        self._cpu = _cgroup_and_ancestors("cpu", memberships, mounts)
+        self._memory = _cgroup_and_ancestors("memory", memberships, mounts)
 
     def cores(self) -> float:
         """The least of the quotas and the affinity mask."""
@@ -57,7 +57,7 @@ class Cgroup:
         return quotas
 
 
-def _lineage(controller: str, memberships: str, mounts: str) -> list[Path]:
+def _cgroup_and_ancestors(controller: str, memberships: str, mounts: str) -> list[Path]:
     """The folder of the process's cgroup, then those of the ancestors that it can see."""
     paths = {}
     for line in memberships.splitlines():

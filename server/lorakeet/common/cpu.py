@@ -30,9 +30,9 @@ class Budget:
     pools: dict[str, int]
     """The size of each other pool that a variable sets."""
     environment: dict[str, str]
-    """To be laid over the environment that the budget was made from."""
+    """Variables to set, on top of the environment that the budget was computed from."""
     warnings: list[str]
-    """One for each choice of the user's that the limit cannot feed."""
+    """One for each user setting that asks for more threads than the CPU limit allows."""
 
 
 def default_cores(gpus: int, ranks: int) -> int:
@@ -43,32 +43,32 @@ def default_cores(gpus: int, ranks: int) -> int:
 def budget(
     cores: float, ranks: int, threads: int | None = None, environment: Mapping[str, str] | None = None
 ) -> Budget:
-    """Shares `cores` out. `threads`, and failing that the user's own variables, overrule the shares."""
-    whole = max(1, int(cores))
+    """Divides `cores` among the thread pools. `threads`, or else the user's variables, take precedence."""
+    whole_cores = max(1, int(cores))
     # The front end is idle most of the time: it gets a core of its own only once each rank has two.
-    for_ranks = whole - 1 if whole > 2 * ranks else whole
+    for_ranks = whole_cores - 1 if whole_cores > 2 * ranks else whole_cores
     share = min(max(1, for_ranks // ranks), MAX_THREADS)
-    front_end = min(max(1, whole // 4), MAX_FRONT_END_THREADS)
+    front_end = min(max(1, whole_cores // 4), MAX_FRONT_END_THREADS)
 
-    chosen = _chosen(environment or {})
+    user_sizes = _user_pool_sizes(environment or {})
     if threads is not None:
-        chosen = {name: size for name, size in chosen.items() if name not in _INTRA_OP}
-    setter = next((name for name in _INTRA_OP if name in chosen), None)
-    intra_op = threads or (chosen[setter] if setter else share)
+        user_sizes = {name: size for name, size in user_sizes.items() if name not in _INTRA_OP}
+    setter = next((name for name in _INTRA_OP if name in user_sizes), None)
+    intra_op = threads or (user_sizes[setter] if setter else share)
 
     sizes = (
         dict.fromkeys(_INTRA_OP, intra_op)
         | dict.fromkeys(_RANK_POOLS.values(), min(intra_op, share))
         | dict.fromkeys(_FRONT_END_POOLS.values(), front_end)
     )
-    derived = {name: str(size) for name, size in sizes.items() if name not in chosen}
-    pools = {pool: (sizes | chosen)[name] for pool, name in (_RANK_POOLS | _FRONT_END_POOLS).items()}
+    derived = {name: str(size) for name, size in sizes.items() if name not in user_sizes}
+    pools = {pool: (sizes | user_sizes)[name] for pool, name in (_RANK_POOLS | _FRONT_END_POOLS).items()}
 
-    asked = ({"--threads": threads} if threads else {}) | chosen
+    asked = ({"--threads": threads} if threads else {}) | user_sizes
     warnings = []
     for name, size in asked.items():
         processes = 1 if name in _FRONT_END_POOLS.values() else ranks
-        if size > max(1, whole // processes):
+        if size > max(1, whole_cores // processes):
             warnings.append(
                 f"{name}={size} asks for {size * processes} threads, but the CPU limit is {cores:g}: "
                 "the kernel will throttle them. Unset it, or raise the limit."
@@ -77,13 +77,13 @@ def budget(
     return Budget(cores, ranks, intra_op, front_end, pools, derived | {DERIVED: marker}, warnings)
 
 
-def _chosen(environment: Mapping[str, str]) -> dict[str, int]:
+def _user_pool_sizes(environment: Mapping[str, str]) -> dict[str, int]:
     """The pool sizes that a user set. OpenMP takes a list, whose first item is the outer pool's."""
     derived = environment.get(DERIVED, "").split(",")
-    chosen = {}
+    user_sizes = {}
     for name in (*_INTRA_OP, *_RANK_POOLS.values(), *_FRONT_END_POOLS.values()):
         text = environment.get(name, "")
         size = text.partition(",")[0].strip()
         if f"{name}={text}" not in derived and size.isdecimal() and int(size) > 0:
-            chosen[name] = int(size)
-    return chosen
+            user_sizes[name] = int(size)
+    return user_sizes

@@ -1,4 +1,4 @@
-"""Failures that a user can mend. Each message names the thing, the cause and the way out."""
+"""Errors that a user can fix. Each message names the thing, the cause and the remedy."""
 
 
 class LorakeetError(Exception):

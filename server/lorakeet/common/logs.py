@@ -27,7 +27,7 @@ def configure(format: str | None = None, level: str | None = None) -> None:
 
 
 def adopt(library: str) -> None:
-    """Brings into our format a library that gave its logger a handler of its own when it was imported."""
+    """Routes a library's logger through our handler, in place of the one that it installed at import."""
     logger = logging.getLogger(library)
     logger.handlers.clear()
     logger.propagate = True

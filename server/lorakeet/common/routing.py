@@ -28,13 +28,13 @@ class Pods(BaseModel):
 
 
 class Demand(BaseModel):
-    """What one gateway has in hand."""
+    """One gateway's current load, which the operator uses for autoscaling."""
 
     held: int
     """Requests that wait for a pod. No pod counts them."""
     in_flight: int
-    """Requests being relayed. Their pods count them too."""
+    """Requests being proxied. The pods' reports count them too."""
     idle_seconds: float
-    """Since it last had a request for a model, or since it started; 0 while it has one."""
+    """The time since its last inference request ended, or since it started. 0 while one is in progress."""
     pods: list[str]
     """The URLs that it routes to now."""

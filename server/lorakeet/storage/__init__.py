@@ -1,1 +1,1 @@
-"""From a source to files on this machine's disk. Nothing here imports torch or reads a tensor."""
+"""Downloads models and adapters from their sources, and caches them on disk. It never imports torch."""

@@ -1,4 +1,4 @@
-"""The keys of a Secret, as a pod is given them."""
+"""Reads and validates the credentials of a source."""
 
 import re
 from pathlib import Path
@@ -9,14 +9,14 @@ from lorakeet.storage.errors import SourceDeniedError
 
 _ONE_LINE = r"[ -~]+", "one line of ASCII"
 _URL = r"https?://([\w.-]+|\[[\w:]+\])(:\d{1,5})?(/[\w./-]*)?", "a URL such as https://storage.example.com"
-_SWITCH = r"(?i)true|false|1|0", "true or false"
-_FORMS = {
+_BOOLEAN = r"(?i)true|false|1|0", "true or false"
+_FORMATS = {
     "HF_ENDPOINT": _URL,
     "AWS_ENDPOINT_URL": _URL,
     "AWS_REGION": (r"[\w-]+", "a name such as us-east-1"),
-    "AWS_SKIP_SIGNATURE": _SWITCH,
+    "AWS_SKIP_SIGNATURE": _BOOLEAN,
     "GOOGLE_BASE_URL": _URL,
-    "GOOGLE_SKIP_SIGNATURE": _SWITCH,
+    "GOOGLE_SKIP_SIGNATURE": _BOOLEAN,
     "GOOGLE_SERVICE_ACCOUNT_KEY": (r"(?s)\{.*\}", "the JSON of a service account's key"),
 }
 
@@ -27,20 +27,21 @@ def read_credentials(folder: Path | None) -> Credentials:
     return {file.name: file.read_text("utf-8-sig", errors="replace") for file in files if file.is_file()}
 
 
-def tidy(credentials: Credentials, prefix: str) -> Credentials:
-    """One provider's keys, fit for a request.
+def normalize_credentials(credentials: Credentials, prefix: str) -> Credentials:
+    """Returns the validated keys that start with `prefix`, such as `AWS_`.
 
-    No value begins or ends with a space or a quote, but `echo` and `--from-env-file` leave them in a Secret.
+    Surrounding whitespace and quotes are stripped. No real value has them, but `echo` and `--from-env-file`
+    leave them in a Secret.
     """
     keys = [key for key in CREDENTIAL_KEYS if key in credentials and key.startswith(prefix)]
     values = {key: credentials[key].strip("\ufeff \t\r\n\"'") for key in keys}
-    if values.get("AWS_SESSION_TOKEN") == "":  # as tools export it beside lasting keys
+    if values.get("AWS_SESSION_TOKEN") == "":  # tools export it empty beside long-term keys
         del values["AWS_SESSION_TOKEN"]
     for key, value in values.items():
         if not value:
-            # Taken as absent, it would turn to another endpoint or to the pod's identity.
+            # Treating it as unset would silently fall back to another endpoint, or to the pod's identity.
             raise SourceDeniedError(f"{key} is empty. Give it a value, or remove it from the Secret")
-        pattern, form = _FORMS.get(key, _ONE_LINE)
+        pattern, form = _FORMATS.get(key, _ONE_LINE)
         if not re.fullmatch(pattern, value, re.ASCII):
             raise SourceDeniedError(f"{key} must be {form}")
     return values

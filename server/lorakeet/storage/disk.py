@@ -23,7 +23,7 @@ from typing import IO
 
 from lorakeet.common.errors import AdapterError
 from lorakeet.storage.errors import DiskFullError
-from lorakeet.storage.transfer import writing
+from lorakeet.storage.transfer import translate_write_errors
 
 MAX_DEFAULT_BYTES = 50 << 30
 _PREFIX = "blake3:"
@@ -36,21 +36,23 @@ class DiskCache:
     def __init__(self, root: Path, budget_bytes: int | None = None, wait_seconds: float = 60.0) -> None:
         """`wait_seconds` is how long a fetch waits for adapters in use to make room."""
         self.sizes: dict[str, int] = {}
-        """Of each revision, the least recently used first."""
-        with writing():
+        """The size in bytes of each cached revision, least recently used first."""
+        with translate_write_errors():
             self._slot, self._lock = _take_slot(root)
             for folder in sorted(self._slot.glob("*/"), key=lambda folder: folder.stat().st_mtime):
                 if _DIGEST.fullmatch(folder.name):
                     self.sizes[_PREFIX + folder.name] = sum(file.stat().st_size for file in folder.iterdir())
                 else:
                     shutil.rmtree(folder, ignore_errors=True)
-        self.budget_bytes = budget_bytes or min((self._free() + self.used_bytes) // 2, MAX_DEFAULT_BYTES)
+        self.budget_bytes = budget_bytes or min(
+            (self._free_bytes() + self.used_bytes) // 2, MAX_DEFAULT_BYTES
+        )
         self.evict_last: Collection[str] = ()
         self._unverified = set(self.sizes)
-        self._holds = Counter[str]()
+        self._refcounts = Counter[str]()
         self._reserved = 0
         self._wait_seconds = wait_seconds
-        self._queue = asyncio.Lock()
+        self._reserve_lock = asyncio.Lock()
         self._released = asyncio.Event()
 
     def close(self) -> None:
@@ -67,34 +69,36 @@ class DiskCache:
         return self._slot / revision.removeprefix(_PREFIX)
 
     def copies(self, revision: str) -> list[Path]:
-        """Folders of this name in every slot. They may go at any moment."""
+        """This revision's folders in all slots. Other servers may delete theirs at any moment."""
         digest = revision.removeprefix(_PREFIX)
         return list(self._slot.parent.glob(f"*/{digest}")) if _DIGEST.fullmatch(digest) else []
 
-    def trust(self, revision: str) -> None:
+    def mark_verified(self, revision: str) -> None:
         self._unverified.discard(revision)
 
     def hold(self, revision: str) -> None:
-        """Keeps a revision, present or to come, from eviction until as many `release`s."""
-        self._holds[revision] += 1
+        """Protects a revision from eviction until `release`. It is reference counted, and need not be cached
+        yet.
+        """
+        self._refcounts[revision] += 1
 
     def release(self, revision: str) -> None:
-        self._holds[revision] -= 1
-        if not self._holds[revision]:
-            del self._holds[revision]
+        self._refcounts[revision] -= 1
+        if not self._refcounts[revision]:
+            del self._refcounts[revision]
             if revision in self.sizes:
                 self.sizes[revision] = self.sizes.pop(revision)
             self._released.set()
 
     def remove(self, revision: str) -> asyncio.Future[None]:
-        """It is gone at once; the future ends when its space is free."""
-        doomed = self._slot / f"tmp{uuid.uuid4().hex}"
+        """Removes the revision at once. The future completes when its files have been deleted."""
+        trash = self._slot / f"tmp{uuid.uuid4().hex}"
         self._unverified.discard(revision)
         if self.sizes.pop(revision, None) is not None:
             with suppress(FileNotFoundError):
-                self.folder(revision).rename(doomed)
+                self.folder(revision).rename(trash)
             self._released.set()
-        return _delete(doomed)
+        return _delete(trash)
 
     @asynccontextmanager
     async def staging(self, size: int, source: str) -> AsyncIterator[Path]:
@@ -102,7 +106,7 @@ class DiskCache:
         await self._reserve(size, source)
         folder = self._slot / f"tmp{uuid.uuid4().hex}"
         try:
-            with writing():
+            with translate_write_errors():
                 folder.mkdir()
             yield folder
         finally:
@@ -114,7 +118,7 @@ class DiskCache:
     def commit(self, staged: Path, revision: str, size: int) -> None:
         if not (self.has(revision) and self.folder(revision).is_dir()):
             self.remove(revision)
-            with writing():
+            with translate_write_errors():
                 staged.rename(self.folder(revision))
             self.sizes[revision] = size
 
@@ -125,12 +129,12 @@ class DiskCache:
                 "Raise --adapter-disk (spec.adapters.disk)"
             )
         try:
-            # First come, first served: small adapters cannot keep a large one out.
-            async with asyncio.timeout(self._wait_seconds), self._queue:
+            # The lock is FIFO, so that small adapters cannot starve a large one.
+            async with asyncio.timeout(self._wait_seconds), self._reserve_lock:
                 while (
-                    full := size > self._free()
+                    full := size > self._free_bytes()
                 ) or self.used_bytes + self._reserved + size > self.budget_bytes:
-                    if victim := self._victim():
+                    if victim := self._eviction_candidate():
                         await self.remove(victim)
                     elif full:
                         raise DiskFullError(f"the disk is full: {source} needs {size:,} bytes of it")
@@ -144,12 +148,12 @@ class DiskCache:
                 "Raise --adapter-disk (spec.adapters.disk)"
             ) from None
 
-    def _victim(self) -> str | None:
-        idle = (revision for revision in self.sizes if revision not in self._holds)
+    def _eviction_candidate(self) -> str | None:
+        idle = (revision for revision in self.sizes if revision not in self._refcounts)
         return min(idle, key=self.evict_last.__contains__, default=None)
 
-    def _free(self) -> int:
-        with writing():
+    def _free_bytes(self) -> int:
+        with translate_write_errors():
             self._slot.mkdir(parents=True, exist_ok=True)
             return shutil.disk_usage(self._slot).free
 

@@ -1,4 +1,4 @@
-"""Why a source gave no files. No message here ever holds a credential or a remote server's own words."""
+"""Errors in fetching from a source. Messages never quote credentials or a remote server's response."""
 
 from lorakeet.common.errors import LorakeetError
 
@@ -28,7 +28,7 @@ class DiskFullError(SourceError):
 
 
 def status_error(status: int, what: str, keys: str) -> SourceError:
-    """The meaning of an HTTP status. `keys` names the credentials that would let us in."""
+    """Maps an HTTP status to an error. `keys` names the credentials to check if access is denied."""
     if status == 404:
         return SourceNotFoundError(f"{what} does not exist. Check its spelling")
     if status in (401, 403):

@@ -1,4 +1,4 @@
-"""What a source holds, which of it is wanted, and the names by which its bytes are known."""
+"""Directory listings: which files of a source are fetched, and the digests that identify them."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ from lorakeet.common.errors import AdapterError, ModelError
 from lorakeet.storage.errors import SourceNotFoundError
 
 MAX_TEXT_BYTES = 128 << 20
-"""For each file that is not weights. The largest tokenizers are a quarter of this."""
+"""The size limit of each file other than the weights. The largest tokenizers are a quarter of this."""
 
 # These three lists decide what a revision covers: a name added to them would break existing pins.
 ADAPTER_CONFIG = "adapter_config.json"
@@ -29,7 +29,7 @@ TOKENIZER_FILES = (
 )
 MODEL_TEXT_FILES = ("config.json", "model.safetensors.index.json", *TOKENIZER_FILES)
 
-_WHOLE_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated).*\.(safetensors|bin|pth)")
+_FULL_MODEL_WEIGHTS = re.compile(r"(model|pytorch_model|consolidated).*\.(safetensors|bin|pth)")
 _PICKLED_WEIGHTS = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?")
 _NAMES_SHOWN = 10
 
@@ -39,12 +39,12 @@ class File:
     name: str
     size: int
     tag: str = ""
-    """Changes when the file is written: an ETag, or a time."""
+    """An ETag or a modification time, which changes when the file is written."""
 
 
 @dataclass(frozen=True)
 class Listing:
-    """One folder, without what lies in its subfolders."""
+    """The files and the subfolder names of one folder. It is not recursive."""
 
     files: dict[str, File]
     folders: list[str]
@@ -59,16 +59,16 @@ class Locator(msgspec.Struct, frozen=True, omit_defaults=True):
 
     commit: str = ""
     versions: dict[str, str] = {}
-    """Of each object, in a bucket that keeps versions."""
+    """The version id of each file, in a versioned bucket."""
     stamp: str = ""
-    """Of the listing, where the source keeps no history. It tells cheaply that nothing was written."""
+    """A hash of the files' names, sizes and tags. If it is unchanged, the source has not been written to."""
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
 
     @classmethod
     def decode(cls, text: str) -> "Locator":
-        """A locator is a hint, since the digest has the last word: one that cannot be read is empty."""
+        """An unreadable locator decodes as empty. That is safe, since fetched files are checked by digest."""
         try:
             return msgspec.json.decode(text, type=cls)
         except msgspec.DecodeError:
@@ -97,14 +97,14 @@ def adapter_files(listing: Listing, source: str) -> list[File]:
             )
         return [files[weights], *texts]
     # Some trainers leave adapter_config.json beside a merged model, or above their checkpoints.
-    if not weights and any(map(_WHOLE_WEIGHTS.fullmatch, files)):
+    if not weights and any(map(_FULL_MODEL_WEIGHTS.fullmatch, files)):
         raise AdapterError(
             f"{source} holds a whole model, not an adapter. Save the adapter without merging it, "
             "or serve this as a base model"
         )
     if checkpoints := [name for name in listing.folders if name.startswith("checkpoint-")]:
         raise AdapterError(
-            f"{source} holds no adapter of its own, only checkpoints: {_some(checkpoints)}. "
+            f"{source} holds no adapter of its own, only checkpoints: {_summarize(checkpoints)}. "
             "Add one of them to the source"
         )
     if ADAPTER_CONFIG in files or weights:
@@ -112,21 +112,23 @@ def adapter_files(listing: Listing, source: str) -> list[File]:
             (weights, ADAPTER_CONFIG) if weights else (ADAPTER_CONFIG, " or ".join(ADAPTER_WEIGHTS))
         )
         raise SourceNotFoundError(f"{source} has {found} but no {missing}. Was it copied whole?")
-    raise SourceNotFoundError(f"there is no adapter in {source}: {_lacks(ADAPTER_CONFIG, listing)}")
+    raise SourceNotFoundError(
+        f"there is no adapter in {source}: {_describe_missing(ADAPTER_CONFIG, listing)}"
+    )
 
 
 def model_text_files(listing: Listing, source: str) -> list[File]:
-    if ADAPTER_CONFIG in listing.files and not any(map(_WHOLE_WEIGHTS.fullmatch, listing.files)):
+    if ADAPTER_CONFIG in listing.files and not any(map(_FULL_MODEL_WEIGHTS.fullmatch, listing.files)):
         raise ModelError(
             f"{source} is an adapter. Serve the model that it was trained on, and add it to that"
         )
     if "config.json" in listing.files:
         return [listing.files[name] for name in MODEL_TEXT_FILES if name in listing.files]
-    raise SourceNotFoundError(f"there is no model in {source}: {_lacks('config.json', listing)}")
+    raise SourceNotFoundError(f"there is no model in {source}: {_describe_missing('config.json', listing)}")
 
 
 def model_weights(listing: Listing) -> list[File]:
-    """One copy. Many repositories hold a second, as `pytorch_model.bin` or `consolidated.safetensors`."""
+    """One set of weight files. Many repositories have duplicates, such as `consolidated.safetensors`."""
     files = [file for _, file in sorted(listing.files.items())]
     if listing.files.keys().isdisjoint(("model.safetensors", "model.safetensors.index.json")):
         return [file for file in files if _PICKLED_WEIGHTS.fullmatch(file.name)]
@@ -134,13 +136,13 @@ def model_weights(listing: Listing) -> list[File]:
     return [file for file in weights if file.name.startswith("model")] or weights
 
 
-def _lacks(name: str, listing: Listing) -> str:
+def _describe_missing(name: str, listing: Listing) -> str:
     names = [*listing.files, *(f"{folder}/" for folder in listing.folders)]
-    return f"it has no {name}, only {_some(names)}" if names else "nothing is there. Check its spelling"
+    return f"it has no {name}, only {_summarize(names)}" if names else "nothing is there. Check its spelling"
 
 
-def _some(names: Iterable[str]) -> str:
-    """The last few, with numbers in order of value, since the latest checkpoint is the likely one."""
+def _summarize(names: Iterable[str]) -> str:
+    """Lists the last few names in natural sort order, since the latest checkpoint is the likeliest choice."""
     ordered = sorted(names, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
     more = len(ordered) - _NAMES_SHOWN
     return ", ".join(ordered[-_NAMES_SHOWN:]) + (f" and {more} more" if more > 0 else "")

@@ -1,4 +1,6 @@
-"""The base model: its config first, so that it can be refused before its weights are downloaded."""
+"""Fetches the base model. The config comes first, so that an unsupported model is refused before its weights
+are downloaded.
+"""
 
 import asyncio
 import logging
@@ -21,14 +23,14 @@ from lorakeet.storage.listing import File, Listing, Locator
 from lorakeet.storage.origins.folder import FolderOrigin
 from lorakeet.storage.origins.hub import HubOrigin
 from lorakeet.storage.origins.opening import open_origin
-from lorakeet.storage.origins.origin import Origin, blocking
+from lorakeet.storage.origins.origin import Origin, run_blocking
 from lorakeet.storage.paths import StoragePaths
-from lorakeet.storage.pointers import refuse_pointers
-from lorakeet.storage.transfer import Transfer, together, writing
+from lorakeet.storage.pointers import reject_lfs_pointers
+from lorakeet.storage.transfer import Transfer, gather_or_cancel, translate_write_errors
 
 logger = logging.getLogger(__name__)
 
-_FILES_AT_ONCE = 4
+_MAX_CONCURRENT_FILES = 4
 _transfer = Transfer()
 
 
@@ -55,10 +57,15 @@ class Model(ABC):
                 "shards with an index. Save it with transformers' save_pretrained"
             )
         await self._fetch(self._weights)
-        await blocking(lambda: refuse_pointers(self.folder, self._files, self._origin.label, ModelError))
+        await run_blocking(
+            lambda: reject_lfs_pointers(self.folder, self._files, self._origin.label, ModelError)
+        )
 
     async def pin(self) -> Pin:
-        """After `fetch_weights`. Raises if the files are not those of the pin that it was opened with."""
+        """Returns the model's pin. Call it after `fetch_weights`.
+
+        Raises RevisionLostError if the model was opened with a pin that its files no longer match.
+        """
         locator, pinned = self._origin.locator(self._files), self._pinned
         if pinned and locator.stamp and locator.stamp == Locator.decode(pinned.locator).stamp:
             return pinned
@@ -77,7 +84,7 @@ class Model(ABC):
     @abstractmethod
     async def _revision(self) -> str: ...
 
-    def _check_room(self, files: Sequence[File]) -> None:
+    def _check_free_space(self, files: Sequence[File]) -> None:
         needed = sum(file.size for file in files if not (self.folder / file.name).exists())
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise DiskFullError(
@@ -87,7 +94,7 @@ class Model(ABC):
 
 
 class _FolderModel(Model):
-    """Read where it lies."""
+    """A local folder or a claim, read in place."""
 
     def __init__(self, origin: FolderOrigin, found: Listing, pinned: Pin | None) -> None:
         super().__init__(origin, found, pinned)
@@ -101,7 +108,7 @@ class _FolderModel(Model):
 
 
 class _HubModel(Model):
-    """In the hub's own cache. A commit names its bytes, so they need no digest."""
+    """Downloaded to the Hugging Face cache. The commit identifies the files, so they are not hashed."""
 
     def __init__(
         self, origin: HubOrigin, found: Listing, pinned: Pin | None, folder: Path, cache: Path | None
@@ -111,9 +118,9 @@ class _HubModel(Model):
 
     async def _fetch(self, files: Sequence[File]) -> None:
         if missing := [file.name for file in files if not (self.folder / file.name).exists()]:
-            self._check_room(files)
+            self._check_free_space(files)
             logger.info("Downloading %s (%.2f GB)", self._origin.label, self.weight_bytes / 1e9)
-            await _transfer.retried(lambda: self._hub.snapshot(missing, self._cache))
+            await _transfer.with_retries(lambda: self._hub.snapshot(missing, self._cache))
 
     async def _revision(self) -> str:
         return listing.revision({file.name: f"{self._hub.commit}:{file.size}" for file in self._files})
@@ -128,7 +135,7 @@ class _BucketModel(Model):
 
     @classmethod
     async def open(cls, origin: Origin, pinned: Pin | None, root: Path) -> Self:
-        """A whole copy of the pinned model is used whatever has become of its source."""
+        """Uses a complete cached copy of the pinned model if there is one, without contacting the source."""
         if pinned and (stamp := Locator.decode(pinned.locator).stamp):
             with suppress(LorakeetError, FileNotFoundError):
                 kept = cls(
@@ -136,38 +143,38 @@ class _BucketModel(Model):
                 )
                 await kept.pin()
                 return kept
-        model = cls(origin, await _transfer.retried(lambda: _transfer.list(origin)), pinned, root)
+        model = cls(origin, await _transfer.with_retries(lambda: _transfer.list(origin)), pinned, root)
         model.folder /= listing.stamp(model._files)
         await model._fetch(model._texts)
         return model
 
     async def _fetch(self, files: Sequence[File]) -> None:
-        turns = asyncio.Semaphore(_FILES_AT_ONCE)
+        limit = asyncio.Semaphore(_MAX_CONCURRENT_FILES)
 
         async def fetch(file: File) -> None:
             partial = self.folder / f"{file.name}.partial"
             try:
-                async with turns:
-                    digest = await _transfer.retried(
+                async with limit:
+                    digest = await _transfer.with_retries(
                         lambda: _transfer.copy(self._origin, file, partial, bar.update)
                     )
-                await blocking(lambda: self._keep(partial, file, digest))
+                await run_blocking(lambda: self._commit_file(partial, file, digest))
             finally:
                 partial.unlink(missing_ok=True)
 
-        with writing():
+        with translate_write_errors():
             self.folder.mkdir(parents=True, exist_ok=True)
             async with AsyncFileLock(self.folder / "lock"):
-                self._check_room(files)
+                self._check_free_space(files)
                 missing = [file for file in files if not (self.folder / file.name).exists()]
                 total = sum(file.size for file in missing)
                 with tqdm(
                     desc="Downloading", total=total, unit="B", unit_scale=True, disable=None, leave=False
                 ) as bar:
-                    await together(map(fetch, missing))
+                    await gather_or_cancel(map(fetch, missing))
 
-    def _keep(self, partial: Path, file: File, digest: str) -> None:
-        """A model is too large to digest at each start, so a file is synced before it gets its name."""
+    def _commit_file(self, partial: Path, file: File, digest: str) -> None:
+        """Syncs a file before renaming it into place: a model is too large to hash again at each start."""
         self._digest_file(file).write_text(digest)
         for path in (partial, self._digest_file(file)):
             with path.open("rb") as stream:
@@ -193,7 +200,7 @@ async def open_model(
 
 
 async def _open_hub_model(origin: HubOrigin, pin: Pin | None, cache: Path | None) -> Model:
-    folder = await _transfer.retried(lambda: origin.snapshot(listing.MODEL_TEXT_FILES, cache))
+    folder = await _transfer.with_retries(lambda: origin.snapshot(listing.MODEL_TEXT_FILES, cache))
     try:
         found = await _transfer.list(origin)
     except SourceUnavailableError:

@@ -1,4 +1,4 @@
-"""A clone made without Git LFS has a few lines of text in place of each large file."""
+"""Detects Git LFS pointers: the small text files that a clone without LFS has in place of large files."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,7 +10,7 @@ _START = b"version https://git-lfs"
 _MAX_BYTES = 1024
 
 
-def refuse_pointers(folder: Path, files: Iterable[File], source: str, error: type[LorakeetError]) -> None:
+def reject_lfs_pointers(folder: Path, files: Iterable[File], source: str, error: type[LorakeetError]) -> None:
     for file in files:
         if file.size < _MAX_BYTES and (folder / file.name).read_bytes().startswith(_START):
             raise error(f"{file.name} in {source} is a Git LFS pointer, not the file. Run `git lfs pull`")

@@ -18,13 +18,13 @@ from lorakeet.storage.origins.folder import FolderOrigin
 from lorakeet.storage.origins.opening import open_origin
 from lorakeet.storage.origins.origin import Origin
 from lorakeet.storage.paths import StoragePaths
-from lorakeet.storage.pointers import refuse_pointers
-from lorakeet.storage.transfer import Transfer, together
+from lorakeet.storage.pointers import reject_lfs_pointers
+from lorakeet.storage.transfer import Transfer, gather_or_cancel
 
 logger = logging.getLogger(__name__)
 
 FETCHES_PER_SERVER = 8
-_SIBLING_SECONDS = 3.0
+_PEER_TIMEOUT_SECONDS = 3.0
 
 
 class AdapterStore:
@@ -33,29 +33,28 @@ class AdapterStore:
         self._executor = ThreadPoolExecutor(workers, "digest")
         self.transfer = Transfer(self._executor)
         self._storage_paths = storage_paths
-        self._turns = WeakValueDictionary[str, asyncio.Semaphore]()
+        self._fetch_limits = WeakValueDictionary[str, asyncio.Semaphore]()
 
     def close(self) -> None:
         self._executor.shutdown(wait=False, cancel_futures=True)
         self.disk.close()
 
     async def fetch(self, source: str, credentials: Credentials) -> Pin:
-        """Pins what the source holds now.
+        """Downloads what the source holds now, and returns its pin.
 
-        The cache is never asked: only reading the bytes shows that these credentials may have them.
+        It always reads the source, even if the files are cached: that proves that these credentials have
+        access.
         """
-        return await self.transfer.retried(
+        return await self.transfer.with_retries(
             lambda: self._download(open_origin(source, self._storage_paths, credentials))
         )
 
-    async def restore(
-        self, source: str, credentials: Credentials, pin: Pin, siblings: Sequence[Origin]
-    ) -> None:
-        """Gets exactly the pinned bytes, from wherever they still are. The caller holds the revision."""
-        if await self._verify_leftover(pin.revision):
+    async def restore(self, source: str, credentials: Credentials, pin: Pin, peers: Sequence[Origin]) -> None:
+        """Puts a pinned revision in the cache, from its source or from a peer. The caller must hold it."""
+        if await self._verify_cached(pin.revision):
             return
         try:
-            await self.transfer.retried(
+            await self.transfer.with_retries(
                 lambda: self._download(
                     open_origin(source, self._storage_paths, credentials, pin.locator), pin.revision
                 )
@@ -64,7 +63,7 @@ class AdapterStore:
             raise
         except SourceError as error:
             copies = [FolderOrigin(folder, str(folder)) for folder in self.disk.copies(pin.revision)]
-            if await self._download_from_any([*copies, *siblings], pin.revision):
+            if await self._download_from_any([*copies, *peers], pin.revision):
                 logger.warning(
                     "%s no longer gives %s, so it was copied from another server", source, pin.revision
                 )
@@ -76,14 +75,14 @@ class AdapterStore:
             else:
                 raise
 
-    async def has_moved(self, source: str, credentials: Credentials, pin: Pin) -> bool:
-        """Whether a source without history has been written to since it was pinned. Only lists it."""
+    async def source_changed(self, source: str, credentials: Credentials, pin: Pin) -> bool:
+        """Whether an unversioned source has been written to since it was pinned. It downloads nothing."""
         pinned = listing.Locator.decode(pin.locator).stamp
         if not pinned:
             return False
         try:
             origin = open_origin(source, self._storage_paths, credentials, pin.locator)
-            async with self._turn(origin):
+            async with self._fetch_limit(origin):
                 return (
                     listing.stamp(listing.adapter_files(await self.transfer.list(origin), source)) != pinned
                 )
@@ -91,7 +90,7 @@ class AdapterStore:
             return True
 
     async def _download(self, origin: Origin, revision: str | None = None) -> Pin:
-        async with self._turn(origin):
+        async with self._fetch_limit(origin):
             found = await self.transfer.list(origin)
             try:
                 files = listing.adapter_files(found, origin.label)
@@ -102,15 +101,17 @@ class AdapterStore:
                 actual = await self._copy(origin, files, folder)
                 if revision not in (None, actual):
                     raise RevisionLostError(f"{origin.label} holds other bytes than {revision}")
-                refuse_pointers(folder, files, origin.label, AdapterError)
+                reject_lfs_pointers(folder, files, origin.label, AdapterError)
                 self.disk.commit(folder, actual, size)
         return Pin(revision=actual, locator=origin.locator(files).encode())
 
     async def _copy(self, origin: Origin, files: Sequence[listing.File], folder: Path | None) -> str:
-        digests = await together(self.transfer.copy(origin, f, folder and folder / f.name) for f in files)
+        digests = await gather_or_cancel(
+            self.transfer.copy(origin, f, folder and folder / f.name) for f in files
+        )
         return listing.revision({file.name: digest for file, digest in zip(files, digests, strict=True)})
 
-    async def _verify_leftover(self, revision: str) -> bool:
+    async def _verify_cached(self, revision: str) -> bool:
         if revision not in self.disk.sizes:
             return False
         origin = FolderOrigin(self.disk.folder(revision), "the cache")
@@ -119,27 +120,27 @@ class AdapterStore:
                 await self._copy(origin, list((await self.transfer.list(origin)).files.values()), None)
                 == revision
             ):
-                self.disk.trust(revision)
+                self.disk.mark_verified(revision)
                 return True
         logger.warning("The cached copy of %s is damaged, and will be fetched again", revision)
         await self.disk.remove(revision)
         return False
 
     async def _download_from_any(self, origins: Sequence[Origin], revision: str) -> bool:
-        async def answers(origin: Origin) -> bool:
+        async def has_revision(origin: Origin) -> bool:
             with suppress(SourceError, TimeoutError):
-                return bool(await asyncio.wait_for(origin.list(), _SIBLING_SECONDS))
+                return bool(await asyncio.wait_for(origin.list(), _PEER_TIMEOUT_SECONDS))
             return False
 
-        for origin, has_it in zip(origins, await together(map(answers, origins)), strict=True):
+        for origin, has_it in zip(origins, await gather_or_cancel(map(has_revision, origins)), strict=True):
             if has_it:
                 with suppress(SourceError):
                     return bool(await self._download(origin, revision))
         return False
 
-    def _turn(self, origin: Origin) -> asyncio.Semaphore:
-        """A slow server takes up its own turns alone."""
-        return self._turns.setdefault(origin.server, asyncio.Semaphore(FETCHES_PER_SERVER))
+    def _fetch_limit(self, origin: Origin) -> asyncio.Semaphore:
+        """One semaphore for each remote server, so that a slow one delays only its own fetches."""
+        return self._fetch_limits.setdefault(origin.server, asyncio.Semaphore(FETCHES_PER_SERVER))
 
 
 @asynccontextmanager

@@ -24,13 +24,13 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Transfer:
     executor: Executor | None = None
-    """Writes and digests. Its size is how many cores all transfers together may use."""
+    """Runs file writes and hashing. Its size bounds the cores that all transfers use together."""
     stall_seconds: float = 30.0
-    """For a listing, and for each MiB."""
+    """The timeout of a listing, and of each MiB of a download."""
     backoff_seconds: tuple[float, ...] = (0.25, 1.0, 2.0)
-    """Before each further attempt."""
+    """The wait before each retry."""
 
-    async def retried(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         for seconds in self.backoff_seconds:
             try:
                 return await attempt()
@@ -52,7 +52,7 @@ class Transfer:
     ) -> str:
         """Returns the file's digest. With no target it is only read."""
         loop, digest, received = asyncio.get_running_loop(), blake3(), 0
-        with writing(), ExitStack() as stack:
+        with translate_write_errors(), ExitStack() as stack:
             stream = stack.enter_context(target.open("wb")) if target else None
 
             def take(chunks: Iterable[bytes | memoryview]) -> None:
@@ -88,8 +88,8 @@ class Transfer:
         return batch
 
 
-async def together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first failure stops the rest, and is raised as itself once they have ended."""
+async def gather_or_cancel(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first failure cancels the other jobs before it is raised."""
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(job) for job in jobs]
@@ -99,8 +99,8 @@ async def together(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 
 
 @contextmanager
-def writing() -> Iterator[None]:
-    """Around whatever writes to the cache."""
+def translate_write_errors() -> Iterator[None]:
+    """Turns an OSError from writing to the cache into a DiskFullError."""
     try:
         yield
     except OSError as error:

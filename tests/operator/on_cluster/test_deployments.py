@@ -12,7 +12,7 @@ from tests.support.cluster import condition, wait_for
 
 
 @side_by_side
-def test_hand_edits_are_put_right(tenant):
+def test_manual_edits_are_reverted(tenant):
     tenant.apply(deployment(networkPolicy={}))
     tenant.deployment()
     owned = (kinds.DEPLOYMENT, kinds.SERVICE, kinds.DISRUPTION_BUDGET, kinds.NETWORK_POLICY)

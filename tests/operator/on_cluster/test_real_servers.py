@@ -105,7 +105,7 @@ def test_an_overwritten_source_changes_no_answer(tenant, tiny_model, tiny_adapte
     tenant.adapter("small", revision=pinned, pods=tenant.pods())
     assert_answers_as(tenant, "small", tiny_model, tiny_adapters["small"])
 
-    # With no sibling left to copy from, the pod says that it cannot.
+    # With no peer left to copy from, the pod says that it cannot.
     tenant.kubectl("scale", "infd/base", "--replicas=0")
     wait_for(lambda: len(tenant.every(kinds.POD)) == 1)
     tenant.kubectl("scale", "infd/base", "--replicas=1")

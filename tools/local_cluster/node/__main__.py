@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from tools.local_cluster.layout import KUBELET_PORT, NODE_NAME, Layout
-from tools.local_cluster.node.api import Api, Mirror
+from tools.local_cluster.node.api import Api, Informer
 from tools.local_cluster.node.claims import Provisioner
 from tools.local_cluster.node.logs import serve_logs
 from tools.local_cluster.node.pod import Pod
@@ -33,7 +33,7 @@ async def register(api: Api, layout: Layout) -> None:
 
 async def run(api: Api, layout: Layout) -> None:
     sources = Sources()
-    manifests, claims = Mirror("pods", f"spec.nodeName={NODE_NAME}"), Mirror("persistentvolumeclaims")
+    manifests, claims = Informer("pods", f"spec.nodeName={NODE_NAME}"), Informer("persistentvolumeclaims")
     forwarder, provisioner = Forwarder(sources.services, manifests), Provisioner(claims, layout, api)
     addresses = map(str, ipaddress.ip_network(layout.pod_range).hosts())
     pods: dict[str, Pod] = {}

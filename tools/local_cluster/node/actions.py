@@ -34,8 +34,8 @@ class Target:
         except (OSError, aiohttp.ClientError):
             return False
 
-    async def verdicts(self, probe: Json) -> AsyncIterator[bool]:
-        """A probe's result, each time that it has come often enough in a row to count."""
+    async def probe_results(self, probe: Json) -> AsyncIterator[bool]:
+        """Yields a probe's result whenever it reaches its success or failure threshold."""
         await asyncio.sleep(probe.get("initialDelaySeconds", 0))
         last, streak = None, 0
         while True:

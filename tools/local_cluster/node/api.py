@@ -1,4 +1,4 @@
-"""The node's connection to the API server, and its mirrors of the objects that it watches."""
+"""The node's connection to the API server, and informers for the objects that it watches."""
 
 import asyncio
 import json
@@ -35,7 +35,7 @@ class Api:
         )
 
     async def write(self, method: str, path: str, body: Json) -> Json | None:
-        """Outlasts an API server that is down. None if it refuses, as when the object has gone."""
+        """Retries while the API server is down. Returns None if it refuses, as when the object is gone."""
         kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
         headers = {"Content-Type": f"application/{kind}"}
         while True:
@@ -51,7 +51,7 @@ class Api:
             await asyncio.sleep(_RETRY_SECONDS)
 
 
-class Mirror:
+class Informer:
     """The objects of one kind, by namespace and name."""
 
     def __init__(self, plural: str, field_selector: str = "") -> None:

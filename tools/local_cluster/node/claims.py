@@ -2,11 +2,11 @@
 
 from tools.local_cluster.layout import Layout
 from tools.local_cluster.node import Json
-from tools.local_cluster.node.api import Api, Mirror
+from tools.local_cluster.node.api import Api, Informer
 
 
 class Provisioner:
-    def __init__(self, claims: Mirror, layout: Layout, api: Api) -> None:
+    def __init__(self, claims: Informer, layout: Layout, api: Api) -> None:
         self._claims = claims
         self._layout = layout
         self._api = api

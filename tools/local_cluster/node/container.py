@@ -15,7 +15,7 @@ from tools.local_cluster.node.actions import Target
 from tools.local_cluster.node.api import now
 from tools.local_cluster.node.cgroup import Cgroup
 from tools.local_cluster.node.sandbox import Sandbox
-from tools.local_cluster.node.sources import NotYetError
+from tools.local_cluster.node.sources import ContainerWaitingError
 
 _TOKEN_MOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 # The kubelet also restarts at once the first time, but then waits ten times as long.
@@ -42,7 +42,7 @@ class Container:
         self._cgroup: Cgroup | None = None
 
     def log(self, previous: bool = False) -> Path:
-        """Outlives the pod, for whoever reads a failed test."""
+        """Kept after the pod is deleted, for debugging a failed test."""
         run = self.status["restartCount"] - (previous and "waiting" not in self.status["state"])
         metadata = self._pod.manifest["metadata"]
         name = f"{metadata['namespace']}_{metadata['name']}_{self._pod.folder.name}_{self.spec['name']}_{run}"
@@ -93,7 +93,7 @@ class Container:
                 root = self._mount()
                 own = launch.variables(pod.manifest, self.spec, pod.sources)
                 command = launch.command(self.spec, own, root, json.loads(pod.layout.stand_ins.read_text()))
-            except NotYetError as error:
+            except ContainerWaitingError as error:
                 self._report(state={"waiting": error.waiting})
                 await pod.pause(0.2)
                 continue
@@ -129,7 +129,7 @@ class Container:
         try:
             code = await self._run_process(command, target)
             outcome = {"exitCode": code, "reason": "Error" if code else "Completed"}
-            outcome["message"] = self._last_words(target.root, failed=code != 0)
+            outcome["message"] = self._termination_message(target.root, failed=code != 0)
         except OSError as error:
             outcome = {"exitCode": 128, "reason": "StartError", "message": str(error)}
         finally:
@@ -152,14 +152,15 @@ class Container:
             )
         self._report(state={"running": {"startedAt": now()}}, containerID=f"process://{process.pid}")
         watchers = [
-            asyncio.create_task(watch(process, target)) for watch in (self._probe, self._obey_deletion)
+            asyncio.create_task(watch(process, target))
+            for watch in (self._probe, self._terminate_on_deletion)
         ]
         try:
             code = await process.wait()
         finally:
             for watcher in watchers:
                 watcher.cancel()
-            # A container ends whole, with whatever its first process started.
+            # Kill the whole process group, as stopping a container would.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         return code if code >= 0 else 128 - code
@@ -169,14 +170,14 @@ class Container:
         if self._cgroup:
             self._cgroup.join()
 
-    def _last_words(self, root: launch.Root, failed: bool) -> str:
+    def _termination_message(self, root: launch.Root, failed: bool) -> str:
         message = root.path(self.spec["terminationMessagePath"]).read_bytes()
         if not message and failed and self.spec["terminationMessagePolicy"] == "FallbackToLogsOnError":
             message = self.log().read_bytes()
         return message[-_MESSAGE_BYTES:].decode(errors="replace")
 
     async def _probe(self, process: asyncio.subprocess.Process, target: Target) -> None:
-        if "startupProbe" not in self.spec or await anext(target.verdicts(self.spec["startupProbe"])):
+        if "startupProbe" not in self.spec or await anext(target.probe_results(self.spec["startupProbe"])):
             self._report(started=True, ready="readinessProbe" not in self.spec)
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._probe_readiness(target))
@@ -186,17 +187,17 @@ class Container:
 
     async def _probe_readiness(self, target: Target) -> None:
         if probe := self.spec.get("readinessProbe"):
-            async for passed in target.verdicts(probe):
+            async for passed in target.probe_results(probe):
                 self._report(ready=passed)
 
     async def _probe_liveness(self, process: asyncio.subprocess.Process, target: Target) -> None:
         if probe := self.spec.get("livenessProbe"):
-            async for passed in target.verdicts(probe):
+            async for passed in target.probe_results(probe):
                 if not passed and not self._pod.ending.is_set():
                     await self._terminate(process, target)
                     return
 
-    async def _obey_deletion(self, process: asyncio.subprocess.Process, target: Target) -> None:
+    async def _terminate_on_deletion(self, process: asyncio.subprocess.Process, target: Target) -> None:
         await self._pod.ending.wait()
         await self._terminate(process, target)
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from tools.local_cluster.node import Json
-from tools.local_cluster.node.sources import NotYetError, Sources, downward
+from tools.local_cluster.node.sources import ContainerWaitingError, Sources, downward
 
-# What an image and its network would provide: the way to the model hub, and whom to trust on it.
+# Inherited from the host: the proxy and CA settings needed to reach the model hub.
 _INHERITED = re.compile(r"HOME|LANG|HF_HUB_.*|HF_ENDPOINT|SSL_CERT_.*|.*_CA_BUNDLE|(?i:(https|no)_proxy)")
 
 
@@ -78,7 +78,7 @@ def _service_links(service: Json) -> dict[str, str]:
 
 
 def environment(own: dict[str, str], root: Root, address: str, kubeconfig: Path) -> dict[str, str]:
-    """A container's own variables, with what having no namespaces calls for."""
+    """The container's variables, plus those needed because it runs without Linux namespaces."""
     return (
         {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
         | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
@@ -95,5 +95,5 @@ def command(container: Json, own: dict[str, str], root: Root, stand_ins: dict[st
     if image in stand_ins:
         return stand_ins[image] + arguments
     if program is None or re.match(r"[^/]+\.invalid/", image):
-        raise NotYetError("ImagePullBackOff", f'Back-off pulling image "{image}"')
+        raise ContainerWaitingError("ImagePullBackOff", f'Back-off pulling image "{image}"')
     return [root.rewrite(expand(program, own)), *arguments]

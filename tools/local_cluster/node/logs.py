@@ -6,11 +6,11 @@ import ssl
 from aiohttp import web
 
 from tools.local_cluster.layout import KUBELET_PORT, Layout
-from tools.local_cluster.node.api import Mirror
+from tools.local_cluster.node.api import Informer
 from tools.local_cluster.node.pod import Pod
 
 
-async def serve_logs(layout: Layout, manifests: Mirror, pods: dict[str, Pod]) -> None:
+async def serve_logs(layout: Layout, manifests: Informer, pods: dict[str, Pod]) -> None:
     async def logs(request: web.Request) -> web.StreamResponse:
         names, query = request.match_info, request.query
         try:

@@ -32,7 +32,7 @@ class Pod:
             self.containers[spec["name"]].resize(spec["resources"])
 
     def abandon(self) -> None:
-        """Its object is gone, so there is no grace."""
+        """Kills the pod with no grace period, because its object was force-deleted."""
         self._sandbox.grace_seconds = 0
         self._sandbox.ending.set()
 
@@ -41,7 +41,7 @@ class Pod:
         self._sandbox.folder.mkdir()
         await self._fetch_token()
         async with asyncio.TaskGroup() as group:
-            reporter = group.create_task(self._keep_reporting(path))
+            reporter = group.create_task(self._status_loop(path))
             self._phase = "Succeeded" if await self._run_containers() else "Failed"
             reporter.cancel()
         await self._report(path, self._status())
@@ -70,7 +70,7 @@ class Pod:
             runs = [group.create_task(container.run()) for container in self._main]
         return all(run.result() for run in runs)
 
-    async def _keep_reporting(self, path: str) -> None:
+    async def _status_loop(self, path: str) -> None:
         reported = None
         while True:
             self._sandbox.changed.clear()

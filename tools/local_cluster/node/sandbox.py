@@ -6,7 +6,7 @@ import contextlib
 from tools.local_cluster.layout import Layout
 from tools.local_cluster.node import Json
 from tools.local_cluster.node.api import now
-from tools.local_cluster.node.sources import NotYetError, Sources
+from tools.local_cluster.node.sources import ContainerWaitingError, Sources
 from tools.local_cluster.node.volumes import Volumes
 
 
@@ -34,7 +34,7 @@ class Sandbox:
             self.ending.set()
         elif self.volumes.folders:
             # A running pod keeps the last content of a Secret that has gone.
-            with contextlib.suppress(NotYetError):
+            with contextlib.suppress(ContainerWaitingError):
                 self.sync_volumes()
 
     def sync_volumes(self) -> None:

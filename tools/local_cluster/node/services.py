@@ -8,7 +8,7 @@ import random
 
 from tools.local_cluster.node import Json
 from tools.local_cluster.node.actions import port_number
-from tools.local_cluster.node.api import Mirror
+from tools.local_cluster.node.api import Informer
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def backends(service: Json, port: int, pods: list[Json]) -> list[tuple[str, int]
 
 
 class Forwarder:
-    def __init__(self, services: Mirror, pods: Mirror) -> None:
+    def __init__(self, services: Informer, pods: Informer) -> None:
         self._services = services
         self._pods = pods
         self._wanted: dict[tuple[str, int], Json] = {}

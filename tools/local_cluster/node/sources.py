@@ -9,13 +9,13 @@ from decimal import Decimal
 from kubernetes.utils.quantity import parse_quantity
 
 from tools.local_cluster.node import Json
-from tools.local_cluster.node.api import Mirror
+from tools.local_cluster.node.api import Informer
 
 CAPACITY = {"cpu": "64", "memory": "512Gi", "ephemeral-storage": "4Ti", "pods": "250"}
 """What the node tells the scheduler, whatever the machine: tests run many pods that mostly idle."""
 
 
-class NotYetError(Exception):
+class ContainerWaitingError(Exception):
     """Why a container cannot start now, in the kubelet's terms."""
 
     def __init__(self, reason: str, message: str) -> None:
@@ -25,9 +25,9 @@ class NotYetError(Exception):
 
 @dataclass
 class Sources:
-    secrets: Mirror = field(default_factory=lambda: Mirror("secrets", "type!=helm.sh/release.v1"))
-    config_maps: Mirror = field(default_factory=lambda: Mirror("configmaps"))
-    services: Mirror = field(default_factory=lambda: Mirror("services"))
+    secrets: Informer = field(default_factory=lambda: Informer("secrets", "type!=helm.sh/release.v1"))
+    config_maps: Informer = field(default_factory=lambda: Informer("configmaps"))
+    services: Informer = field(default_factory=lambda: Informer("services"))
 
     def read(self, kind: str, pod: Json, reference: Json, keys: list[str] | None = None) -> dict[str, bytes]:
         """The data of a `secret` or a `configMap`: all of it, or those keys."""
@@ -37,9 +37,13 @@ class Sources:
         data = _decode(kind, item or {})
         if not reference.get("optional"):
             if item is None:
-                raise NotYetError("CreateContainerConfigError", f'{kind.lower()} "{name}" not found')
+                raise ContainerWaitingError(
+                    "CreateContainerConfigError", f'{kind.lower()} "{name}" not found'
+                )
             if missing := set(keys or ()) - set(data):
-                raise NotYetError("CreateContainerConfigError", f"no key {min(missing)} in {kind} {name}")
+                raise ContainerWaitingError(
+                    "CreateContainerConfigError", f"no key {min(missing)} in {kind} {name}"
+                )
         return {key: value for key, value in data.items() if keys is None or key in keys}
 
 

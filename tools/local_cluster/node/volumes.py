@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tools.local_cluster.layout import Layout
 from tools.local_cluster.node import Json
-from tools.local_cluster.node.sources import NotYetError, Sources, downward
+from tools.local_cluster.node.sources import ContainerWaitingError, Sources, downward
 
 _PROJECTED = ("secret", "configMap", "downwardAPI")
 
@@ -25,10 +25,10 @@ class Volumes:
         for volume in pod["spec"].get("volumes", []):
             try:
                 self._sync(pod, volume, token)
-            except NotYetError as error:
+            except ContainerWaitingError as error:
                 problem = f'volume "{volume["name"]}": {error}'
         if problem:
-            raise NotYetError("ContainerCreating", problem)
+            raise ContainerWaitingError("ContainerCreating", problem)
 
     def _sync(self, pod: Json, volume: Json, token: str) -> None:
         name = volume["name"]
@@ -51,7 +51,7 @@ class Volumes:
             return {source["serviceAccountToken"]["path"]: token.encode()}
         kind = next((kind for kind in _PROJECTED if kind in source), None)
         if kind is None:
-            raise NotYetError("ContainerCreating", "the local node has no volumes of this type")
+            raise ContainerWaitingError("ContainerCreating", "the local node has no volumes of this type")
         items = source[kind].get("items")
         if kind == "downwardAPI":
             return {item["path"]: downward(pod, item).encode() for item in items}

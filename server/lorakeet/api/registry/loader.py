@@ -1,4 +1,4 @@
-"""Takes a revision from its source to the engine's memory: once, however many wait for it."""
+"""Loads a revision from its source into the engine. Concurrent requests for it share one load."""
 
 import asyncio
 import logging
@@ -20,7 +20,7 @@ from lorakeet.storage.store import AdapterStore
 
 logger = logging.getLogger(__name__)
 
-MAX_PAUSE_SECONDS = 30.0
+MAX_BACKOFF_SECONDS = 30.0
 
 Key = tuple[str, str, str | None]
 Inspect = Callable[[AdapterRef], Awaitable[object]]
@@ -30,8 +30,8 @@ Inspect = Callable[[AdapterRef], Awaitable[object]]
 @dataclass
 class _Failure:
     error: LorakeetError
-    pause: float
-    until: float
+    backoff: float
+    retry_at: float
 
 
 class Loader:
@@ -48,26 +48,26 @@ class Loader:
         self.refcounts = RefCounts(store.disk, self._free)
         self.metrics = AdapterMetrics(self.tiers)
         self.infos: dict[str, AdapterInfo] = {}
-        """Of the revisions in use that have ever been loaded."""
+        """By revision: every referenced revision that has been loaded at least once."""
         self._secrets: dict[str, Credentials] = {}
         self._peers: Sequence[str] = ()
-        self._flights: dict[Key, asyncio.Task[None]] = {}
+        self._in_flight: dict[Key, asyncio.Task[None]] = {}
         self._failures: dict[str, dict[Key, _Failure]] = {}
         engine.subscribe(
             LoadStageDone, lambda event: self.metrics.seconds[event.stage].observe(event.seconds)
         )
 
     async def close(self) -> None:
-        for flight in self._flights.values():
-            flight.cancel()
-        await asyncio.gather(*self._flights.values(), return_exceptions=True)
+        for task in self._in_flight.values():
+            task.cancel()
+        await asyncio.gather(*self._in_flight.values(), return_exceptions=True)
 
-    def reach_sources_with(self, secrets: dict[str, Credentials], peers: Sequence[str]) -> None:
+    def set_source_access(self, secrets: dict[str, Credentials], peers: Sequence[str]) -> None:
         if (secrets, peers) != (self._secrets, self._peers):
             self._secrets, self._peers = secrets, peers
             for failures in self._failures.values():
                 for failure in failures.values():
-                    failure.until = 0.0
+                    failure.retry_at = 0.0
 
     def is_ready(self, revision: str) -> bool:
         return revision in self.infos and self.tiers.in_memory(revision) and self._store.disk.has(revision)
@@ -78,24 +78,24 @@ class Loader:
             revision: next(iter(failures.values())).error for revision, failures in self._failures.items()
         }
 
-    async def has_moved(self, version: Version) -> bool:
-        return await self._store.has_moved(version.source, self._credentials(version), version.pin)
+    async def source_changed(self, version: Version) -> bool:
+        return await self._store.source_changed(version.source, self._credentials(version), version.pin)
 
     async def load(self, version: Version) -> None:
-        """The caller keeps the revision in use. After a failure, the same error comes at once for a while."""
-        # Equal bytes from another source, or under other credentials, do not share a fate.
+        """Loads a revision that the caller holds. A failure is cached, and raised again during a backoff."""
+        # Source and Secret are in the key: one source's failure says nothing of another with the same bytes.
         key = (version.pin.revision, version.source, version.secret)
-        if key not in self._flights:
+        if key not in self._in_flight:
             failure = self._failures.get(key[0], {}).get(key)
-            if failure and time.monotonic() < failure.until:
+            if failure and time.monotonic() < failure.retry_at:
                 raise failure.error.with_traceback(None)
             self._start_load(key, version)
-        await asyncio.shield(self._flights[key])
+        await asyncio.shield(self._in_flight[key])
 
     async def admit(self, source: str, credentials: Credentials, pin: Pin | None = None) -> Admitted:
-        """Fetches and checks a source. On success the caller owns one use of the revision."""
+        """Fetches and validates a source. On success the caller owns one reference to the revision."""
         started = time.monotonic()
-        with self._counted(source):
+        with self._record_metrics(source):
             if pin is None:
                 pin = await self._store.fetch(source, credentials)
                 self.metrics.seconds["fetch"].observe(time.monotonic() - started)
@@ -106,32 +106,34 @@ class Loader:
         return Admitted(pin=pin, rank=info.rank, size_bytes=info.size_bytes, load_seconds=seconds)
 
     def _start_load(self, key: Key, version: Version) -> None:
-        """The flight goes on if those who wait for it leave, so it holds the revision itself."""
+        """The load continues even if its waiters are cancelled, so it holds its own reference to the
+        revision.
+        """
         revision = version.pin.revision
 
-        async def fly() -> None:
-            with self._counted(version.source):
+        async def run() -> None:
+            with self._record_metrics(version.source):
                 await self._fetch_and_load(version.source, self._credentials(version), version.pin)
 
-        def land(flight: asyncio.Task[None]) -> None:
-            del self._flights[key]
-            if not flight.cancelled() and isinstance(error := flight.exception(), LorakeetError):
+        def on_done(task: asyncio.Task[None]) -> None:
+            del self._in_flight[key]
+            if not task.cancelled() and isinstance(error := task.exception(), LorakeetError):
                 failures = self._failures.setdefault(revision, {})
-                pause = min(2 * failures[key].pause, MAX_PAUSE_SECONDS) if key in failures else 1.0
-                failures[key] = _Failure(error, pause, time.monotonic() + pause)
+                backoff = min(2 * failures[key].backoff, MAX_BACKOFF_SECONDS) if key in failures else 1.0
+                failures[key] = _Failure(error, backoff, time.monotonic() + backoff)
             self.refcounts.release(revision)
 
         self.refcounts.hold(revision)
-        self._flights[key] = asyncio.create_task(fly())
-        self._flights[key].add_done_callback(land)
+        self._in_flight[key] = asyncio.create_task(run())
+        self._in_flight[key].add_done_callback(on_done)
 
     async def _fetch_and_load(self, source: str, credentials: Credentials, pin: Pin) -> AdapterInfo:
         revision, disk = pin.revision, self._store.disk
         if not (disk.has(revision) and disk.folder(revision).is_dir()):
             started = time.monotonic()
             token = self._admin_token
-            siblings = [PeerOrigin(peer, revision, token) for peer in self._peers] if token else []
-            await self._store.restore(source, credentials, pin, siblings)
+            peers = [PeerOrigin(peer, revision, token) for peer in self._peers] if token else []
+            await self._store.restore(source, credentials, pin, peers)
             self.metrics.seconds["fetch"].observe(time.monotonic() - started)
         adapter = AdapterRef(revision, str(disk.folder(revision)))
         if self._inspect:
@@ -141,7 +143,7 @@ class Loader:
         return self.infos[revision]
 
     @contextmanager
-    def _counted(self, source: str) -> Iterator[None]:
+    def _record_metrics(self, source: str) -> Iterator[None]:
         started = time.monotonic()
         try:
             yield
@@ -155,7 +157,7 @@ class Loader:
         logger.info("Loaded %s in %.0f ms", source, seconds * 1e3)
 
     def _credentials(self, version: Version) -> Credentials:
-        # With its Secret gone, the pod's own identity may still open the source: the pin says what may come.
+        # If the Secret is gone, try the pod's own identity. That is safe, since the pin fixes the content.
         return self._secrets.get(version.secret or "", {})
 
     def _free(self, revision: str) -> None:

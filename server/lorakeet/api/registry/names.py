@@ -1,4 +1,4 @@
-"""Served names and the versions behind them. It decides; it loads nothing."""
+"""The table from served names to revisions, and the choice between stable and canary."""
 
 import random
 from collections.abc import Collection
@@ -13,19 +13,23 @@ class NameTable:
         self.entries: dict[str, Entry] = {}
         self._refcounts = refcounts
         self._by_revision: dict[str, set[str]] = {}
-        self._decks: dict[str, list[bool]] = {}
+        self._canary_schedules: dict[str, list[bool]] = {}
 
     def of(self, revision: str) -> Collection[str]:
         return self._by_revision.get(revision, ())
 
     def choose(self, name: str) -> tuple[Version, Track]:
-        """Each hundred requests holds the canary's exact share, shuffled: callers have rhythms too."""
+        """Picks the version for one request.
+
+        Each 100 requests have exactly the canary's share. The order is shuffled, so that it cannot correlate
+        with a caller's periodic pattern.
+        """
         entry = self.get(name)
         if entry.canary:
-            if not self._decks.get(name):
+            if not self._canary_schedules.get(name):
                 shares = [entry.canary_percent, 100 - entry.canary_percent]
-                self._decks[name] = random.sample([True, False], 100, counts=shares)
-            if self._decks[name].pop():
+                self._canary_schedules[name] = random.sample([True, False], 100, counts=shares)
+            if self._canary_schedules[name].pop():
                 return entry.canary, "canary"
         return entry.stable, "stable"
 
@@ -35,10 +39,12 @@ class NameTable:
         return self.entries[name]
 
     def update(self, entries: Collection[Entry], removed: Collection[str] = ()) -> None:
-        """All at once, so that a revision that only changes its name is not freed on the way."""
+        """Applies all changes atomically, so that a revision that moves to another name is not freed in
+        between.
+        """
         old = [self.entries[name] for name in {*removed, *(e.name for e in entries)} if name in self.entries]
         for entry in old:
-            self._decks.pop(entry.name, None)
+            self._canary_schedules.pop(entry.name, None)
             for revision in set(entry.revisions):
                 self._by_revision[revision].remove(entry.name)
                 if not self._by_revision[revision]:

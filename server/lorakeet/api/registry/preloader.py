@@ -1,4 +1,4 @@
-"""Loads that no request has asked for: warm adapters, replacements, and pinned bytes about to be lost."""
+"""Background loads: warm adapters, replacements of adapters in use, and revisions that only peers have."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -12,8 +12,8 @@ from lorakeet.engine.client import EngineClient
 from lorakeet.engine.messages import KeepWarm
 from lorakeet.storage.disk import DiskCache
 
-_AT_ONCE = 4
-_PASS_SECONDS = 2.0
+_CONCURRENCY = 4
+_INTERVAL_SECONDS = 2.0
 
 
 class Preloader:
@@ -22,19 +22,19 @@ class Preloader:
         self.warm: dict[str, Version] = {}
         """By revision."""
         self._replacements: dict[str, Version] = {}
-        self._rescued: set[str] = set()
+        self._copied_from_peers: set[str] = set()
         self._changed = asyncio.Event()
 
     def plan(self, warm: Iterable[Version], replacements: Iterable[Version]) -> None:
         before, self.warm = self.warm, {version.pin.revision: version for version in warm}
         if before.keys() != self.warm.keys():
             self._engine.send(KeepWarm(list(self.warm)))
-        self._disk.evict_last = self._rescued | self.warm.keys()
+        self._disk.evict_last = self._copied_from_peers | self.warm.keys()
         self._replacements |= {version.pin.revision: version for version in replacements}
         self._changed.set()
 
     def _free_bytes(self) -> int:
-        """Host memory that warm adapters leave. What others hold is given up on demand."""
+        """The host memory not used by warm adapters. Others can be evicted, so they do not count."""
         host = self._loader.tiers.sizes["host"]
         return max(
             0, self._engine.info.adapter_host_bytes - sum(host.get(revision, 0) for revision in self.warm)
@@ -45,32 +45,39 @@ class Preloader:
         while True:
             self._changed.clear()
             due, self._replacements = self.warm | self._replacements, {}
-            # One that has failed is `retry_failed`'s, so that a dead source delays no other adapter twice.
+            # Failed revisions are left to `retry_failed`, so that a dead source does not keep delaying the
+            # others.
             failed = self._loader.failures()
-            await _each((version for revision, version in due.items() if revision not in failed), self._warm)
+            await _for_each(
+                (version for revision, version in due.items() if revision not in failed), self._warm
+            )
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _PASS_SECONDS)
+                await asyncio.wait_for(self._changed.wait(), _INTERVAL_SECONDS)
 
     async def retry_failed(self) -> None:
-        """Runs until it is cancelled, so that the report recovers with the source, and with no request."""
+        """Retries failed loads until cancelled, so that the pod's report recovers without waiting for a
+        request.
+        """
         while True:
-            await asyncio.sleep(_PASS_SECONDS)
+            await asyncio.sleep(_INTERVAL_SECONDS)
             failed = {
                 r for r, error in self._loader.failures().items() if not isinstance(error, AdapterError)
             }
             if failed:
-                await _each((v for v in self._versions() if v.pin.revision in failed), self._load)
+                await _for_each((v for v in self._versions() if v.pin.revision in failed), self._load)
 
-    async def rescue(self) -> None:
-        """Copies what only other pods still have. In a rolling update they end once this one is ready."""
+    async def copy_from_peers(self) -> None:
+        """Loads the revisions whose source has been overwritten, while the old pods of a rollout still have
+        them.
+        """
 
-        async def rescue(version: Version) -> None:
-            if version.pin.revision not in self._disk.sizes and await self._loader.has_moved(version):
-                self._rescued.add(version.pin.revision)
-                self._disk.evict_last = self._rescued | self.warm.keys()
+        async def copy(version: Version) -> None:
+            if version.pin.revision not in self._disk.sizes and await self._loader.source_changed(version):
+                self._copied_from_peers.add(version.pin.revision)
+                self._disk.evict_last = self._copied_from_peers | self.warm.keys()
                 await self._load(version)
 
-        await _each(self._versions(), rescue, at_once=16)
+        await _for_each(self._versions(), copy, concurrency=16)
 
     async def _warm(self, version: Version) -> None:
         revision = version.pin.revision
@@ -90,8 +97,8 @@ class Preloader:
         return [version for entry in self._names.entries.values() for version in entry.versions]
 
 
-async def _each(
-    items: Iterable[Version], act: Callable[[Version], Awaitable[None]], at_once: int = _AT_ONCE
+async def _for_each(
+    items: Iterable[Version], act: Callable[[Version], Awaitable[None]], concurrency: int = _CONCURRENCY
 ) -> None:
     queue = iter(list(items))
 
@@ -99,4 +106,4 @@ async def _each(
         for item in queue:
             await act(item)
 
-    await asyncio.gather(*(work() for _ in range(at_once)))
+    await asyncio.gather(*(work() for _ in range(concurrency)))

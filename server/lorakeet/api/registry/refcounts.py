@@ -1,4 +1,4 @@
-"""Counts the reasons to keep each revision, and frees it everywhere when the last has gone."""
+"""Reference counts of revisions. A revision is freed from every tier when its count reaches zero."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ Track = Literal["stable", "canary"]
 
 
 class RefCounts:
-    """A name keeps a revision known, though it may be evicted. A hold also keeps its folder on the disk."""
+    """Two kinds of reference: `add` (by a name) allows eviction, and `hold` also keeps the files on disk."""
 
     def __init__(self, disk: DiskCache, free: Callable[[str], None]) -> None:
         self._disk, self._free = disk, free
@@ -45,7 +45,7 @@ class RefCounts:
 
 
 class Lease:
-    """A request's hold on one revision. Whatever happens to the name, the request ends on these weights."""
+    """A request's reference to one revision. It ends on these weights even if the name is reassigned."""
 
     def __init__(self, refcounts: RefCounts, name: str, track: Track, revision: str) -> None:
         self.name, self.track = name, track

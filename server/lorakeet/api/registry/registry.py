@@ -1,7 +1,7 @@
-"""The front end's one door to adapters: by name for requests, by catalog for the operator.
+"""The adapter registry: requests acquire adapters from it by name, and the operator updates it by catalog.
 
-A request holds a revision, never a name. So a name can move or go at any moment: the revision behind it
-is freed when its last request has ended.
+A request holds a revision, never a name. So a name can be reassigned or removed at any moment, and the old
+revision is freed when its last request ends.
 """
 
 import asyncio
@@ -22,9 +22,9 @@ from lorakeet.storage.store import AdapterStore
 
 MAX_NAME_LENGTH = 256
 ADMITTED_SECONDS = 120.0
-"""How long an admitted revision is kept for a catalog to name it."""
-RESCUE_SECONDS = 30.0
-"""How long a new pod stays unready to copy pinned bytes from its siblings."""
+"""How long a revision stays loaded after its check, waiting for a catalog that names it."""
+PEER_COPY_SECONDS = 30.0
+"""The longest that a new pod stays unready while it copies overwritten revisions from its peers."""
 
 
 class Registry:
@@ -40,23 +40,20 @@ class Registry:
         self.base_names, self._pod_name = base_names, pod_name
         self.disk = store.disk
         self._loader = Loader(engine, store, admin_token, inspect)
-        self._refcounts, self.tiers, self.metrics = (
-            self._loader.refcounts,
-            self._loader.tiers,
-            self._loader.metrics,
-        )
+        self._refcounts = self._loader.refcounts
+        self.tiers = self._loader.tiers
+        self.metrics = self._loader.metrics
         self._names = NameTable(self._refcounts)
         self.preloader = Preloader(engine, store.disk, self._names, self._loader)
         self.waiting = 0
-        """Requests that wait for their adapter. The engine has not heard of them."""
+        """Requests that are waiting for their adapter to load, and so are not in the engine's queue yet."""
         self.catalog_number: int | None = None
         self.has_catalog = False
-        """It has one, and has had its chance to copy what the catalog's sources have lost."""
+        """A catalog has been applied, and the initial copy from peers has finished or timed out."""
         self._catalog_names: Collection[str] = ()
         self._admitted: dict[str, asyncio.TimerHandle] = {}
         self._tasks = [
-            asyncio.create_task(state)
-            for state in (self.preloader.keep_warm(), self.preloader.retry_failed())
+            asyncio.create_task(loop) for loop in (self.preloader.keep_warm(), self.preloader.retry_failed())
         ]
 
     async def close(self) -> None:
@@ -77,7 +74,7 @@ class Registry:
         return self._names.of(revision)
 
     def info(self, revision: str) -> AdapterInfo:
-        """Of a revision that the caller has a lease on."""
+        """The caller must have a lease on the revision."""
         return self._loader.infos[revision]
 
     def failures(self) -> dict[str, Refusal]:
@@ -111,20 +108,20 @@ class Registry:
             raise AdapterError(
                 f"an adapter's name must be 1 to {MAX_NAME_LENGTH} printable characters, with no comma"
             )
-        self._check_free(name, replace)
+        self._check_name_available(name, replace)
         try:
             pin = (await self._loader.admit(source, {})).pin
         except AdapterError as error:
             raise AdapterError(f"adapter '{name}': {error}") from None
         try:
-            self._check_free(name, replace)
+            self._check_name_available(name, replace)
             self._names.update([Entry(name=name, stable=Version(source=source, pin=pin))])
         finally:
             self._refcounts.remove(pin.revision)
 
     def unload(self, name: str) -> None:
         self._names.get(name)
-        self._check_free(name, replace=True)
+        self._check_name_available(name, replace=True)
         self._names.update([], removed=[name])
 
     async def admit(self, candidate: Candidate) -> Admitted:
@@ -138,7 +135,7 @@ class Registry:
         return admitted
 
     def apply(self, catalog: Catalog) -> None:
-        """Names move at once. A request for a revision that is not in memory yet waits for it."""
+        """Switches all names to the catalog's revisions at once. Revisions are loaded later, or on demand."""
         first = self.catalog_number is None
         if self.catalog_number is not None and catalog.number < self.catalog_number:
             return
@@ -147,7 +144,7 @@ class Registry:
         busy = [entry for entry in changed if self._in_memory(entry.name)]
         self._names.update(changed, removed=[name for name in self._catalog_names if name not in entries])
         self.catalog_number, self._catalog_names = catalog.number, entries.keys()
-        self._loader.reach_sources_with(catalog.secrets, catalog.peers)
+        self._loader.set_source_access(catalog.secrets, catalog.peers)
         self.preloader.plan(
             warm=[v for entry in entries.values() if self._pod_name in entry.warm_on for v in entry.versions],
             replacements=[version for entry in busy for version in entry.versions],
@@ -155,13 +152,14 @@ class Registry:
         for revision in [revision for revision in self._admitted if self._names.of(revision)]:
             self._end_admission(revision)
         if first:
-            # A container that was restarted has its disk still, and no pod ends because it turns ready.
+            # Delay readiness only in a new pod. A restarted container still has its disk cache, and its
+            # becoming ready ends no old pod.
             self.has_catalog = bool(self.disk.sizes) or not (entries and catalog.peers)
-            rescue = asyncio.create_task(self.preloader.rescue())
-            self._tasks += [rescue, asyncio.create_task(self._ready_after(rescue))]
+            copying = asyncio.create_task(self.preloader.copy_from_peers())
+            self._tasks += [copying, asyncio.create_task(self._ready_after(copying))]
 
-    async def _ready_after(self, rescue: asyncio.Task[None]) -> None:
-        await asyncio.wait([rescue], timeout=RESCUE_SECONDS)
+    async def _ready_after(self, copying: asyncio.Task[None]) -> None:
+        await asyncio.wait([copying], timeout=PEER_COPY_SECONDS)
         self.has_catalog = True
 
     def _in_memory(self, name: str) -> bool:
@@ -172,7 +170,7 @@ class Registry:
             timer.cancel()
             self._refcounts.remove(revision)
 
-    def _check_free(self, name: str, replace: bool) -> None:
+    def _check_name_available(self, name: str, replace: bool) -> None:
         if name in self.base_names:
             raise NameTakenError(f"'{name}' is the base model's name. Choose another")
         if name in self._catalog_names:

@@ -13,7 +13,7 @@ class Tiers:
     def __init__(self, engine: EngineClient, disk: DiskCache) -> None:
         self.sizes: dict[Tier, dict[str, int]] = {"disk": disk.sizes, "host": {}, "device": {}}
         """Bytes by revision, the slowest tier first."""
-        engine.subscribe(Residency, self._move)
+        engine.subscribe(Residency, self._on_residency)
 
     def in_memory(self, revision: str) -> bool:
         return revision in self.sizes["device"] or revision in self.sizes["host"]
@@ -24,7 +24,7 @@ class Tiers:
     def held(self) -> dict[str, Tier]:
         return {revision: tier for tier, sizes in self.sizes.items() for revision in sizes}
 
-    def _move(self, event: Residency) -> None:
+    def _on_residency(self, event: Residency) -> None:
         if event.size_bytes:
             self.sizes[event.tier][event.revision] = event.size_bytes
         else:

@@ -83,21 +83,21 @@ async def _list_models(session: aiohttp.ClientSession, url: str) -> dict[str, st
 async def _drive(
     session: aiohttp.ClientSession, url: str, planned: list[Call], concurrency: int | None, label: str
 ) -> list[Outcome]:
-    turns = asyncio.Semaphore(concurrency or len(planned))
+    slots = asyncio.Semaphore(concurrency or len(planned))
     start = time.perf_counter()
 
     async def send(call: Call) -> Outcome:
         try:
             return await stream.send(session, url, call)
         finally:
-            turns.release()
+            slots.release()
             progress.update()
 
     with tqdm(total=len(planned), desc=label, unit=" requests", disable=None, leave=False) as progress:
         tasks = []
         for call in planned:
             await asyncio.sleep(max(0, call.due - (time.perf_counter() - start)))
-            await turns.acquire()
+            await slots.acquire()
             tasks.append(asyncio.create_task(send(call)))
         return await asyncio.gather(*tasks)
 

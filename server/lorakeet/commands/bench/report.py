@@ -38,14 +38,14 @@ def _group(outcomes: Sequence[Outcome], seconds: float) -> dict[str, Any]:
         "requests_per_second": len(good) / seconds,
         "output_tokens_per_second": output / seconds,
         "total_tokens_per_second": (prompt + output) / seconds,
-        "ttft_ms": _spread([each.chunks[0] for each in good]),
-        "tpot_ms": _spread(per_token),
-        "itl_ms": _spread([b - a for each in good for a, b in itertools.pairwise(each.chunks)]),
-        "end_to_end_ms": _spread([each.seconds for each in good]),
+        "ttft_ms": _statistics([each.chunks[0] for each in good]),
+        "tpot_ms": _statistics(per_token),
+        "itl_ms": _statistics([b - a for each in good for a, b in itertools.pairwise(each.chunks)]),
+        "end_to_end_ms": _statistics([each.seconds for each in good]),
     }
 
 
-def _spread(seconds: list[float]) -> dict[str, float] | None:
+def _statistics(seconds: list[float]) -> dict[str, float] | None:
     if not seconds:
         return None
     values = 1000 * np.array(seconds)

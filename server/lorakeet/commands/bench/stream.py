@@ -1,4 +1,4 @@
-"""One streamed request, timed. Bytes are only stamped as they arrive, and are read once the stream ends."""
+"""Times one streamed request. Chunks are timestamped on arrival, and parsed after the stream ends."""
 
 import time
 from dataclasses import dataclass, field
@@ -81,10 +81,10 @@ def read(model: str, arrivals: list[tuple[float, bytes]]) -> Outcome:
             for choice in chunk.choices:
                 delta = choice.delta
                 finished |= choice.finish_reason is not None
-                said = choice.text or (
+                text = choice.text or (
                     delta and (delta.content or delta.reasoning or delta.reasoning_content)
                 )
-                if said or (finished and not outcome.chunks):
+                if text or (finished and not outcome.chunks):
                     outcome.chunks.append(at)
             if usage := chunk.usage:
                 outcome.prompt_tokens, outcome.output_tokens = usage.prompt_tokens, usage.completion_tokens

@@ -53,10 +53,10 @@ def _models(workload: Workload, rng: random.Random) -> list[str]:
         return [workload.model] * count
     if workload.popularity == "zipf":
         weights = [rank**-workload.zipf_exponent for rank in range(1, len(adapters) + 1)]
-        dealt = itertools.cycle(rng.choices(adapters, weights, k=count))
+        choices = itertools.cycle(rng.choices(adapters, weights, k=count))
     else:
-        dealt = itertools.cycle(adapters)
-    return [workload.model if int((i + 1) * share) > int(i * share) else next(dealt) for i in range(count)]
+        choices = itertools.cycle(adapters)
+    return [workload.model if int((i + 1) * share) > int(i * share) else next(choices) for i in range(count)]
 
 
 def _body(workload: Workload, model: str, rng: random.Random) -> bytes:

@@ -13,7 +13,7 @@ from obstore.store import GCSStore, S3Store
 
 from lorakeet.common.catalog import Credentials
 from lorakeet.common.sources import Bucket
-from lorakeet.storage.credentials import tidy
+from lorakeet.storage.credentials import normalize_credentials
 from lorakeet.storage.errors import (
     SourceDeniedError,
     SourceError,
@@ -22,8 +22,8 @@ from lorakeet.storage.errors import (
     status_error,
 )
 from lorakeet.storage.listing import File, Listing, Locator, stamp
-from lorakeet.storage.origins.origin import CHUNK_BYTES, Chunks, Origin, blocking
-from lorakeet.storage.origins.ranges import in_ranges
+from lorakeet.storage.origins.origin import CHUNK_BYTES, Chunks, Origin, run_blocking
+from lorakeet.storage.origins.ranges import read_in_ranges
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
@@ -38,37 +38,41 @@ class BucketOrigin(Origin):
 
     def __init__(self, source: Bucket, label: str, credentials: Credentials, locator: Locator) -> None:
         self.label, self.server = label, f"{source.scheme}://{source.bucket}"
-        self._source, self._credentials = source, tuple(tidy(credentials, _PREFIX[source.scheme]).items())
+        self._source, self._credentials = (
+            source,
+            tuple(normalize_credentials(credentials, _PREFIX[source.scheme]).items()),
+        )
         self._pinned = locator.versions
         self._read: dict[str, str | None] = {}
 
     async def list(self) -> Listing:
-        with self._translated():
-            self._store = await blocking(
+        with self._translate_errors():
+            self._store = await run_blocking(
                 lambda: _open(self._source.scheme, self._source.bucket, self._credentials)
             )
         if self._pinned:
-            # Reading old versions is a right of its own. Without it, the current ones may still be right.
-            with suppress(SourceNotFoundError, SourceDeniedError), self._translated():
+            # Reading object versions needs its own permission. Without it, the current objects may still
+            # match.
+            with suppress(SourceNotFoundError, SourceDeniedError), self._translate_errors():
                 return Listing.of([await self._pinned_file(name) for name in self._pinned])
             self._pinned = {}
-        with self._translated():
+        with self._translate_errors():
             found = await self._store.list_with_delimiter_async(self._source.prefix or None)
         return Listing.of(map(_file, found["objects"]), map(posixpath.basename, found["common_prefixes"]))
 
     def read(self, file: File) -> Chunks:
-        """Every range names the version or the ETag, so all are of the same object."""
+        """Each range request names the version or the ETag, so that all ranges come from the same object."""
         same: GetOptions = {"version": self._pinned[file.name]} if self._pinned else {"if_match": file.tag}
 
         async def read_range(start: int, end: int) -> Chunks:
-            with self._translated():
+            with self._translate_errors():
                 options: GetOptions = {**same, "range": (start, end)} if end - start < file.size else same
                 result = await self._store.get_async(self._key(file.name), options=options)
                 self._read[file.name] = result.meta["version"]
                 async for chunk in result.stream(min_chunk_size=CHUNK_BYTES):
                     yield memoryview(chunk)
 
-        return in_ranges(file.size, read_range) if file.size else read_range(0, 0)
+        return read_in_ranges(file.size, read_range) if file.size else read_range(0, 0)
 
     def locator(self, files: Sequence[File]) -> Locator:
         # S3 calls the version "null" where it was written with versioning off; it can be overwritten.
@@ -83,19 +87,19 @@ class BucketOrigin(Origin):
         return posixpath.join(self._source.prefix, name)
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except (exceptions.BaseError, OSError, ValueError) as error:
-            raise _meaning(error, self.label, self._source.scheme) from None
+            raise _to_source_error(error, self.label, self._source.scheme) from None
 
 
 def _file(meta: "ObjectMeta") -> File:
     return File(posixpath.basename(meta["path"]), meta["size"], meta["e_tag"] or "*")
 
 
-def _meaning(error: Exception, label: str, scheme: str) -> SourceError:
-    """The error's own text stays here: S3 repeats the key and the signature in it."""
+def _to_source_error(error: Exception, label: str, scheme: str) -> SourceError:
+    """Classifies an obstore error. Its text is never passed on: S3 echoes the key and signature in it."""
     text, keys = str(error), _KEYS[scheme]
     if isinstance(error, exceptions.PreconditionError):
         return SourceUnavailableError(f"{label} is still being written")
@@ -114,7 +118,7 @@ def _meaning(error: Exception, label: str, scheme: str) -> SourceError:
 
 @functools.lru_cache(maxsize=256)
 def _open(scheme: str, bucket: str, items: tuple[tuple[str, str], ...]) -> S3Store | GCSStore:
-    """A store keeps its connections and its cloud token. What is not given comes from the environment."""
+    """Cached, to reuse connections and cloud tokens. Missing settings come from the environment."""
     credentials = dict(items)
     endpoint = credentials.get("AWS_ENDPOINT_URL") or credentials.get("GOOGLE_BASE_URL")
     settings: dict[str, Any]
@@ -144,7 +148,7 @@ def _open(scheme: str, bucket: str, items: tuple[tuple[str, str], ...]) -> S3Sto
 
 
 def _s3_signer(credentials: Credentials) -> object:
-    """A function, since keys given as plain settings would be joined by the environment's session token."""
+    """Returns a credential provider. To plain settings, obstore adds the environment's session token."""
     key, secret, token = map(
         credentials.get, ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
     )

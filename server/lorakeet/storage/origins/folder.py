@@ -8,25 +8,27 @@ from pathlib import Path
 
 from lorakeet.storage.errors import SourceDeniedError, SourceNotFoundError, SourceUnavailableError
 from lorakeet.storage.listing import File, Listing
-from lorakeet.storage.origins.origin import CHUNK_BYTES, Chunks, Origin, blocking
+from lorakeet.storage.origins.origin import CHUNK_BYTES, Chunks, Origin, run_blocking
 
 
 class FolderOrigin(Origin):
     def __init__(self, path: Path, label: str, claim: Path | None = None) -> None:
-        """No link is followed out of `claim`: whoever can write to it must not reach the pod's own files."""
+        """Symlinks out of `claim` are refused, so that whoever can write to it cannot read the pod's own
+        files.
+        """
         self.path, self.label, self._claim = path, label, claim
         self.server = str(claim or "")
 
     async def list(self) -> Listing:
-        with self._translated():
-            return await blocking(self._list)
+        with self._translate_errors():
+            return await run_blocking(self._list)
 
     async def read(self, file: File) -> Chunks:
         with (
-            self._translated(),
-            await blocking(lambda: self._inside(self.path / file.name).open("rb", buffering=0)) as stream,
+            self._translate_errors(),
+            await run_blocking(lambda: self._inside(self.path / file.name).open("rb", buffering=0)) as stream,
         ):
-            while chunk := await blocking(lambda: stream.read(4 * CHUNK_BYTES)):
+            while chunk := await run_blocking(lambda: stream.read(4 * CHUNK_BYTES)):
                 yield chunk
             if _file(file.name, os.fstat(stream.fileno())) != file:
                 raise SourceUnavailableError(f"{file.name} in {self.label} is still being written")
@@ -50,7 +52,7 @@ class FolderOrigin(Origin):
         return real
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except NotADirectoryError:

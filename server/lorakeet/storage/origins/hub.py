@@ -15,7 +15,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from lorakeet.common.catalog import Credentials
 from lorakeet.common.sources import Hub
-from lorakeet.storage.credentials import tidy
+from lorakeet.storage.credentials import normalize_credentials
 from lorakeet.storage.errors import (
     DiskFullError,
     SourceDeniedError,
@@ -25,7 +25,7 @@ from lorakeet.storage.errors import (
 )
 from lorakeet.storage.listing import File, Listing, Locator
 from lorakeet.storage.origins import web
-from lorakeet.storage.origins.origin import Chunks, Origin, blocking
+from lorakeet.storage.origins.origin import Chunks, Origin, run_blocking
 
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
@@ -33,7 +33,7 @@ _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 class HubOrigin(Origin):
     def __init__(self, source: Hub, label: str, credentials: Credentials, locator: Locator) -> None:
         self.label, self.commit, self._source = label, locator.commit, source
-        credentials = tidy(credentials, "HF_")
+        credentials = normalize_credentials(credentials, "HF_")
         endpoint = credentials.get("HF_ENDPOINT", "").rstrip("/")
         # None is the process's own token, which is never sent to an endpoint that a Secret chose.
         self._token = credentials.get("HF_TOKEN") or (False if endpoint else None)
@@ -41,7 +41,7 @@ class HubOrigin(Origin):
         self.server = self._api.endpoint
 
     async def list(self) -> Listing:
-        return await blocking(self._list)
+        return await run_blocking(self._list)
 
     def read(self, file: File) -> Chunks:
         url = hf_hub_url(self._source.repo, self._path(file.name), revision=self.commit, endpoint=self.server)
@@ -52,10 +52,12 @@ class HubOrigin(Origin):
         return Locator(commit=self.commit)
 
     async def snapshot(self, names: Sequence[str], cache: Path | None) -> Path:
-        """Those of the files that exist, in the hub's own cache, which also answers when the hub does not."""
+        """Downloads those of `names` that exist to the Hugging Face cache, which also works while the hub is
+        down.
+        """
 
         def download() -> Path:
-            with self._translated():
+            with self._translate_errors():
                 root = self._api.snapshot_download(
                     self._source.repo,
                     revision=self.commit or self._source.revision,
@@ -66,14 +68,15 @@ class HubOrigin(Origin):
 
         if not sys.stderr.isatty():
             disable_progress_bars()
-        root = await blocking(download)
+        root = await run_blocking(download)
         self.commit = root.name
         return root / self._source.folder
 
     def _list(self) -> Listing:
         repo, folder = self._source.repo, self._source.folder
-        with self._translated():
-            # Asked even where the commit is known: it fails at once, where the next call retries at length.
+        with self._translate_errors():
+            # Called even if the commit is known: it fails fast, whereas `list_repo_tree` retries for a long
+            # time.
             self.commit = str(self._api.model_info(repo, revision=self.commit or self._source.revision).sha)
             entries = list(self._api.list_repo_tree(repo, folder or None, revision=self.commit))
         files = [File(posixpath.basename(e.path), e.size) for e in entries if isinstance(e, RepoFile)]
@@ -83,7 +86,7 @@ class HubOrigin(Origin):
         return posixpath.join(self._source.folder, name)
 
     @contextmanager
-    def _translated(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         label = self.label
         try:
             yield

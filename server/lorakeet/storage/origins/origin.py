@@ -1,4 +1,4 @@
-"""What every origin offers."""
+"""The interface of an origin: an opened source whose files can be listed and read."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -18,9 +18,9 @@ class Origin(ABC):
     """One folder of files. Its methods raise nothing but SourceError."""
 
     label: str
-    """Names it in messages."""
+    """The origin's name in messages."""
     server: str
-    """Origins that share this are slow together."""
+    """Identifies the remote server or mount. Concurrent fetches are limited for each."""
 
     @abstractmethod
     async def list(self) -> Listing: ...
@@ -30,10 +30,10 @@ class Origin(ABC):
         """The bytes of a file of the latest listing."""
 
     def locator(self, files: Sequence[File]) -> Locator:
-        """For files that have been read."""
+        """How to find these files again. Call it after reading them."""
         return Locator(stamp=stamp(files))
 
 
-async def blocking(call: Callable[[], T]) -> T:
-    """Waits in a thread of no shared pool, so that a hung mount or server holds up nobody else."""
+async def run_blocking(call: Callable[[], T]) -> T:
+    """Runs `call` in a thread outside any bounded pool, so that a hung mount blocks nothing else."""
     return await anyio.to_thread.run_sync(call, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1))

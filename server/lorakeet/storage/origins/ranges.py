@@ -8,35 +8,35 @@ from contextlib import aclosing
 from lorakeet.storage.origins.origin import Chunks
 
 RANGE_BYTES = 4 << 20
-RANGES_AT_ONCE = 8
+MAX_CONCURRENT_RANGES = 8
 
-_Arrivals = asyncio.Queue[bytes | memoryview | None]
+_ChunkQueue = asyncio.Queue[bytes | memoryview | None]
 
 
-async def in_ranges(size: int, read: Callable[[int, int], Chunks]) -> Chunks:
-    """The first unfinished range is passed on as it arrives. The others wait in memory."""
+async def read_in_ranges(size: int, read: Callable[[int, int], Chunks]) -> Chunks:
+    """Yields the file in order. The earliest range streams through, and later ones are buffered in memory."""
 
-    async def fill(start: int, arrivals: _Arrivals) -> None:
+    async def fill(start: int, queue: _ChunkQueue) -> None:
         try:
             async with aclosing(read(start, min(start + RANGE_BYTES, size))) as chunks:
                 async for chunk in chunks:
-                    arrivals.put_nowait(chunk)
+                    queue.put_nowait(chunk)
         finally:
-            arrivals.put_nowait(None)
+            queue.put_nowait(None)
 
     starts = deque(range(0, size, RANGE_BYTES))
-    begun = deque[tuple[asyncio.Task[None], _Arrivals]]()
+    in_flight = deque[tuple[asyncio.Task[None], _ChunkQueue]]()
     try:
-        while starts or begun:
-            while starts and len(begun) < RANGES_AT_ONCE:
-                arrivals = _Arrivals()
-                begun.append((asyncio.create_task(fill(starts.popleft(), arrivals)), arrivals))
-            task, arrivals = begun[0]
-            while (chunk := await arrivals.get()) is not None:
+        while starts or in_flight:
+            while starts and len(in_flight) < MAX_CONCURRENT_RANGES:
+                queue = _ChunkQueue()
+                in_flight.append((asyncio.create_task(fill(starts.popleft(), queue)), queue))
+            task, queue = in_flight[0]
+            while (chunk := await queue.get()) is not None:
                 yield chunk
             await task
-            begun.popleft()
+            in_flight.popleft()
     finally:
-        for task, _ in begun:
+        for task, _ in in_flight:
             task.cancel()
-        await asyncio.gather(*(task for task, _ in begun), return_exceptions=True)
+        await asyncio.gather(*(task for task, _ in in_flight), return_exceptions=True)

@@ -1,0 +1,36 @@
+"""Which Kubernetes events a change of status causes."""
+
+from lorakeet_operator.plan.adapter_status import TRANSIENT_REASONS
+from lorakeet_operator.plan.conditions import Cause, find_condition, is_condition_true
+from lorakeet_operator.resources.adapter import AdapterStatus
+from lorakeet_operator.resources.deployment import DeploymentStatus, InferenceDeployment
+
+
+def adapter_events(before: AdapterStatus, status: AdapterStatus, cause: Cause) -> list[Cause]:
+    """One event when the reason of `Ready` or the revision changes. `cause` is that of `Ready`."""
+    previous = find_condition(before.conditions, "Ready")
+    unchanged = previous and previous.reason == cause.reason and before.revision == status.revision
+    if unchanged or cause.reason in TRANSIENT_REASONS:
+        return []
+    if is_condition_true(status.conditions, "Ready"):
+        message = f"Revision {status.revision} is served as {status.served_name}."
+        return [Cause(cause.reason, message, fault=False)]
+    return [cause]
+
+
+def deployment_events(
+    deployment: InferenceDeployment, status: DeploymentStatus, causes: dict[str, Cause]
+) -> list[Cause]:
+    """One event for each new reason, and one when autoscaling changes the replica count."""
+    before = deployment.status
+    events = {}
+    for name, cause in causes.items():
+        previous = find_condition(before.conditions, name)
+        # A condition's first value is worth an event only if it is `Ready` or a fault.
+        is_news = previous.reason != cause.reason if previous else cause.fault or name == "Ready"
+        if is_news:
+            events[cause.reason] = cause
+    if deployment.spec.autoscaling and before.desired_replicas not in (None, status.desired_replicas):
+        message = f"From {before.desired_replicas} to {status.desired_replicas} pods, to follow the load."
+        events["Scaled"] = Cause("Scaled", message, fault=False)
+    return list(events.values())
