@@ -143,15 +143,15 @@ def test_truncation_that_a_trainer_saved_does_not_cut_prompts(server, copy):
 @pytest.mark.parametrize(
     ("file", "content"),
     [
-        ("chat_template.jinja", "\ufeffHello"),
-        ("tokenizer_config.json", json.dumps({"chat_template": "Hello"})),
+        ("chat_template.jinja", "\ufeffHel{{ messages[0].content }}"),
+        ("tokenizer_config.json", json.dumps({"chat_template": "Hel{{ messages[0].content }}"})),
     ],
 )
 def test_a_template_alone_is_used_with_the_base_models_tokenizer(server, copy, file, content):
     (copy / file).write_text(content)
     load(server, "own", copy)
     chat = server.openai.chat.completions.create(
-        model="own", messages=user("?"), temperature=0, max_tokens=16
+        model="own", messages=user("lo"), temperature=0, max_tokens=16
     )
     assert chat.choices[0].message.content == answer(server, "small").choices[0].text
 

@@ -1,26 +1,24 @@
-"""Text in pieces: stop strings, tool calls and the bytes of tokens."""
+"""Stop strings and tool calls in streamed text."""
 
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import LlamaTokenizer
 
-from lorakeet.api.text.loading import Tokenizers
 from lorakeet.api.text.stop_strings import StopStringMatcher
-from lorakeet.api.text.tool_calls import FORMATS, ToolCallParser, format_of
+from lorakeet.api.text.tool_calls import FORMATS, ToolCallParser
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
 
 @seeded
 @given(st.lists(st.text("ab", max_size=4)), st.lists(st.text("ab", min_size=1, max_size=5), max_size=3))
-def test_text_is_passed_on_up_to_the_first_stop_and_as_soon_as_is_safe(pieces, stops):
-    finder, seen, passed = StopStringMatcher(stops), "", ""
+def test_text_is_streamed_up_to_the_first_stop_string_as_early_as_possible(pieces, stops):
+    matcher, seen, passed = StopStringMatcher(stops), "", ""
     for piece in pieces:
         seen += piece
-        text, stop, rest = finder.feed(piece)
+        text, stop, rest = matcher.feed(piece)
         passed += text
         if stop:
             assert passed + stop + rest == seen
@@ -32,10 +30,10 @@ def test_text_is_passed_on_up_to_the_first_stop_and_as_soon_as_is_safe(pieces, s
         assert not any(each in seen for each in stops)
 
 
-def read(format, pieces):
-    reader, content, calls = ToolCallParser(FORMATS[format], {"f", "g"}, most=8), "", []
+def parse(format, pieces):
+    parser, content, calls = ToolCallParser(FORMATS[format], {"f", "g"}, max_calls=8), "", []
     for number, piece in enumerate([*pieces, ""]):
-        text, parts = reader.feed(piece, last=number == len(pieces))
+        text, parts = parser.feed(piece, last=number == len(pieces))
         content += text
         for part in parts:
             if part.name:
@@ -76,12 +74,12 @@ BOTH = [["f", F], ["g", G]]
         ),
     ],
 )
-def test_calls_are_read_wherever_the_text_is_cut(format, text, content, calls):
+def test_calls_are_parsed_however_the_text_is_chunked(format, text, content, calls):
     for pieces in [list(text), *([text[:at], text[at:]] for at in range(len(text)))]:
-        assert read(format, pieces) == (content, calls)
+        assert parse(format, pieces) == (content, calls)
 
 
-def test_arguments_are_passed_on_before_the_call_ends():
+def test_arguments_are_streamed_before_the_call_ends():
     _, (part,) = ToolCallParser(FORMATS["hermes"], {"f"}, 1).feed(
         '<tool_call>{"name": "f", "arguments": {"a', False
     )
@@ -101,29 +99,5 @@ NO_CALL = [
 
 @seeded
 @given(st.sampled_from(list(FORMATS)), st.lists(st.sampled_from(NO_CALL)))
-def test_what_is_no_call_is_content_to_the_last_character(format, pieces):
-    assert read(format, pieces) == ("".join(pieces), [])
-
-
-@pytest.mark.parametrize(
-    ("template", "format"),
-    [
-        ("{{ '<tool_call>' + call | tojson }}", "hermes"),
-        ("{{ '<tool_call><function=' + call.name }}", None),
-        ("{{ '[TOOL_CALLS][' }}", "mistral"),
-        ("""{{ '"parameters": ' }}{% if role == 'ipython' %}{% endif %}""", "llama3_json"),
-        ("{{ message.content }}", None),
-    ],
-)
-def test_a_template_shows_its_format_for_calls(template, format):
-    assert format_of(template) == format
-
-
-def test_sentencepiece_tokens_keep_their_spaces_and_bytes(tmp_path):
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "é", "▁a"]
-    LlamaTokenizer({token: id for id, token in enumerate(tokens)}, [("▁", "a")]).save_pretrained(tmp_path)
-    tokenizer = Tokenizers(tmp_path).base
-    ids = [1, *tokenizer.encode("a é🦜 a", add_special_tokens=False), 9999]
-    assert b"".join(tokenizer.pieces[id] for id in ids).decode() == "<s> a é🦜 a"
-    assert b"".join(tokenizer.without_special()[id] for id in ids).decode() == " a é🦜 a"
-    assert tokenizer.without_special(keep="<s>")[1] == b"<s>"
+def test_text_that_is_not_a_call_is_returned_whole_as_content(format, pieces):
+    assert parse(format, pieces) == ("".join(pieces), [])

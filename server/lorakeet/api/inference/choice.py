@@ -1,19 +1,16 @@
-"""One sequence of an answer: its tokens as text, up to its end."""
+"""One choice of a response: detokenizes a sequence's tokens and applies its stop strings."""
 
-import codecs
 from typing import Literal
 
 from msgspec import Struct
 
 from lorakeet.api.bodies import Generation
 from lorakeet.api.inference.preprocess import Prompt
+from lorakeet.api.text.detokenizer import TokenBytes
 from lorakeet.api.text.stop_strings import StopStringMatcher
-from lorakeet.api.text.tokenizer import TokenBytes
 from lorakeet.engine.messages import Logprobs, Token
 
 Finish = Literal["stop", "length"]
-
-_Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class Scored(Struct):
@@ -24,7 +21,7 @@ class Scored(Struct):
 
 
 class Delta(Struct):
-    """What a choice has gained since it was last taken. Taken once, at the end, it is the whole choice."""
+    """A choice's output since the last `take`. A response that is not streamed has one for each choice."""
 
     index: int
     text: str
@@ -39,9 +36,10 @@ class Choice:
         self.finish: Finish | None = None
         self._prompt = prompt
         self._body = body
-        self._pieces = pieces
-        self._decode = _Decoder("replace").decode
-        self._finder = StopStringMatcher(stops) if (stops := body.stop_strings) else None
+        self._detokenizer = pieces.detokenizer(prompt.context)
+        self._stop_matcher = StopStringMatcher(stops) if (stops := body.stop_strings) else None
+        self._exempt = 0
+        """How many pending characters were generated within `min_tokens`, and so cannot stop the choice."""
         self._texts = [prompt.echo]
         self._offset = len(prompt.echo)
         self._scored: list[Scored] = []
@@ -51,24 +49,46 @@ class Choice:
 
     def add(self, event: Token) -> None:
         body = self._body
-        if body.max_tokens == 0:  # the engine makes one token at the least
+        if body.max_tokens == 0:  # the engine always generates at least one token
             self.finish = "length"
             return
         self.tokens += 1
         self.finish = finish = event.finish
-        shown = finish != "stop" or body.include_stop_str_in_output
-        text = self._decode(self._pieces[event.token] if shown else b"", finish is not None)
+        detokenizer = self._detokenizer
         if event.logprobs:
-            self._scored.append(Scored(event.token, event.logprobs, self._offset))
+            self._scored.append(Scored(event.token, event.logprobs, self._offset + len(detokenizer.pending)))
+        shown = finish != "stop" or body.include_stop_str_in_output
+        text = detokenizer.add(event.token) if shown else ""
+        if finish:
+            text += detokenizer.flush()
+        if event.logprobs:
             self._offset += len(text)
-        if self._finder and self.tokens > body.min_tokens:
-            text, stop, _ = self._finder.feed(text)
-            if stop:
-                self.finish = "stop"
-                text += stop if body.include_stop_str_in_output else ""
-            elif finish:
-                text += self._finder.held
+        if matcher := self._stop_matcher:
+            if self.tokens <= body.min_tokens:
+                self._exempt = len(detokenizer.pending)
+            else:
+                if detokenizer.pending or self._exempt:
+                    text = self._with_pending(matcher, text)
+                text, stop, _ = matcher.feed(text)
+                if stop:
+                    self.finish = "stop"
+                    text += stop if body.include_stop_str_in_output else ""
+                elif finish:
+                    text += matcher.held
         self._texts.append(text)
+
+    def _with_pending(self, matcher: StopStringMatcher, text: str) -> str:
+        """Returns the text to search, which includes the detokenizer's pending text if that ends the choice.
+
+        With SentencePiece a newline is often a byte token, and so pending. It must still stop at once.
+        """
+        pending = "" if self.finish else self._detokenizer.pending
+        if matcher.would_stop((text + pending)[self._exempt :]):
+            text += pending
+        exempt, text = text[: self._exempt], text[self._exempt :]
+        self._texts.append(exempt)
+        self._exempt -= len(exempt)
+        return text
 
     def take(self) -> Delta:
         delta = Delta(self.index, "".join(self._texts), self._scored, self.finish)

@@ -1,4 +1,4 @@
-"""Choices in the shapes of OpenAI's completions and chats.
+"""Formats choices as OpenAI's completion and chat responses.
 
 A streamed choice and a whole one are made from the same deltas by the same code, so they cannot differ.
 """
@@ -11,13 +11,13 @@ from lorakeet.api import limits
 from lorakeet.api.bodies import Chat, Completion, Generation
 from lorakeet.api.inference.choice import Delta, Scored
 from lorakeet.api.inference.preprocess import PreparedRequest
-from lorakeet.api.text.tokenizer import TokenBytes
+from lorakeet.api.text.detokenizer import TokenBytes
 from lorakeet.api.text.tool_calls import ToolCallDelta, ToolCallParser
 
 Json = dict[str, Any]
 
 # JSON has no infinity. This is what OpenAI reports for a token that cannot occur.
-_IMPOSSIBLE = -9999.0
+_MIN_LOGPROB = -9999.0
 
 
 class ResponseFormatter(Protocol):
@@ -25,7 +25,7 @@ class ResponseFormatter(Protocol):
     object: str
 
     def choice(self, delta: Delta) -> Json | None:
-        """None if there is nothing to tell yet."""
+        """None if there is nothing to send yet."""
 
 
 def formatter_for(
@@ -39,10 +39,10 @@ def formatter_for(
 
 
 def _finite(logprob: float) -> float:
-    return logprob if logprob > _IMPOSSIBLE else _IMPOSSIBLE
+    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB
 
 
-def _spelling(token: int, body: Generation, pieces: TokenBytes) -> str:
+def _token_string(token: int, body: Generation, pieces: TokenBytes) -> str:
     if body.return_tokens_as_token_ids:
         return f"token_id:{token}"
     try:
@@ -67,7 +67,7 @@ class _CompletionFormatter:
 
     def _logprobs(self, scored: list[Scored]) -> Json:
         return {
-            "tokens": [_spelling(each.token, self._body, self._pieces) for each in scored],
+            "tokens": [_token_string(each.token, self._body, self._pieces) for each in scored],
             "token_logprobs": [_finite(each.logprobs.chosen) if each.logprobs else None for each in scored],
             "top_logprobs": [self._top(each) for each in scored],
             "text_offset": [each.offset for each in scored],
@@ -78,7 +78,7 @@ class _CompletionFormatter:
             return None
         top: dict[str, float] = {}
         for token, logprob in [*scored.logprobs.top, (scored.token, scored.logprobs.chosen)]:
-            top.setdefault(_spelling(token, self._body, self._pieces), _finite(logprob))
+            top.setdefault(_token_string(token, self._body, self._pieces), _finite(logprob))
         return top
 
 
@@ -89,28 +89,28 @@ class _ChatFormatter:
         self.object = "chat.completion.chunk" if body.stream else "chat.completion"
         self._body = body
         self._pieces = pieces
-        self._opened: set[int] = set()
-        self._readers = []
+        self._role_sent: set[int] = set()
+        self._parsers = []
         if prepared.call_format:
             names = {tool.function.name for tool in body.tools}
-            most = limits.TOOLS if body.parallel_tool_calls else 1
-            self._readers = [ToolCallParser(prepared.call_format, names, most) for _ in range(body.n)]
+            max_calls = limits.TOOLS if body.parallel_tool_calls else 1
+            self._parsers = [ToolCallParser(prepared.call_format, names, max_calls) for _ in range(body.n)]
 
     def choice(self, delta: Delta) -> Json | None:
         content = delta.text
         finish: str | None = delta.finish
         calls: list[Json] = []
-        if self._readers:
-            reader = self._readers[delta.index]
-            content, parts = reader.feed(content, last=finish is not None)
-            calls = [self._call(part) for part in parts]
-            finish = "tool_calls" if finish == "stop" and reader.calls else finish
+        if self._parsers:
+            parser = self._parsers[delta.index]
+            content, call_deltas = parser.feed(content, last=finish is not None)
+            calls = [self._call(call_delta) for call_delta in call_deltas]
+            finish = "tool_calls" if finish == "stop" and parser.calls else finish
 
         message: Json = {"content": content} if content else {}
         if calls:
             message["tool_calls"] = calls
-        if delta.index not in self._opened:
-            self._opened.add(delta.index)
+        if delta.index not in self._role_sent:
+            self._role_sent.add(delta.index)
             message = {"role": "assistant", "content": None if calls else "", "refusal": None} | message
         if not (message or delta.scored or finish):
             return None
@@ -121,16 +121,16 @@ class _ChatFormatter:
             "finish_reason": finish,
         }
 
-    def _call(self, part: ToolCallDelta) -> Json:
-        call: Json = {"index": part.index} if self._body.stream else {}
-        if part.name is None:
-            return call | {"function": {"arguments": part.arguments}}
+    def _call(self, call_delta: ToolCallDelta) -> Json:
+        call: Json = {"index": call_delta.index} if self._body.stream else {}
+        if call_delta.name is None:
+            return call | {"function": {"arguments": call_delta.arguments}}
         # Mistral's templates refuse any id but nine letters and digits.
         id = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
         return call | {
             "id": id,
             "type": "function",
-            "function": {"name": part.name, "arguments": part.arguments},
+            "function": {"name": call_delta.name, "arguments": call_delta.arguments},
         }
 
     def _logprobs(self, scored: list[Scored]) -> Json:
@@ -143,5 +143,5 @@ class _ChatFormatter:
         return {"content": content, "refusal": None}
 
     def _token(self, token: int, logprob: float) -> Json:
-        spelling = _spelling(token, self._body, self._pieces)
-        return {"token": spelling, "logprob": _finite(logprob), "bytes": list(self._pieces[token])}
+        text = _token_string(token, self._body, self._pieces)
+        return {"token": text, "logprob": _finite(logprob), "bytes": list(self._pieces[token])}

@@ -1,7 +1,5 @@
-"""From a request's body to the sequences that the engine is to generate. Pure, and run off the event loop."""
+"""Turns a request body into prompts and sampling parameters. Pure functions, run off the event loop."""
 
-import codecs
-import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -10,12 +8,12 @@ import msgspec
 from lorakeet.api import limits
 from lorakeet.api.bodies import Chat, Completion, Function, Generation, NamedTool
 from lorakeet.api.errors import ApiError
-from lorakeet.api.text import chat, grammar, tool_calls
+from lorakeet.api.text import grammar, tool_calls
 from lorakeet.api.text.text_config import TextConfig
 from lorakeet.api.text.tokenizer import Tokenizer
 from lorakeet.engine.messages import MIN_TEMPERATURE, SamplingParams
 
-_COMPLETION_TOKENS = 16
+_DEFAULT_COMPLETION_TOKENS = 16
 _AMPLE_CHARACTERS_PER_TOKEN = 8
 
 
@@ -30,9 +28,11 @@ class Prompt:
     tokens: list[int]
     samplings: list[SamplingParams]
     """One for each choice."""
+    context: int | None = None
+    """The token that the answer's text follows when it is detokenized. See `TokenBytes.context`."""
     echo: str = ""
     offsets: list[int] = field(default_factory=list)
-    """Of its tokens in `echo`."""
+    """The index in `echo` at which each token starts."""
 
 
 @dataclass
@@ -54,7 +54,11 @@ def prepare_request(body: Completion | Chat, text_config: TextConfig, bounds: Mo
         prepared = _prepare_completion(body, text_config, bounds)
     else:
         prepared = _prepare_chat(body, text_config, bounds)
-    # Each choice takes its own copy of these to the engine, and every stream waits while they are read.
+    tokenizer = text_config.tokenizer
+    pieces = tokenizer.without_special() if body.skip_special_tokens else tokenizer.pieces
+    for prompt in prepared.prompts:
+        prompt.context = pieces.context(prompt.tokens)
+    # Each choice sends its own copy of the prompt to the engine, and all streams wait while it is decoded.
     sampling = prepared.prompts[0].samplings[0]
     tokens = body.n * sum(len(prompt.tokens) for prompt in prepared.prompts)
     if tokens * (1 + (sampling.prompt_logprobs or 0)) > limits.PROMPT_TOKENS:
@@ -74,8 +78,8 @@ def check_tokens(tokens: Iterable[int], bounds: ModelLimits, param: str) -> None
 
 def _prepare_completion(body: Completion, text_config: TextConfig, bounds: ModelLimits) -> PreparedRequest:
     tokenizer = text_config.tokenizer
-    rules = grammar.for_answer(form) if (form := body.form) else None
-    sampling = _sampling(body, text_config, bounds, rules, body.logprobs)
+    constraint = grammar.for_answer(form) if (form := body.form) else None
+    sampling = _sampling_params(body, text_config, bounds, constraint, body.logprobs)
     if body.echo:
         sampling = msgspec.structs.replace(sampling, prompt_logprobs=body.logprobs)
     prompts = []
@@ -85,36 +89,42 @@ def _prepare_completion(body: Completion, text_config: TextConfig, bounds: Model
             if isinstance(given, str)
             else given
         )
-        prompt = _prompt(
+        prompt = _build_prompt(
             tokens,
             body,
             sampling,
-            text_config.defaults.max_new_tokens or _COMPLETION_TOKENS,
+            text_config.defaults.max_new_tokens or _DEFAULT_COMPLETION_TOKENS,
             bounds,
             "prompt",
         )
         if body.echo and isinstance(given, str):
             prompt.echo, prompt.offsets = given, tokenizer.offsets(given, body.add_special_tokens)
         elif body.echo:
-            prompt.echo, prompt.offsets = _spell(tokens, tokenizer)
+            prompt.echo, prompt.offsets = _echo_ids(tokens, tokenizer)
         prompts.append(prompt)
     return PreparedRequest(prompts)
 
 
 def _prepare_chat(body: Chat, text_config: TextConfig, bounds: ModelLimits) -> PreparedRequest:
-    rules, call_format = _chat_rules(body, text_config)
-    sampling = _sampling(body, text_config, bounds, rules, body.top_logprobs if body.logprobs else None)
-    text = chat.render(body, text_config)
+    constraint, call_format = _chat_constraint(body, text_config)
+    sampling = _sampling_params(
+        body, text_config, bounds, constraint, body.top_logprobs if body.logprobs else None
+    )
+    text = text_config.render(body)
     tokens = _encode(text, body.add_special_tokens, text_config.tokenizer, bounds, "messages")
-    usual = text_config.defaults.max_new_tokens or bounds.context
-    return PreparedRequest([_prompt(tokens, body, sampling, usual, bounds, "messages")], call_format)
+    default_max_tokens = text_config.defaults.max_new_tokens or bounds.context
+    return PreparedRequest(
+        [_build_prompt(tokens, body, sampling, default_max_tokens, bounds, "messages")], call_format
+    )
 
 
-def _chat_rules(body: Chat, text_config: TextConfig) -> tuple[str | None, tool_calls.ToolCallFormat | None]:
+def _chat_constraint(
+    body: Chat, text_config: TextConfig
+) -> tuple[str | None, tool_calls.ToolCallFormat | None]:
     """The answer's grammar, if it needs one, and the format of the calls that it may hold."""
     if forced := _forced_tools(body):
-        several = body.tool_choice == "required" and body.parallel_tool_calls
-        return grammar.for_calls(forced, several), tool_calls.FORCED
+        parallel = body.tool_choice == "required" and body.parallel_tool_calls
+        return grammar.for_calls(forced, parallel), tool_calls.FORCED
     form, format = body.form, text_config.call_format
     if not body.tools or body.tool_choice == "none":
         return grammar.for_answer(form) if form else None, None
@@ -145,7 +155,8 @@ def _forced_tools(body: Chat) -> list[Function]:
 def _encode(
     text: str, add_special_tokens: bool, tokenizer: Tokenizer, bounds: ModelLimits, param: str
 ) -> list[int]:
-    """The work is bounded by the context, not by the text: a text whose start is too long is too long."""
+    """Tries growing prefixes first, so that the context length bounds the work, however long the text is."""
+    check_encodable(text, tokenizer, param)
     length = _AMPLE_CHARACTERS_PER_TOKEN * bounds.context
     while length < len(text):
         if len(tokenizer.encode(text[:length], add_special_tokens)) > 1.1 * bounds.context + 16:
@@ -154,75 +165,98 @@ def _encode(
     return tokenizer.encode(text, add_special_tokens)
 
 
+def check_encodable(text: str, tokenizer: Tokenizer, param: str) -> None:
+    if (fill_token := tokenizer.spec.fill_token) and fill_token in text:
+        message = f"{param}: the tokenizer's fill_token, {fill_token}, is not supported"
+        raise ApiError(f"{message}. Write the prefix, suffix and middle tokens in the prompt", param)
+
+
 def _too_long(what: str, bounds: ModelLimits, param: str) -> ApiError:
     message = f"the model's maximum context length is {bounds.context} tokens, but the prompt {what}"
     return ApiError(message, param, code="context_length_exceeded")
 
 
-def _spell(tokens: list[int], tokenizer: Tokenizer) -> tuple[str, list[int]]:
-    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-    texts = [decode(tokenizer.pieces[token]) for token in tokens]
-    return "".join(texts) + decode(b"", True), [0, *itertools.accumulate(map(len, texts[:-1]))]
+def _echo_ids(tokens: list[int], tokenizer: Tokenizer) -> tuple[str, list[int]]:
+    """Returns the text of a prompt given as ids, and the index in it at which each token starts."""
+    detokenizer = tokenizer.pieces.detokenizer(context=None)
+    offsets, length = [], 0
+    for token in tokens:
+        offsets.append(length + len(detokenizer.pending))
+        length += len(detokenizer.add(token))
+    return tokenizer.decode(tokens), offsets
 
 
-def _prompt(
-    tokens: list[int], body: Generation, sampling: SamplingParams, usual: int, bounds: ModelLimits, param: str
+def _build_prompt(
+    tokens: list[int],
+    body: Generation,
+    sampling: SamplingParams,
+    default_max_tokens: int,
+    bounds: ModelLimits,
+    param: str,
 ) -> Prompt:
-    """`usual` is the length of an answer if the request gives none, and the context has room."""
+    """`default_max_tokens` applies if the request sets no `max_tokens`, as far as the context has room."""
     if not tokens:
         raise ApiError(f"{param}: the prompt is empty", param)
     room = bounds.context - len(tokens)
     if room < 1:
         raise _too_long(f"has {len(tokens)}, which leaves no room for an answer", bounds, param)
-    most = min(max(usual, body.min_tokens), room) if body.max_tokens is None else body.max_tokens
-    if most > room:
-        raise _too_long(f"has {len(tokens)} and max_tokens asks for {most} more", bounds, param)
-    if body.min_tokens > most:
-        raise ApiError(f"min_tokens is {body.min_tokens}, but the answer may have only {most}", "min_tokens")
+    max_tokens = (
+        min(max(default_max_tokens, body.min_tokens), room) if body.max_tokens is None else body.max_tokens
+    )
+    if max_tokens > room:
+        raise _too_long(f"has {len(tokens)} and max_tokens asks for {max_tokens} more", bounds, param)
+    if body.min_tokens > max_tokens:
+        raise ApiError(
+            f"min_tokens is {body.min_tokens}, but the answer may have only {max_tokens}", "min_tokens"
+        )
     check_tokens(tokens, bounds, param)
     samplings = [
-        msgspec.structs.replace(sampling, max_tokens=max(most, 1), seed=_seed(body.seed, choice))
+        msgspec.structs.replace(sampling, max_tokens=max(max_tokens, 1), seed=_seed(body.seed, choice))
         for choice in range(body.n)
     ]
     return Prompt(tokens, samplings)
 
 
 def _seed(seed: int | None, choice: int) -> int | None:
-    """Far apart, so that the second choice of one seed is not the first of the next."""
+    """Spreads the choices' seeds, so that choice 1 of seed s differs from choice 0 of seed s + 1."""
     return None if seed is None else (seed + choice * 0x9E3779B97F4A7C15 + 2**63) % 2**64 - 2**63
 
 
-def _sampling(
-    body: Generation, text_config: TextConfig, bounds: ModelLimits, rules: str | None, logprobs: int | None
+def _sampling_params(
+    body: Generation,
+    text_config: TextConfig,
+    bounds: ModelLimits,
+    constraint: str | None,
+    logprobs: int | None,
 ) -> SamplingParams:
-    def chosen(name: str, usual: float) -> float:
+    def setting(name: str, default: float) -> float:
         return next(
-            v for v in (getattr(body, name), getattr(text_config.defaults, name), usual) if v is not None
+            v for v in (getattr(body, name), getattr(text_config.defaults, name), default) if v is not None
         )
 
     check_tokens(body.logit_bias, bounds, "logit_bias")
     check_tokens(body.stop_token_ids, bounds, "stop_token_ids")
-    meddling = {
+    conflicting = {
         "ignore_eos": body.ignore_eos,
         "min_tokens": body.min_tokens,
         "stop_token_ids": set(body.stop_token_ids) - text_config.stop_tokens,
     }
-    if rules and (param := next((name for name, given in meddling.items() if given), None)):
+    if constraint and (param := next((name for name, given in conflicting.items() if given), None)):
         raise ApiError(f"{param} cannot be honoured where a schema decides when the answer ends", param)
     stops = set(body.stop_token_ids) | (set() if body.ignore_eos else text_config.stop_tokens)
-    temperature, top_p, top_k = chosen("temperature", 1.0), chosen("top_p", 1.0), int(chosen("top_k", 0))
+    temperature, top_p, top_k = setting("temperature", 1.0), setting("top_p", 1.0), int(setting("top_k", 0))
     greedy = temperature < MIN_TEMPERATURE or top_p == 0
     return SamplingParams(
         min_tokens=body.min_tokens,
         temperature=0.0 if greedy else temperature,
         top_p=1.0 if greedy else top_p,
         top_k=top_k if 0 < top_k < bounds.vocabulary and not greedy else 0,
-        min_p=0.0 if greedy else chosen("min_p", 0.0),
+        min_p=0.0 if greedy else setting("min_p", 0.0),
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,
-        repetition_penalty=chosen("repetition_penalty", 1.0),
+        repetition_penalty=setting("repetition_penalty", 1.0),
         logit_bias=body.logit_bias,
         stop_token_ids=tuple(sorted(token for token in stops if token < bounds.vocabulary)),
         logprobs=logprobs,
-        grammar=rules,
+        grammar=constraint,
     )

@@ -11,9 +11,8 @@ from lorakeet.api import limits
 from lorakeet.api.bodies import Body, Conversation, Items, Messages, Name, TokenId
 from lorakeet.api.errors import ApiError
 from lorakeet.api.guard import GuardedRoute
-from lorakeet.api.inference.preprocess import check_tokens
+from lorakeet.api.inference.preprocess import check_encodable, check_tokens
 from lorakeet.api.service import ResolvedModel, service_of
-from lorakeet.api.text import chat
 
 router = APIRouter(route_class=GuardedRoute)
 
@@ -39,19 +38,20 @@ class Detokenize(Body):
 
 
 def _json(value: object) -> Response:
-    """The standard library would hold the interpreter lock ten times as long."""
+    """Uses msgspec, because the json module would hold the GIL ten times as long."""
     return Response(msgspec.json.encode(value), media_type="application/json")
 
 
 def _tokenize(body: Tokenize, target: ResolvedModel) -> Response:
     tokenizer = target.text_config.tokenizer
-    text = chat.render(body, target.text_config) if body.prompt is None else body.prompt
+    text = target.text_config.render(body) if body.prompt is None else body.prompt
     if len(text) > limits.TOKENIZE_CHARACTERS:
         raise ApiError(
             f"the text has more than {limits.TOKENIZE_CHARACTERS:,} characters. Split it", "prompt"
         )
+    check_encodable(text, tokenizer, "prompt")
     tokens = tokenizer.encode(text, body.add_special_tokens)
-    strings = tokenizer.spellings(tokens) if body.return_token_strs else None
+    strings = tokenizer.ids_to_tokens(tokens) if body.return_token_strs else None
     return _json(
         {
             "count": len(tokens),
@@ -67,7 +67,9 @@ def _detokenize(body: Detokenize, target: ResolvedModel) -> Response:
     return _json({"prompt": target.text_config.tokenizer.decode(body.tokens)})
 
 
-async def _answer(request: Request, model: str | None, work: Callable[[ResolvedModel], Response]) -> Response:
+async def _respond(
+    request: Request, model: str | None, work: Callable[[ResolvedModel], Response]
+) -> Response:
     service = service_of(request)
     with ExitStack() as held:
         service.reserve(1, held)
@@ -77,9 +79,9 @@ async def _answer(request: Request, model: str | None, work: Callable[[ResolvedM
 
 @router.post("/tokenize")
 async def tokenize(body: Tokenize, request: Request) -> Response:
-    return await _answer(request, body.model, partial(_tokenize, body))
+    return await _respond(request, body.model, partial(_tokenize, body))
 
 
 @router.post("/detokenize")
 async def detokenize(body: Detokenize, request: Request) -> Response:
-    return await _answer(request, body.model, partial(_detokenize, body))
+    return await _respond(request, body.model, partial(_detokenize, body))

@@ -1,87 +1,115 @@
-"""A conversation as the text that its model expects."""
+"""Renders a conversation as the prompt that its model expects, with nothing left out."""
 
 import inspect
-import json
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
-from jinja2 import TemplateSyntaxError
 from pydantic_core import from_json
+from transformers import PreTrainedTokenizerBase
 
 from lorakeet.api.bodies import CalledFunction, Conversation, Message
 from lorakeet.api.errors import ApiError
-from lorakeet.api.text.text_config import TextConfig
-from lorakeet.api.text.tokenizer import Tokenizer
+from lorakeet.api.text.markers import mark
+from lorakeet.api.text.probing import ChatTemplate
+from lorakeet.api.text.rewriting import Capabilities, rewrite
+from lorakeet.api.text.templates import Json, render_template
+from lorakeet.api.text.tool_calls import ToolCallFormat
 
-_TOOLS_PROMPT = 'You can call these tools, by answering {"name": NAME, "arguments": {...}}:\n'
+# transformers would take these as its own arguments, not as variables for the template.
+_RESERVED_VARIABLES = {
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    "conversations",
+    "messages",
+}
+# Probes cannot cover every conversation. Mistral Nemo's template, for one, drops the system message
+# whenever the last turn is not the user's. Each of these relies on the template for one thing less.
+_FALLBACKS: list[dict[str, Any]] = [
+    {"any_order": False},
+    {"developer": False, "system": False, "later_system": False},
+    {"tools": "none"},
+    {"tool_calls": False, "tool_results": False},
+]
 
 
-def render(conversation: Conversation, text_config: TextConfig) -> str:
-    template = text_config.template(tools=bool(conversation.tools))
+def render(
+    conversation: Conversation,
+    template: ChatTemplate | None,
+    special_tokens: dict[str, str],
+    call_format: ToolCallFormat | None = None,
+) -> str:
+    """Raises ApiError if no rewriting gets the whole conversation through. Every argument can be pickled."""
     if not template:
         raise ApiError(
             "the model has no chat template: use /v1/completions, or serve it with --chat-template"
         )
-    apply = text_config.tokenizer.hf.apply_chat_template
-    extras = conversation.chat_template_kwargs
-    # As variables these would be harmless, but they would reach transformers as its own arguments.
-    if taken := extras.keys() & inspect.signature(apply).parameters.keys():
-        raise ApiError(f"chat_template_kwargs: {min(taken)} cannot be set", "chat_template_kwargs")
-
-    messages = [_message(message, template) for message in conversation.messages]
+    if template.syntax_error:
+        raise ApiError(f"{template.syntax_error}. Use /v1/completions, or serve it with --chat-template")
+    variables = special_tokens | _variables(conversation)
+    messages = [_message(message, number) for number, message in enumerate(conversation.messages)]
     tools = [
         tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in conversation.tools
     ]
-    if tools and "tools" not in template:
-        _describe(tools, messages)
-    opens_turn = conversation.add_generation_prompt
-    try:
-        text: str = apply(
-            messages,
-            tools=tools or None,
-            chat_template=template,
-            add_generation_prompt=not conversation.continue_final_message
-            if opens_turn is None
-            else opens_turn,
-            continue_final_message=conversation.continue_final_message,
-            tokenize=False,
-            **text_config.tokenizer.named | extras,
-        )
-    except Exception as error:  # a template is a program, and raises anything at messages it does not expect
-        raise ApiError(f"messages: the model's chat template refuses them: {error}", "messages") from None
-    return text
+    marked = mark(messages, tools)
+    problems: list[str] = []
+    tried = []
+    for can in _candidates(template.capabilities):
+        rewritten = rewrite(marked.messages, marked.tools, can, call_format)
+        if rewritten in tried:
+            continue
+        tried.append(rewritten)
+        try:
+            missing = marked.missing_from(render_template(template.source, *rewritten, variables))
+            if not missing:
+                return render_template(
+                    template.source, *rewrite(messages, tools, can, call_format), variables
+                )
+            problems.append(f"would leave {missing[0]} out of the prompt")
+        except MemoryError:
+            raise
+        except Exception as error:  # a template is a program, and may raise anything
+            problems.append(f"refuses them: {error}")
+    raise ApiError(f"messages: the model's chat template {problems[0]}", "messages")
 
 
-def check_syntax(template: str, tokenizer: Tokenizer) -> None:
-    """Raises ValueError for a template that no conversation could get through."""
-    if not template.strip():
-        raise ValueError("the chat template is empty")
-    try:
-        tokenizer.hf.apply_chat_template([{"role": "user"}], chat_template=template, tokenize=False)
-    except Exception as error:  # any other is about this conversation
-        if isinstance(error, TemplateSyntaxError):
-            raise ValueError(
-                f"the chat template has an error in line {error.lineno}: {error.message}"
-            ) from None
+def _candidates(probed: Capabilities) -> Iterator[Capabilities]:
+    """The probed capabilities, and then those with as few fallbacks as possible."""
+    yield probed
+    for count in range(1, len(_FALLBACKS) + 1):
+        for fallbacks in combinations(_FALLBACKS, count):
+            yield replace(probed, **{key: value for each in fallbacks for key, value in each.items()})
 
 
-def _message(message: Message, template: str) -> dict[str, Any]:
+def _variables(conversation: Conversation) -> Json:
+    if reserved := conversation.chat_template_kwargs.keys() & _RESERVED_VARIABLES:
+        raise ApiError(f"chat_template_kwargs: {min(reserved)} cannot be set", "chat_template_kwargs")
+    continues = conversation.continue_final_message
+    if continues and conversation.add_generation_prompt:
+        message = "add_generation_prompt and continue_final_message cannot both be true"
+        raise ApiError(message, "add_generation_prompt")
+    return conversation.chat_template_kwargs | {
+        "add_generation_prompt": not continues and conversation.add_generation_prompt is not False,
+        "continue_final_message": continues,
+    }
+
+
+def _message(message: Message, number: int) -> Json:
     fields = message.model_dump(exclude_none=True, exclude={"tool_calls"})
     if not isinstance(message.content, str):
         fields["content"] = "\n".join(part.text for part in message.content)
-    if message.role == "developer" and "developer" not in template:
-        fields["role"] = "system"
-    calls = [
-        {"id": call.id, "type": call.type, "function": _call(call.function)} for call in message.tool_calls
-    ]
-    if calls and "tool_calls" in template:
-        fields["tool_calls"] = calls
-    elif calls:
-        fields["content"] += ", ".join(json.dumps(call["function"], ensure_ascii=False) for call in calls)
+    if message.tool_calls:
+        if message.role != "assistant":
+            raise ApiError(f"messages.{number}: only an assistant message can have tool_calls", "messages")
+        fields["tool_calls"] = [
+            {"id": call.id, "type": call.type, "function": _function(call.function)}
+            for call in message.tool_calls
+        ]
     return fields
 
 
-def _call(function: CalledFunction) -> dict[str, Any]:
-    """OpenAI sends arguments as a string, and templates expect an object."""
+def _function(function: CalledFunction) -> Json:
+    """OpenAI's API sends arguments as a JSON string, and most templates expect an object."""
     arguments = function.arguments
     try:
         # Not json.loads, which lets an escaped lone surrogate through to the tokenizer.
@@ -89,9 +117,3 @@ def _call(function: CalledFunction) -> dict[str, Any]:
     except ValueError as error:
         raise ApiError(f"messages: a call's arguments are not JSON: {error}", "messages") from None
     return {"name": function.name, "arguments": parsed}
-
-
-def _describe(tools: list[dict[str, Any]], messages: list[dict[str, Any]]) -> None:
-    """For a template that knows nothing of tools. Not all such templates take a system message."""
-    described = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    messages[0]["content"] = f"{_TOOLS_PROMPT}{described}\n\n{messages[0]['content']}"

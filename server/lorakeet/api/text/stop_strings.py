@@ -1,19 +1,19 @@
-"""Finding strings in text that arrives in pieces."""
+"""Finds stop strings in streamed text."""
 
 from collections.abc import Sequence
 
 
 class StopStringMatcher:
-    """Passes text on up to the first of some strings, holding back what might be the start of one."""
+    """Passes text through up to the first stop string, and holds back what might be the start of one."""
 
     def __init__(self, strings: Sequence[str]) -> None:
         self._strings = strings
         self.held = ""
 
     def feed(self, text: str) -> tuple[str, str | None, str]:
-        """Returns the text that is now certain; and if one of the strings follows, that and the rest."""
+        """Returns the text that can be sent, the stop string after it if any, and the rest."""
         text = self.held + text
-        # The string that is complete soonest wins, so the outcome is the same however the text was cut.
+        # The stop string that ends first wins, so the result does not depend on how the text was chunked.
         found = [(at + len(s), at) for s in self._strings if (at := text.find(s)) >= 0]
         if found:
             end, start = min(found)
@@ -22,6 +22,11 @@ class StopStringMatcher:
         cut = min((_possible_start(text, string) for string in self._strings), default=len(text))
         self.held = text[cut:]
         return text[:cut], None, ""
+
+    def would_stop(self, text: str) -> bool:
+        """Whether `feed` would find a stop string. Changes nothing."""
+        text = self.held + text
+        return any(string in text for string in self._strings)
 
 
 def _possible_start(text: str, string: str) -> int:

@@ -1,17 +1,19 @@
-"""How one model, or one adapter, is spoken to: its tokenizer, chat template, defaults and stop tokens."""
+"""The tokenizer, chat templates, sampling defaults and stop tokens of the base model or of one adapter."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
-from lorakeet.api.bodies import Count, Share
+from lorakeet.api.bodies import Conversation, Count, Share
+from lorakeet.api.text import chat
+from lorakeet.api.text.probing import ChatTemplate
 from lorakeet.api.text.tokenizer import Tokenizer
 from lorakeet.api.text.tool_calls import ToolCallFormat
 
 
 class GenerationDefaults(BaseModel, frozen=True):
-    """The part of generation_config.json that we follow. None is OpenAI's default."""
+    """The fields of generation_config.json that we use. None means OpenAI's default."""
 
     temperature: float | None = Field(default=None, ge=0, le=100)
     top_p: Share | None = None
@@ -37,11 +39,16 @@ class GenerationDefaults(BaseModel, frozen=True):
 @dataclass(frozen=True)
 class TextConfig:
     tokenizer: Tokenizer
-    templates: dict[str, str]
+    templates: dict[str, ChatTemplate]
     """By name, as transformers has them: "default", and for some models "tool_use"."""
     call_format: ToolCallFormat | None
     defaults: GenerationDefaults
     stop_tokens: frozenset[int]
 
-    def template(self, tools: bool) -> str | None:
-        return (self.templates.get("tool_use") if tools else None) or self.templates.get("default")
+    def render(self, conversation: Conversation) -> str:
+        template = select_template(self.templates, has_tools=bool(conversation.tools))
+        return chat.render(conversation, template, self.tokenizer.spec.special_tokens, self.call_format)
+
+
+def select_template(templates: dict[str, ChatTemplate], has_tools: bool) -> ChatTemplate | None:
+    return (templates.get("tool_use") if has_tools else None) or templates.get("default")

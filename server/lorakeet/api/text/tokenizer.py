@@ -1,83 +1,85 @@
-"""A model's tokenizer, as the front end needs it: thread-safe, and with the bytes of each token."""
+"""A thread-safe tokenizer that gives the ids and the text of the transformers tokenizer it was read from."""
 
-import re
-from collections.abc import Collection
-from typing import Any
+from dataclasses import dataclass
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
+import tokenizers
 
-_BYTE_OF = {ord(character): byte for byte, character in bytes_to_unicode().items()}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+from lorakeet.api.text.detokenizer import TokenBytes, clean_up_spaces
+
+_PIPELINE_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 
 
-class TokenBytes(dict[int, bytes]):
-    """The bytes of each token, worked out when first asked for.
+@dataclass(frozen=True)
+class TokenizerSpec:
+    """What transformers made of a folder. It can be pickled."""
 
-    Joining bytes costs a tenth of what decoding a window of tokens does, and cannot depend on where a
-    stream was cut. The tokenizers of the families that we serve are byte-level or SentencePiece's.
-    """
-
-    def __init__(self, backend: Any, hidden: Collection[int]) -> None:
-        added = backend.get_added_tokens_decoder()
-        super().__init__({id: b"" if id in hidden else token.content.encode() for id, token in added.items()})
-        self._backend = backend
-        self._byte_level = "ByteLevel" in repr(backend.decoder)
-
-    def __missing__(self, id: int) -> bytes:
-        # A model's table is often padded past its tokenizer's last token.
-        token: str = self._backend.id_to_token(id) or ""
-        if self._byte_level:
-            piece = token.translate(_BYTE_OF).encode("latin-1", "replace")
-        elif byte := _BYTE_TOKEN.fullmatch(token):
-            piece = bytes.fromhex(byte[1])
-        else:
-            piece = token.replace("▁", " ").encode()
-        self[id] = piece
-        return piece
+    backend: tokenizers.Tokenizer
+    special_tokens: dict[str, str]
+    """The tokens that chat templates know by name, such as `eos_token`."""
+    split_special_tokens: bool
+    clean_up_spaces: bool
+    fill_token: str | None
+    """Code Llama's marker for infilling, which its class handles in Python."""
+    shares_vocabulary: bool = False
+    """If true, `backend` has an empty vocabulary, and the base model's takes its place."""
 
 
 class Tokenizer:
-    def __init__(self, hf: Any, backend: Any, named: dict[str, str], templates: dict[str, str]) -> None:
-        self.hf = hf
-        """Only to render templates with: it may be another tokenizer's."""
-        self.named = named
-        """The tokens that templates know by name, such as `eos_token`."""
-        self.templates = templates
-        self._backend = backend
-        # Trainers save the truncation and padding that they trained with.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        added = self._backend.get_added_tokens_decoder()
-        self._special = {id: token.content for id, token in added.items() if token.special}
-        self.pieces = TokenBytes(self._backend, ())
+    def __init__(self, spec: TokenizerSpec, base: "Tokenizer | None" = None, digest: str = "") -> None:
+        """`base` is needed if the spec shares its vocabulary."""
+        self.spec = spec
+        self.digest = digest
+        """Identifies the tokenizer within this server. The base model's is empty."""
+        self._backend: tokenizers.Tokenizer = spec.backend
+        if spec.shares_vocabulary:
+            assert base
+            self._backend = _with_vocabulary(spec.backend, base._backend.model)
+        self._backend.encode_special_tokens = spec.split_special_tokens
+        self.pieces = TokenBytes(self._backend, hidden=frozenset(), clean_up=spec.clean_up_spaces)
         self._without_special: dict[str, TokenBytes] = {}
 
     def without_special(self, keep: str = "") -> TokenBytes:
-        """The pieces, with every special token but `keep` as no bytes at all."""
+        """Like `pieces`, for `skip_special_tokens`: every special token except `keep` is empty."""
         if keep not in self._without_special:
-            hidden = {id for id, text in self._special.items() if text != keep}
-            self._without_special[keep] = TokenBytes(self._backend, hidden)
+            added = self._backend.get_added_tokens_decoder()
+            special = {token.content for token in added.values() if token.special} - {keep}
+            # As the backend does, go by the spelling, which a normalizer may have changed.
+            hidden = frozenset(id for id in added if self._backend.id_to_token(id) in special)
+            self._without_special[keep] = TokenBytes(self._backend, hidden, self.spec.clean_up_spaces)
         return self._without_special[keep]
 
     def token_id(self, text: str) -> int | None:
-        """If the text is one token."""
+        """None unless the vocabulary has the text as one token."""
         id: int | None = self._backend.token_to_id(text)
         return id
 
-    def spellings(self, tokens: list[int]) -> list[str]:
-        """As the vocabulary has them."""
-        return [self._backend.id_to_token(token) for token in tokens]
+    def ids_to_tokens(self, ids: list[int]) -> list[str]:
+        return [self._backend.id_to_token(id) or "" for id in ids]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, the batch forms let go of the interpreter lock.
+        # The batch methods release the GIL. `encode` and `decode` do not.
         ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Where in the text each of its tokens starts."""
+        """The index in the text at which each of its tokens starts."""
         encoding = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return [start for start, _ in encoding.offsets]
 
-    def decode(self, tokens: list[int]) -> str:
-        text: str = self._backend.decode_batch([tokens], skip_special_tokens=False)[0]
+    def decode(self, ids: list[int]) -> str:
+        text: str = self._backend.decode_batch([ids], skip_special_tokens=False)[0]
+        return clean_up_spaces(text) if self.spec.clean_up_spaces else text
+
+    def to_json(self) -> str:
+        """As a tokenizer.json, with all that the folder's other files added or changed."""
+        text: str = self._backend.to_str()
         return text
+
+
+def _with_vocabulary(pipeline: tokenizers.Tokenizer, model: tokenizers.models.Model) -> tokenizers.Tokenizer:
+    """The result shares `model` in memory. Added tokens get their ids from their order."""
+    backend = tokenizers.Tokenizer(model)
+    for stage in _PIPELINE_STAGES:
+        setattr(backend, stage, getattr(pipeline, stage))
+    backend.add_tokens([token for _, token in sorted(pipeline.get_added_tokens_decoder().items())])
+    return backend

@@ -1,12 +1,12 @@
 """Reads tool calls out of a model's text as it arrives.
 
-Every format is JSON objects with a name and arguments, between some glue:
+Every format is JSON objects with a name and arguments, between markers and separators:
 
     hermes (Qwen)   <tool_call>{"name": ..., "arguments": {...}}</tool_call>
     llama3_json     {"name": ..., "parameters": {...}}; ...     at the start, or after <|python_tag|>
     mistral         [TOOL_CALLS][{"name": ..., "arguments": {...}}, ...]
 
-What turns out not to be a call to one of the request's tools is content, and none of it is lost.
+Text that turns out not to be a call to one of the request's tools is returned as content, in full.
 """
 
 import json
@@ -28,6 +28,13 @@ class ToolCallFormat:
     listed: bool = False
     """Whether the calls are a JSON list."""
 
+    def write(self, calls: list[str]) -> str:
+        """Puts JSON objects between the markers and separators that a model of this format writes."""
+        if self.closing:
+            return "\n".join(f"{self.opening}\n{call}\n{self.closing}" for call in calls)
+        text = self.between.join(calls)
+        return ("" if self.bare else self.opening) + (f"[{text}]" if self.listed else text)
+
 
 FORMATS = {
     "hermes": ToolCallFormat("<tool_call>", "</tool_call>"),
@@ -35,95 +42,97 @@ FORMATS = {
     "mistral": ToolCallFormat("[TOOL_CALLS]", listed=True),
 }
 FORCED = ToolCallFormat(bare=True)
-"""What `grammar.for_calls` makes any model write."""
+"""The format that the grammar imposes on any model when `tool_choice` forces a call."""
 
-_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
-_LONGEST_GLUE = 256
+_START_OF_CALL = {
+    # Some templates' instructions have a backslash and an n where a newline was meant.
+    "hermes": re.compile(r"<tool_call>(\s|\\n)*\{\s*[\"']"),
+    "mistral": re.compile(r"\[TOOL_CALLS\]\s*\[\s*\{"),
+    "llama3_json": re.compile(r'\{"name": "\w+", "parameters": \{'),
+}
+_CALL_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+_MAX_SEPARATOR_LENGTH = 256
 
 
-def format_of(template: str) -> str | None:
-    """The format that a chat template writes earlier calls in, if it is one of ours."""
-    if "<tool_call>" in template and "<function=" not in template:
-        return "hermes"
-    if "[TOOL_CALLS]" in template and "[ARGS]" not in template:
-        return "mistral"
-    if "ipython" in template and '"parameters"' in template:
-        return "llama3_json"
-    return None
+def detect_format(prompt: str) -> str | None:
+    """The format of the calls, or of an example call, in a rendered prompt. None if we cannot parse it."""
+    return next((name for name, pattern in _START_OF_CALL.items() if pattern.search(prompt)), None)
 
 
 @dataclass
 class ToolCallDelta:
     index: int
     name: str | None
-    """Set in the first part of each call."""
+    """Set in the first delta of each call."""
     arguments: str
 
 
 class ToolCallParser:
-    """The outcome does not depend on where the text was cut."""
+    """A streaming parser, whose result does not depend on how the text is split into chunks."""
 
-    def __init__(self, format: ToolCallFormat, tools: Collection[str], most: int) -> None:
-        """Calls past the `most` are dropped."""
+    def __init__(self, format: ToolCallFormat, tools: Collection[str], max_calls: int) -> None:
+        """Calls after the first `max_calls` are dropped."""
         self.calls = 0
         self._tools = tools
-        self._most = most
-        self._finder = StopStringMatcher([format.opening] if format.opening else [])
+        self._max_calls = max_calls
+        self._opening_matcher = StopStringMatcher([format.opening] if format.opening else [])
         self._markers = [marker for marker in (format.opening, format.closing) if marker]
-        self._glue = re.compile("(?:{})*".format("|".join([*map(re.escape, self._markers), r"[\s\[\],;]"])))
+        self._separator = re.compile(
+            "(?:{})*".format("|".join([*map(re.escape, self._markers), r"[\s\[\],;]"]))
+        )
         self._in_text = not format.bare
         self._after_call = False
-        self._between = ""
+        self._gap = ""
         self._object: list[str] = []
         self._depth = 0
-        self._in_string = self._escaped = self._named = self._in_arguments = False
+        self._in_string = self._escaped = self._is_call = self._in_arguments = False
         self._content: list[str] = []
-        self._parts: list[ToolCallDelta] = []
+        self._deltas: list[ToolCallDelta] = []
 
     def feed(self, text: str, last: bool) -> tuple[str, list[ToolCallDelta]]:
-        """Returns the content, and the parts of calls, that have become certain."""
+        """Returns the content and the tool call deltas that later text can no longer change."""
         for character in text:
             self._read(character)
         if last:
-            if self._depth and not self._named:
-                self._content += [self._between, *self._object]
+            if self._depth and not self._is_call:
+                self._content += [self._gap, *self._object]
             elif not self._depth:
-                self._content += [self._unused_glue(), self._finder.held]
-        content, parts = "".join(self._content), self._parts
-        self._content, self._parts = [], []
-        return content, [part for part in parts if part.index < self._most]
+                self._content += [self._unused_separator(), self._opening_matcher.held]
+        content, deltas = "".join(self._content), self._deltas
+        self._content, self._deltas = [], []
+        return content, [delta for delta in deltas if delta.index < self._max_calls]
 
     def _read(self, character: str) -> None:
         if self._depth:
             self._read_object(character)
         elif self._in_text:
-            content, marker, _ = self._finder.feed(character)
+            content, marker, _ = self._opening_matcher.feed(character)
             self._content.append(content)
             if marker:
-                self._in_text, self._between = False, marker
-        elif character == "{" and self._glue.fullmatch(self._between):
-            self._object, self._depth, self._named = [character], 1, False
-        elif self._may_be_glue(self._between + character):
-            self._between += character
+                self._in_text, self._gap = False, marker
+        elif character == "{" and self._separator.fullmatch(self._gap):
+            self._object, self._depth, self._is_call = [character], 1, False
+        elif self._may_be_separator(self._gap + character):
+            self._gap += character
         else:
-            self._back_to_text(self._unused_glue())
+            self._back_to_text(self._unused_separator())
             self._read(character)
 
-    def _may_be_glue(self, text: str) -> bool:
+    def _may_be_separator(self, text: str) -> bool:
         starts = [marker[:length] for marker in self._markers for length in range(len(marker))]
-        return len(text) <= _LONGEST_GLUE and any(
-            text.endswith(start) and self._glue.fullmatch(text.removesuffix(start))
+        return len(text) <= _MAX_SEPARATOR_LENGTH and any(
+            text.endswith(start) and self._separator.fullmatch(text.removesuffix(start))
             for start in starts or [""]
         )
 
-    def _unused_glue(self) -> str:
-        """Glue that follows a call belongs to it. Glue that led to nothing is content."""
-        glue = self._glue.match(self._between)
-        return self._between[glue.end() :] if glue and self._after_call else self._between
+    def _unused_separator(self) -> str:
+        """Markers and separators after a call belong to it. Those that led to no call are content."""
+        separator = self._separator.match(self._gap)
+        return self._gap[separator.end() :] if separator and self._after_call else self._gap
 
     def _back_to_text(self, content: str) -> None:
         self._content.append(content)
-        self._in_text, self._after_call, self._between = True, False, ""
+        self._in_text, self._after_call, self._gap = True, False, ""
 
     def _read_object(self, character: str) -> None:
         self._object.append(character)
@@ -136,7 +145,7 @@ class ToolCallParser:
             self._in_string = True
         elif character == "{":
             self._depth += 1
-            head = len(self._object) < _LONGEST_GLUE and _HEAD.fullmatch("".join(self._object))
+            head = len(self._object) < _MAX_SEPARATOR_LENGTH and _CALL_HEAD.fullmatch("".join(self._object))
             if head and head[1] in self._tools:
                 self._start_call(head[1], "{")
                 self._in_arguments = True
@@ -148,14 +157,14 @@ class ToolCallParser:
 
     def _end_object(self) -> None:
         text = "".join(self._object)
-        if not self._named and (call := self._whole_call(text)):
+        if not self._is_call and (call := self._parse_whole_call(text)):
             self._start_call(*call)
-        if self._named:
-            self._after_call, self._between = True, ""
+        if self._is_call:
+            self._after_call, self._gap = True, ""
         else:
-            self._back_to_text(self._between + text)
+            self._back_to_text(self._gap + text)
 
-    def _whole_call(self, text: str) -> tuple[str, str] | None:
+    def _parse_whole_call(self, text: str) -> tuple[str, str] | None:
         """For a call that could not be streamed: its keys are in another order, or it has no arguments."""
         try:
             fields = json.loads(text)
@@ -169,11 +178,11 @@ class ToolCallParser:
         return None
 
     def _start_call(self, name: str, arguments: str) -> None:
-        self._parts.append(ToolCallDelta(self.calls, name, arguments))
+        self._deltas.append(ToolCallDelta(self.calls, name, arguments))
         self.calls += 1
-        self._named = True
+        self._is_call = True
 
     def _add_arguments(self, text: str) -> None:
-        if not self._parts:
-            self._parts.append(ToolCallDelta(self.calls - 1, None, ""))
-        self._parts[-1].arguments += text
+        if not self._deltas:
+            self._deltas.append(ToolCallDelta(self.calls - 1, None, ""))
+        self._deltas[-1].arguments += text
