@@ -7,8 +7,10 @@ import random
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from huggingface_hub import snapshot_download
+from llguidance import LLMatcher, LLTokenizer
 from transformers import AddedToken, AutoTokenizer
 
 from lorakeet.api.bodies import Completion
@@ -19,6 +21,7 @@ from lorakeet.api.text import loading
 from lorakeet.api.text.config_cache import TextConfigCache
 from lorakeet.api.text.tokenizer import Tokenizer
 from lorakeet.engine.messages import Logprobs, Token
+from lorakeet.engine.structured.tokenizer_json import for_llguidance
 from tests.api.script import REAL_MODEL
 from tests.support.tokenizer_kinds import KINDS, edit_json
 
@@ -253,3 +256,31 @@ def test_a_prompt_of_ids_is_echoed_as_transformers_decodes_it(saved):
 def test_code_llamas_fill_token_is_refused_by_name(saved):
     with pytest.raises(ApiError, match="fill_token"):
         complete(saved["code_llama"], ["x"], prompt="a <FILL_ME> b")
+
+
+@pytest.mark.parametrize(
+    "kind", ["byte_level", "vocab_and_merges", "llama", "gemma", "sentencepiece_alone", "unigram_alone"]
+)
+def test_a_grammar_gets_exactly_its_text_whatever_the_tokenizer_normalizes(saved, tmp_path, kind):
+    theirs = AutoTokenizer.from_pretrained(saved[kind])
+    theirs.add_tokens([AddedToken("SELECT", lstrip=True, rstrip=True, normalized=False), "<think>"])
+    theirs.save_pretrained(tmp_path)
+    text, rng = " a    b\ne\u0301🦜  SELECT  <b>the</b><think>", random.Random(0)
+    for ours in (read_base(saved[kind]), read_adapter(tmp_path, saved[kind])):
+        vocabulary = LLTokenizer(for_llguidance(ours.to_json()), eos_token=ours.token_id("</s>"))
+        matcher, ids = (
+            LLMatcher(
+                vocabulary, LLMatcher.grammar_from_lark(f"start: {json.dumps(text, ensure_ascii=False)}")
+            ),
+            [],
+        )
+        while not matcher.is_stopped():
+            allowed = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            ids.append(int(rng.choice(allowed.nonzero()[0])))
+            matcher.consume_token(ids[-1])
+        assert streamed(ours.without_special(), ids, ours.encode("Hello", False)) == text
+
+
+def test_structured_output_names_a_decoder_that_it_cannot_use(saved):
+    with pytest.raises(ValueError, match="not WordPiece"):
+        for_llguidance(read_base(saved["wordpiece"]).to_json())

@@ -158,7 +158,7 @@ def _read_whole(files: dict[str, bytes]) -> TokenizerSpec:
     hf = _from_pretrained(files)
     spec = _describe(hf)
     # We run the backend directly, so a class that does more in Python would give other results.
-    ours, ids = Tokenizer(spec), hf.encode(_SAMPLE)
+    ours, ids = Tokenizer(spec), hf.encode(_SAMPLE, verbose=False)
     if ours.encode(_SAMPLE, add_special_tokens=True) != ids or ours.decode(ids) != hf.decode(ids):
         raise _unsupported_class(hf)
     return spec
