@@ -2,6 +2,8 @@
 
 import json
 import socket
+import urllib.error
+import urllib.request
 from urllib.parse import urlsplit
 
 import pytest
@@ -73,3 +75,59 @@ def test_headers_without_end_are_cut_off(server):
     with socket.create_connection((url.hostname, url.port)) as caller:
         caller.sendall(b"GET /health HTTP/1.1\r\nCookie: ".ljust(256 * 1024 + 1, b"a"))
         assert b"larger than 262,144 bytes" in caller.makefile("rb").read()
+
+
+def exchange(server, *packets):
+    """Returns the head and the body of the response, which ends when the server closes the connection."""
+    url = urlsplit(server.url)
+    with socket.create_connection((url.hostname, url.port), timeout=60) as caller:
+        caller.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for packet in packets:
+            caller.sendall(packet)
+            server.http.get("/health")  # The server reads the packet meanwhile.
+        head, _, body = caller.makefile("rb").read().partition(b"\r\n\r\n")
+    return head, body
+
+
+@pytest.mark.parametrize("packet_size", [1, 7, 1000])
+def test_an_upgrade_is_declined_in_any_spelling_and_in_any_packets(server, packet_size):
+    body = b'{"prompt":\r\n\r\n"upgrade: h2c"}'
+    request = (
+        b"POST /tokenize HTTP/1.1\r\nupstream: 1\r\nconnection: close, upgrade\r\nuPgrade:h2c, TLS/1.2\r\n"
+        b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+    )
+    packets = [request[start : start + packet_size] for start in range(0, len(request), packet_size)]
+    assert json.loads(exchange(server, *packets)[1])["count"] == len("upgrade: h2c")
+
+
+def test_a_stream_to_an_http_1_0_client_is_not_chunked(server):
+    data = json.dumps(ENDLESS | {"max_tokens": 5}).encode()
+    request = b"POST /v1/completions HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+    head, body = exchange(server, request % len(data) + data)
+    assert b"chunked" not in head and body.endswith(b"data: [DONE]\n\n")
+    assert all(event.startswith(b"data: ") for event in body.split(b"\n\n")[:-1])
+
+
+@pytest.mark.parametrize(("path", "status"), [("/v1/completions", 413), ("/v1/nothing", 404)])
+def test_urllib_gets_the_refusal_of_a_body_that_it_is_still_sending(server, path, status):
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        opener.open(server.url + path, data=b" " * 30_000_000)
+    assert refusal.value.code == status and "error" in json.load(refusal.value)
+
+
+def test_a_caller_who_asks_before_sending_an_oversized_body_is_refused_at_once(server):
+    request = (
+        b"POST /tokenize HTTP/1.1\r\nConnection: close\r\nExpect: 100-continue\r\nContent-Length: 99999999"
+    )
+    assert exchange(server, request + b"\r\n\r\n")[0].startswith(b"HTTP/1.1 413")
+
+
+def test_a_caller_who_never_reads_is_cut_off_at_the_limit_on_answers(server):
+    rejected = server.metric("lorakeet_requests_total", result="rejected")
+    body = ENDLESS | {"prompt": "a" * 2000, "max_tokens": 9, "echo": True, "n": 32, "logprobs": 20}
+    with post_and_read_nothing(server, body) as caller:
+        wait_until(lambda: server.metric("lorakeet_requests_total", result="rejected") > rejected)
+        wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+        caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
+        assert b"limit of 64 MiB" in caller.makefile("rb").read()[-1000:]

@@ -128,17 +128,21 @@ def test_a_chat_template_can_be_given(guarded):
 def test_a_full_queue_is_a_429_until_there_is_room(guarded):
     with guarded.http.stream("POST", "/v1/completions", json=ENDLESS | {"n": 3}):
         refused = guarded.http.post("/v1/completions", json=SHORT)
+        assert guarded.http.post("/tokenize", json={"prompt": "Hi"}).is_success
     assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
     wait_until(lambda: guarded.http.post("/v1/completions", json=SHORT | {"n": 3}).is_success)
     assert guarded.http.post("/v1/completions", json=SHORT | {"n": 4}).status_code == 400
 
 
-def test_a_stuck_engine_fails_health_until_it_moves(guarded):
-    with frozen(engine_of(guarded)):
+def test_a_stuck_engine_ends_its_streams_and_fails_health_until_it_moves(guarded):
+    with guarded.http.stream("POST", "/v1/completions", json=ENDLESS) as response, frozen(engine_of(guarded)):
+        error = list(events(response))[-1]["error"]
+        assert (error["code"], "--engine-timeout" in error["message"]) == ("engine_failed", True)
         wait_until(lambda: guarded.http.get("/health").status_code == 503)
         assert guarded.http.get("/ready").status_code == 503
         assert "stuck" in guarded.http.post("/v1/completions", json=SHORT).text
     wait_until(lambda: guarded.http.get("/health").is_success)
+    wait_until(lambda: guarded.metric("vllm:num_requests_running") == 0)
 
 
 def test_the_engine_takes_at_most_two_more_steps_for_a_caller_who_has_left(guarded):
@@ -197,6 +201,7 @@ def test_when_the_engine_dies_requests_get_an_error_and_the_server_exits(doomed)
         assert list(events(response))[-1]["error"]["type"] == "server_error"
     assert server.process.wait(60) == 1
     assert "the engine has stopped" in server.log.splitlines()[-1]
+    assert "killed by SIGKILL" in server.log.splitlines()[-1]
 
 
 def test_when_the_front_end_dies_the_engine_ends(doomed):
@@ -206,7 +211,7 @@ def test_when_the_front_end_dies_the_engine_ends(doomed):
     wait_until(lambda: is_gone(engine))
 
 
-def last_words(model, *flags, folder):
+def last_log_line(model, *flags, folder):
     server = Server(model, *flags, folder=folder)
     try:
         assert server.process.wait(300) == 1
@@ -220,12 +225,12 @@ def test_a_model_that_the_engine_refuses_ends_with_the_reason(model, tmp_path):
     folder = shutil.copytree(model, tmp_path / "model")
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"model_type": "bert"}))
-    assert "bert" in last_words(folder, folder=tmp_path)
+    assert "bert" in last_log_line(folder, folder=tmp_path)
 
 
 def test_what_is_wrong_with_the_command_line_ends_it_with_the_reason(model, tmp_path):
-    assert "absent" in last_words(tmp_path / "absent", folder=tmp_path)
-    assert "--chat-template" in last_words(model, "--chat-template", tmp_path / "absent", folder=tmp_path)
-    assert "error in line 2" in last_words(model, "--chat-template", "a\n{% if %}", folder=tmp_path)
+    assert "absent" in last_log_line(tmp_path / "absent", folder=tmp_path)
+    assert "--chat-template" in last_log_line(model, "--chat-template", tmp_path / "absent", folder=tmp_path)
+    assert "error in line 2" in last_log_line(model, "--chat-template", "a\n{% if %}", folder=tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "in use" in last_words(model, "--port", taken.getsockname()[1], folder=tmp_path)
+        assert "in use" in last_log_line(model, "--port", taken.getsockname()[1], folder=tmp_path)

@@ -33,7 +33,7 @@ class Server:
     It starts when it is made, so that several can start at once. `with`, or `wait`, waits for it to listen.
     """
 
-    def __init__(self, model, *flags, folder, env=None, api_key="none"):
+    def __init__(self, model, *flags, folder, env=None, api_key="none", command=(LORAKEET,)):
         Path(folder).mkdir(parents=True, exist_ok=True)
         self._log = Path(folder) / "server.log"
         self._api_key = api_key
@@ -47,7 +47,7 @@ class Server:
         }
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [LORAKEET, "serve", str(model), *map(str, flags)],
+                [*command, "serve", str(model), *map(str, flags)],
                 env=os.environ | defaults | (env or {}),
                 stdout=log,
                 stderr=log,

@@ -22,18 +22,26 @@ from lorakeet.engine.messages import MAX_LOGPROBS
 T = TypeVar("T")
 
 Items = Annotated[list[T], Field(fail_fast=True)]
-"""Stops at the first bad item: a report on each of a million would take seconds."""
+"""Validation stops at the first bad item: reporting a million of them would take seconds."""
 Name = Annotated[str, StringConstraints(min_length=1, max_length=limits.NAME_CHARACTERS)]
 ToolName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+class CheckedTokenIds(list[Any]):
+    """Token ids, or lists of them, that the parser has checked. Checking them again would hold the GIL."""
+
+
+def _skip_if_checked(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+    return value if isinstance(value, CheckedTokenIds) else handler(value)
+
+
 def _expecting(what: str) -> WrapValidator:
-    """One plain message for a union, in place of one for each of its members."""
+    """Replaces pydantic's error for each member of a union with one plain message."""
 
     def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
         try:
@@ -81,7 +89,7 @@ class Body(BaseModel):
 
 
 class Lenient(Body):
-    """Clients send our own answers back, with whatever fields their library added."""
+    """Ignores unknown fields: clients send our responses back with whatever their library added."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -105,21 +113,21 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
     @model_validator(mode="after")
-    def _has_its_schema(self) -> Self:
+    def _check_schema(self) -> Self:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise ValueError("give json_schema with the type json_schema, and only then")
         return self
 
 
 class StructuredOutputs(Body):
-    """vLLM's form, which can also hold an answer to a regular expression or to one of some strings."""
+    """vLLM's parameter, which can also constrain an answer to a regex or to one of some strings."""
 
     content: Json[dict[str, Any]] | dict[str, Any] | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: Annotated[Items[str], Field(min_length=1, max_length=limits.STRING_CHOICES)] | None = None
 
     @model_validator(mode="after")
-    def _has_one(self) -> Self:
+    def _check_one_field(self) -> Self:
         if len(self.model_fields_set) != 1:
             raise ValueError("give one of json, regex and choice")
         return self
@@ -158,19 +166,21 @@ class Generation(Body):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     cache_salt: Name | None = None
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
+    """Among the requests for one model, lower values are served first."""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str = ""
 
     @model_validator(mode="after")
-    def _has_one_form(self) -> Self:
+    def _check_one_constraint(self) -> Self:
         if self.structured_outputs and self.response_format and self.response_format.type != "text":
             raise ValueError("give response_format or structured_outputs, not both")
         return self
 
     @property
     def form(self) -> StructuredOutputs | None:
-        """What the answer is held to, in whichever way that was asked."""
+        """The constraint on the answer, from either `response_format` or `structured_outputs`."""
         format = self.response_format
         if not format or format.type == "text":
             return self.structured_outputs
@@ -191,15 +201,16 @@ class Completion(Generation):
         | Annotated[Items[Items[TokenId]], Field(max_length=limits.PROMPTS)],
         Field(union_mode="left_to_right"),
         _expecting(f"a string or a list of token ids, or a list of up to {limits.PROMPTS} of either"),
+        WrapValidator(_skip_if_checked),
     ]
     echo: bool = False
-    logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
     add_special_tokens: bool = True
     best_of: int | None = None
     suffix: Literal[""] = ""
 
     @model_validator(mode="after")
-    def _ranks_nothing(self) -> Self:
+    def _check_best_of(self) -> Self:
         if self.best_of not in (None, 1, self.n):
             raise ValueError("best_of is not supported, unless it equals n")
         return self
@@ -240,14 +251,14 @@ class Message(Lenient):
     audio: None = None
 
     @model_validator(mode="after")
-    def _says_something(self) -> Self:
+    def _check_content(self) -> Self:
         if "content" not in self.model_fields_set and self.role not in ("assistant", "tool"):
             raise ValueError(f"a {self.role} message needs content")
         return self
 
 
-def _has_few_parts(messages: object) -> object:
-    """Counted before they are checked, which takes microseconds for each while every stream waits."""
+def _check_part_count(messages: object) -> object:
+    """Counts the parts before they are validated, which takes microseconds for each."""
     if isinstance(messages, list):
         checked = [each for each in messages[: limits.MESSAGES + 1] if isinstance(each, dict)]
         values = [each.get(key) for each in checked for key in ("content", "tool_calls")]
@@ -258,7 +269,7 @@ def _has_few_parts(messages: object) -> object:
     return messages
 
 
-Messages = Annotated[Items[Message], Field(max_length=limits.MESSAGES), BeforeValidator(_has_few_parts)]
+Messages = Annotated[Items[Message], Field(max_length=limits.MESSAGES), BeforeValidator(_check_part_count)]
 
 
 class Function(Body):
@@ -292,13 +303,13 @@ class Conversation(Body):
 class Chat(Generation, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: Alternatives = 0
+    top_logprobs: TopLogprobs = 0
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | NamedTool,
         _expecting('none, auto, required or {"type": "function", "function": {"name": ...}}'),
     ] = "auto"
     parallel_tool_calls: bool = True
-    # These ask for nothing that changes the answer.
+    # These are accepted only with values that do not change the answer.
     metadata: dict[str, Any] = {}
     prompt_cache_key: str = ""
     safety_identifier: str = ""
@@ -307,7 +318,7 @@ class Chat(Generation, Conversation):
     modalities: Items[Literal["text"]] = []
 
     @model_validator(mode="after")
-    def _agrees(self) -> Self:
+    def _check_logprobs_and_max_tokens(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         if self.max_completion_tokens is not None:

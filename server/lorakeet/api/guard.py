@@ -1,52 +1,95 @@
-"""What a caller's request passes before its route sees it: the key, then the body's size and syntax.
+"""The checks before a route sees a request: the API key, then the body's size, syntax and fields.
 
-This is a kind of route, since a dependency runs only after the body has been read, and a middleware would
-stand in the way of every streamed token.
+This is a route class, because a dependency runs only after the body has been read, and a middleware would
+add work to every streamed token.
 """
 
-import codecs
+import asyncio
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import pydantic_core
+import anyio
 from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError
 
-from lorakeet.api.errors import ApiError
+from lorakeet.api import parsing
+from lorakeet.api.admission import Ticket
+from lorakeet.api.errors import ApiError, as_api_error
 from lorakeet.api.service import service_of
+
+# Bodies are parsed one at a time, to bound memory. Ordinary long prompts do not wait behind huge bodies.
+_MEDIUM_BYTES = 512 * 1024
+_medium_parser = ThreadPoolExecutor(1, "parser")
+_large_parser = ThreadPoolExecutor(1, "parser")
 
 
 class _GuardedRequest(Request):
+    def __init__(self, request: Request, body_type: type[BaseModel] | None) -> None:
+        super().__init__(request.scope, request.receive)
+        self._body_type = body_type
+        self._upload = anyio.CancelScope()
+        self._ticket = Ticket(None, on_evict=self._upload.cancel)
+
     async def body(self) -> bytes:
         if not hasattr(self, "_body"):
-            limit = service_of(self).max_body_bytes
-            declared = int(self.headers.get("content-length", 0))
-            body = bytearray()
-            if declared <= limit:
-                async for chunk in self.stream():
-                    body += chunk
-                    if len(body) > limit:
-                        break
-            if max(declared, len(body)) > limit:
-                raise ApiError(f"the body is larger than {limit:,} bytes (--max-body-size)", status=413)
-            self._body = bytes(body)
+            with self._upload:
+                self._body = await self._read()
+            if self._ticket.eviction:
+                raise self._ticket.eviction
         return self._body
 
+    def release(self) -> None:
+        self._ticket.release()
+
     async def json(self) -> Any:
-        """Unlike the standard library, this refuses NaN, lone surrogates and nesting past 200 levels."""
+        body = await self.body()
+        if len(body) <= parsing.SMALL_BYTES:
+            return parsing.parse(body)
+        thread = _medium_parser if len(body) <= _MEDIUM_BYTES else _large_parser
+        return await asyncio.get_running_loop().run_in_executor(thread, self._validate, body)
+
+    async def _read(self) -> bytes:
+        service = service_of(self)
+        limit = service.max_body_bytes
+        declared = int(self.headers.get("content-length", 0))
+        body = bytearray()
+        if declared <= limit:
+            async for chunk in self.stream():
+                body += chunk
+                if len(body) > limit:
+                    break
+                if len(body) > parsing.SMALL_BYTES:
+                    service.admission.memory.resize(self._ticket, len(body))
+        if max(declared, len(body)) > limit:
+            raise ApiError(f"the body is larger than {limit:,} bytes (--max-body-size)", status=413)
+        return bytes(body)
+
+    def _validate(self, body: bytes) -> Any:
+        """FastAPI would validate on the event loop. It passes an instance of the model through."""
+        if self._ticket.eviction:
+            raise self._ticket.eviction
+        value = parsing.parse(body)
         try:
-            body = (await self.body()).removeprefix(codecs.BOM_UTF8)
-            return pydantic_core.from_json(body, allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(f"the body is not valid JSON in UTF-8: {error}") from None
+            return self._body_type.model_validate(value) if self._body_type else value
+        except ValidationError as error:
+            problems = [each | {"loc": ("body", *each["loc"])} for each in error.errors(include_input=False)]
+            raise as_api_error(RequestValidationError(problems)) from None
 
 
 class GuardedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        body_type: Any = self.body_field.field_info.annotation if self.body_field else None
 
         async def guarded(request: Request) -> Response:
             service_of(request).keys.check(request.headers.get("authorization", ""))
-            return await handle(_GuardedRequest(request.scope, request.receive))
+            guarded_request = _GuardedRequest(request, body_type)
+            try:
+                return await handle(guarded_request)
+            finally:
+                guarded_request.release()
 
         return guarded

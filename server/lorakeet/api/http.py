@@ -1,4 +1,4 @@
-"""The HTTP server: its socket, and how it ends."""
+"""Runs the HTTP server, and drains it on shutdown."""
 
 import asyncio
 import contextlib
@@ -18,25 +18,26 @@ from lorakeet.engine.client import EngineError
 
 logger = logging.getLogger(__name__)
 
-# Longer than load balancers and gateways keep an idle connection, so that it is never we who close first.
+# Longer than load balancers and gateways keep an idle connection, so that they always close first.
 _KEEP_ALIVE_SECONDS = 120
-_LAST_WORDS_SECONDS = 2
+_FLUSH_SECONDS = 2
+"""For responses to be sent after the requests still in flight have been failed."""
 # libuv accepts one connection for each listener in each turn of the loop, and under load a turn is a whole
 # decode step. With one listener, the last of 256 callers who came together waited for seconds.
 _LISTENERS = 32
-# How long a thread that tokenizes, and the loop that streams, wait for each other. Python's own is 5 ms.
+# The GIL's switch interval: how long the event loop waits for a busy thread. Python's default is 5 ms.
 _SWITCH_SECONDS = 0.0005
 
 
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are the caller's: they must also end a start-up."""
+        """`startup.py` handles signals, because they must also interrupt a start-up."""
         yield
 
 
 async def serve(app: FastAPI, listener: socket.socket, stop: asyncio.Event, drain_seconds: float) -> None:
-    """Until `stop` is set and requests have ended. Raises EngineError if the engine ends first."""
+    """Serves until `stop` is set and requests have drained. Raises EngineError if the engine stops first."""
     service: Service = app.state.service
     config = uvicorn.Config(
         app,
@@ -63,19 +64,21 @@ async def serve(app: FastAPI, listener: socket.socket, stop: asyncio.Event, drai
     ends = [asyncio.create_task(event.wait()) for event in (stop, service.client.stopped)]
     await asyncio.wait([serving, *ends], return_when=asyncio.FIRST_COMPLETED)
 
-    # The port stays open meanwhile: new requests get a 503, and scrapes and sibling pods their answers.
+    # The port stays open while draining: new requests get a 503, but scrapes and peer downloads still work.
     service.draining.set()
     if not service.client.stopped.is_set():
         logger.info("Stopping: requests in flight have %g s to end", drain_seconds)
     deadline = time.monotonic() + drain_seconds
     while not (serving.done() or service.client.stopped.is_set()) and time.monotonic() < deadline:
         # uvicorn then waits for callers that are still reading.
-        server.should_exit = not service.sequences
+        server.should_exit = not service.admission.sequences.used
         await asyncio.sleep(0.05)
     server.should_exit = True
     died = service.client.stopped.is_set()
     service.client.disconnect()
-    if (await asyncio.wait([serving], timeout=_LAST_WORDS_SECONDS))[0]:
+    if (await asyncio.wait([serving], timeout=_FLUSH_SECONDS))[0]:
         serving.result()
     if died:
-        raise EngineError("the engine has stopped, and so has the server. The lines above say why")
+        raise EngineError(
+            f"the engine has stopped, and so has the server: {await service.client.stop_cause()}"
+        )

@@ -1,13 +1,19 @@
-"""What one request may ask for. docs/api.md lists these, and the limits that flags set."""
+"""Limits on requests. docs/api.md lists them, with those of grammars and those that flags set."""
 
 HEAD_BYTES = 256 * 1024
 """A request's URL and headers."""
+HEAD_SECONDS = 120
+"""To send them, from when a connection opens or from their first byte."""
+JSON_VALUES = 200_000
+"""Keys and values in a body, apart from token ids."""
+JSON_DIGITS = 1_000_000
+"""Of all its numbers together, apart from token ids."""
 PROMPTS = 2048
 CHOICES = 128
 SEQUENCES = 2048
 """Prompts times choices."""
 PROMPT_TOKENS = 4_000_000
-"""Of all sequences together."""
+"""Of all a request's sequences together."""
 TOKENIZE_CHARACTERS = 2_000_000
 """A tokenizer takes hundreds of bytes of memory for each."""
 MESSAGES = 4096
@@ -25,3 +31,12 @@ STRING_CHOICES = 16384
 NAME_CHARACTERS = 1024
 """Of a model, an adapter, a source or a cache salt."""
 PROFILE_STEPS = 1000
+
+QUEUED_PROMPT_TOKENS = PROMPT_TOKENS
+"""Of all running and waiting sequences together. The front end and the engine each hold a copy."""
+HELD_BYTES = 192 << 20
+"""The bodies and unsent answers of all requests together."""
+ANSWER_BYTES = 64 << 20
+"""The unsent part of one answer, counted at the two rates below."""
+TOKEN_BYTES = 64
+LOGPROB_BYTES = 128

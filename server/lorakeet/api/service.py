@@ -1,4 +1,4 @@
-"""What the routes share."""
+"""The state that all routes share."""
 
 import asyncio
 import time
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from fastapi import Request
 
+from lorakeet.api.admission import Admission
 from lorakeet.api.errors import ApiError
 from lorakeet.api.inference.preprocess import ModelLimits
 from lorakeet.api.keys import ApiKeys
@@ -39,45 +40,32 @@ class Service:
     source: str
     """Of the base model."""
     base_names: Sequence[str]
-    capacity: int
-    """The most sequences, running and waiting."""
+    admission: Admission
     max_body_bytes: int
-    engine_timeout: float
     runtime_adapters: bool
     needs_catalog: bool
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     started_at: int = field(default_factory=lambda: int(time.time()))
-    sequences: int = 0
-    """Admitted, and not ended yet."""
 
     def unhealthy(self) -> str | None:
-        """The reason, if a restart would help."""
-        if self.client.stopped.is_set():
-            return "the engine has stopped"
-        silence = time.monotonic() - self.client.last_event_at
-        return f"the engine has been stuck for {silence:.0f} s" if silence > self.engine_timeout else None
+        """Why requests cannot be served, if a restart would help."""
+        return self.client.problem()
 
     def unready(self) -> str | None:
-        """The reason, if requests should go to another replica."""
+        """Why requests should go to another replica, if they should."""
         if self.draining.is_set():
             return "the server is shutting down"
         if self.needs_catalog and not self.registry.has_catalog:
             return "the server has no catalog of adapters yet"
-        return self.unhealthy()
+        reason = self.unhealthy()
+        return reason and f"the server is unhealthy: {reason}"
 
-    def reserve(self, sequences: int, held: ExitStack) -> None:
-        """Takes places in the queue until `held` closes."""
+    def check_ready(self) -> None:
         if reason := self.unready():
             raise ApiError(reason, status=503)
-        if sequences > self.capacity:
-            raise ApiError(f"the request has {sequences} sequences; the server takes {self.capacity}", "n")
-        if self.sequences + sequences > self.capacity:
-            raise ApiError("the queue is full; try again shortly", status=429, code="queue_full")
-        self.sequences += sequences
-        held.callback(self._release, sequences)
 
-    def _release(self, sequences: int) -> None:
-        self.sequences -= sequences
+    def reserve(self, sequences: int, held: ExitStack) -> None:
+        self.check_ready()
 
     def is_base(self, name: str | None) -> bool:
         return name is None or name in self.base_names

@@ -8,9 +8,11 @@ import argparse
 import asyncio
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable, Coroutine
 from contextlib import AsyncExitStack, closing
 from importlib.metadata import version
@@ -38,12 +40,18 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_EXIT_SECONDS = 15.0
+"""For the process to end once it has drained. Threads that are stuck do not hold it longer."""
+
 
 def serve(args: argparse.Namespace, start_engine: Callable[[], EngineClient] = EngineClient) -> None:
+    # Each connection takes a file descriptor, and the usual soft limit is only 1,024.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     threads = ThreadManager(args.tensor_parallel_size, args.threads)
     # Prompts are tokenized on threads of our own. In a shared pool, a long one would hold up the rest.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # Finding torch, transformers would import it, at a cost of seconds and hundreds of megabytes.
+    # transformers imports torch if it can, which costs seconds and hundreds of megabytes.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     with _bind(args.host, args.port) as listener, closing(start_engine()) as client:
@@ -71,17 +79,33 @@ async def _until_signalled(
     running = asyncio.create_task(_run(args, threads, listener, client, stop))
 
     def on_signal() -> None:
-        """The first one drains a server that listens. A second one does not wait."""
+        """The first signal drains a running server. A second one, or one during start-up, stops at once."""
         if not stop.is_set() and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             stop.set()
+            _exit_within(args.drain_seconds + _EXIT_SECONDS, status=0)
         else:
+            _exit_within(_EXIT_SECONDS, status=0)
             running.cancel()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     await asyncio.wait([running])
     if not running.cancelled():
+        if error := running.exception():
+            _exit_within(_EXIT_SECONDS, status=1, cause=f": {error}")
         running.result()
+
+
+def _exit_within(seconds: float, status: int, cause: str = "") -> None:
+    """Python waits for every executor's threads before it exits. The engine ends when this process does."""
+
+    def force_exit() -> None:
+        logger.error("Exiting without waiting for work that has not ended%s", cause)
+        os._exit(status)
+
+    timer = threading.Timer(seconds, force_exit)
+    timer.daemon = True
+    timer.start()
 
 
 async def _run(
@@ -105,6 +129,7 @@ async def _run(
     text_configs, pin = await _prepare(args, model, template, threads, client)
 
     from lorakeet.api import app, http
+    from lorakeet.api.admission import Admission
     from lorakeet.api.keys import ApiKeys
     from lorakeet.api.metrics.serving import Metrics
     from lorakeet.api.registry.catalog_file import follow_catalog
@@ -130,18 +155,18 @@ async def _run(
                 keys=ApiKeys(keys, args.api_keys_dir),
                 source=args.model,
                 base_names=names,
-                capacity=args.max_num_seqs + args.max_queued,
+                admission=Admission(args.max_num_seqs + args.max_queued),
                 max_body_bytes=args.max_body_size,
-                engine_timeout=args.engine_timeout,
                 runtime_adapters=args.allow_runtime_adapters,
                 needs_catalog=bool(args.catalog),
             )
         )
         if token and pin:
             app.add_admin(application, threads, token, pin)
-        _keep_running(threads.follow(client), stack)
+        _run_in_background(threads.follow(client), stack)
+        _run_in_background(client.watch(args.engine_timeout), stack)
         if args.catalog:
-            _keep_running(follow_catalog(registry, args.catalog), stack)
+            _run_in_background(follow_catalog(registry, args.catalog), stack)
         await asyncio.gather(*(_load_adapter(registry, name, source) for name, source in args.lora_modules))
         await http.serve(application, listener, stop, args.drain_seconds)
 
@@ -165,7 +190,7 @@ async def _prepare(
     threads: ThreadManager,
     client: EngineClient,
 ) -> tuple["TextConfigCache", Pin | None]:
-    """Does the front end's share while the engine loads."""
+    """Reads the tokenizer and pins the model's revision while the engine loads."""
 
     def read_text_configs() -> "TextConfigCache":
         import lorakeet.api.app  # noqa: F401
@@ -179,14 +204,14 @@ async def _prepare(
     async def pin() -> Pin | None:
         return await model.pin() if args.admin_token_file or args.model_pin else None
 
-    ours = asyncio.gather(asyncio.to_thread(read_text_configs), pin())
+    front_end_work = asyncio.gather(asyncio.to_thread(read_text_configs), pin())
     try:
-        # What the engine has against a model says more than what transformers has.
-        _announce(await client.connect(), args.tensor_parallel_size)
+        # If both fail, report the engine's error: it is more specific than transformers'.
+        _log_engine_info(await client.connect(), args.tensor_parallel_size)
     except BaseException:
-        ours.add_done_callback(lambda done: done.exception())
+        front_end_work.add_done_callback(lambda done: done.exception())
         raise
-    return await ours
+    return await front_end_work
 
 
 def _engine_config(args: argparse.Namespace, folder: Path, threads: ThreadManager) -> EngineConfig:
@@ -210,7 +235,7 @@ def _engine_config(args: argparse.Namespace, folder: Path, threads: ThreadManage
     )
 
 
-def _announce(info: EngineInfo, ranks: int) -> None:
+def _log_engine_info(info: EngineInfo, ranks: int) -> None:
     def gib(count: int) -> str:
         return f"{count / 2**30:.2f} GiB"
 
@@ -239,7 +264,7 @@ async def _load_adapter(registry: "Registry", name: str, source: str) -> None:
         logger.error("'%s' is not served: %s", name, error)
 
 
-def _keep_running(work: Coroutine[Any, Any, None], stack: AsyncExitStack) -> None:
+def _run_in_background(work: Coroutine[Any, Any, None], stack: AsyncExitStack) -> None:
     def report(task: asyncio.Task[None]) -> None:
         if not task.cancelled():
             logger.error("%s has ended", work, exc_info=task.exception())

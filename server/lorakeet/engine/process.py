@@ -1,20 +1,20 @@
-"""The engine's own process: the step loop, fed from a socket. `client.py` starts it.
+"""The engine's process: runs the step loop on commands from a socket. `client.py` starts it.
 
-The loop never waits for the front end. Events that the socket cannot take yet are kept for the next step.
+The loop never waits for the front end. Events that the socket cannot take yet are buffered.
 """
 
 import contextlib
+import faulthandler
 import gc
 import logging
 import os
-import select
 import signal
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections.abc import Callable
+from typing import NoReturn, Protocol
 
 import msgspec
 
@@ -23,6 +23,7 @@ from lorakeet.common.errors import LorakeetError
 from lorakeet.engine import wire
 from lorakeet.engine.config import EngineConfig, EngineInfo
 from lorakeet.engine.messages import Command, Event
+from lorakeet.workers.channel import Channel, ChannelClosedError
 
 logger = logging.getLogger("lorakeet.engine")
 
@@ -44,44 +45,7 @@ class Steppable(Protocol):
 Build = Callable[[EngineConfig], Steppable]
 
 
-class _FrontEndGoneError(Exception):
-    pass
-
-
-class _Channel:
-    """Frames over a socket that never blocks."""
-
-    def __init__(self, sock: socket.socket) -> None:
-        sock.setblocking(False)
-        self._socket = sock
-        self._received = bytearray()
-        self._unsent = bytearray()
-
-    def send(self, value: object) -> None:
-        self._unsent += wire.frame(value)
-        self._flush()
-
-    def receive(self, timeout: float) -> Iterator[bytearray]:
-        writing = [self._socket] if self._unsent else []
-        readable, writable, _ = select.select([self._socket], writing, [], timeout)
-        if writable:
-            self._flush()
-        if readable:
-            try:
-                data = self._socket.recv(1 << 20)
-            except ConnectionError:
-                data = b""
-            if not data:
-                raise _FrontEndGoneError
-            self._received += data
-        return wire.take_frames(self._received)
-
-    def _flush(self) -> None:
-        with contextlib.suppress(BlockingIOError, ConnectionError):  # `receive` reports the latter
-            del self._unsent[: self._socket.send(self._unsent)]
-
-
-def _step_forever(engine: Steppable, channel: _Channel) -> None:
+def _step_forever(engine: Steppable, channel: Channel) -> NoReturn:
     decode = msgspec.msgpack.Decoder(list[Command]).decode
     last_sent = 0.0
     while True:
@@ -95,16 +59,22 @@ def _step_forever(engine: Steppable, channel: _Channel) -> None:
             last_sent = now
 
 
-def _end_with_front_end() -> None:
-    """The front end holds the other end of stdin. This works even while the engine loads, or is stuck."""
+def _exit_with_front_end() -> None:
+    """Kills the engine and its ranks once the front end closes stdin, even if they are loading or stuck."""
     os.read(sys.stdin.fileno(), 1)
     time.sleep(_CLOSE_SECONDS)
     os.killpg(0, signal.SIGKILL)
 
 
-def _start(channel: _Channel, check: Callable[[EngineConfig], object], build: Build) -> Steppable:
+def _describe(error: Exception) -> str:
+    """On one line, because the operator quotes the log's last line in a deployment's status."""
+    text = " ".join(str(error).split())
+    return text if isinstance(error, LorakeetError) else f"{type(error).__name__}: {text[:1000]}"
+
+
+def _start(channel: Channel, check: Callable[[EngineConfig], object], build: Build) -> Steppable:
     while True:
-        for payload in channel.receive(wire.HEARTBEAT_SECONDS):
+        for payload in channel.receive(None):
             start = msgspec.msgpack.decode(payload, type=wire.Start)
             try:
                 if not start.dry_run:
@@ -113,31 +83,53 @@ def _start(channel: _Channel, check: Callable[[EngineConfig], object], build: Bu
                 channel.send(None)
             except LorakeetError as error:
                 channel.send(str(error))
+            except Exception as error:
+                logger.exception("The engine could not start")
+                channel.send(f"the engine could not start: {_describe(error)}")
 
 
 def run(check: Callable[[EngineConfig], object], build: Build) -> None:
-    """`check` raises what `build` would, as far as that can be known without weights."""
+    """`check` raises what `build` would, as far as that can be known without the weights."""
     logs.configure()
-    # A service manager may signal every process. Draining is the front end's job, and needs the engine.
+    faulthandler.enable()
+    # A service manager may signal every process. The front end drains requests, and needs the engine for it.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    threading.Thread(target=_end_with_front_end, daemon=True).start()
-    channel = _Channel(socket.socket(fileno=int(sys.argv[1])))
-    try:
-        with contextlib.closing(_start(channel, check, build)) as engine:
-            channel.send(engine.info)
-            # Otherwise each full collection walks all of torch, in the middle of some step.
-            gc.freeze()
+    threading.Thread(target=_exit_with_front_end, daemon=True).start()
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    with (
+        contextlib.suppress(ChannelClosedError),
+        contextlib.closing(_start(channel, check, build)) as engine,
+    ):
+        channel.send(engine.info)
+        # Otherwise each full garbage collection walks all of torch's objects, in the middle of a step.
+        gc.freeze()
+        try:
             _step_forever(engine, channel)
-    except _FrontEndGoneError:
-        pass
-    except Exception:
-        logger.exception("The engine has failed")
-        sys.exit(1)
+        except ChannelClosedError:
+            raise
+        except Exception as error:
+            # Before `close`, which can hang after a CUDA or NCCL error. The front end then kills us.
+            logger.exception("The engine has failed")
+            channel.send(_describe(error))
+            channel.socket.close()
+            sys.exit(1)
+
+
+def _main() -> None:
+    try:
+        from lorakeet.engine.budget import plan
+        from lorakeet.engine.engine import Engine
+    except Exception as error:  # such as a missing libcuda
+        import_error = error
+
+        def fail(config: EngineConfig) -> NoReturn:
+            raise import_error
+
+        run(check=fail, build=fail)
+    else:
+        logs.adopt("transformers")
+        run(check=plan, build=Engine)
 
 
 if __name__ == "__main__":
-    from lorakeet.engine.budget import plan
-    from lorakeet.engine.engine import Engine
-
-    logs.adopt("transformers")
-    run(plan, Engine)
+    _main()

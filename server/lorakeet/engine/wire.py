@@ -1,15 +1,13 @@
-"""What crosses the socket between the front end and the engine's process.
+"""The messages on the socket between the front end and the engine's process.
 
-A frame is a length and a msgpack value. Until the engine runs, they are a `Start` one way and its
-`Handshake` the other. Every later one is a list of commands, or of events.
+Until the engine runs, the front end sends `Start` and the engine answers with a `Handshake`. After that,
+each frame is a list of commands in one direction and a `Report` in the other.
 """
-
-import struct
-from collections.abc import Iterator
 
 import msgspec
 
 from lorakeet.engine.config import EngineConfig, EngineInfo
+from lorakeet.engine.messages import Event
 
 
 class Start(msgspec.Struct):
@@ -18,26 +16,10 @@ class Start(msgspec.Struct):
 
 
 Handshake = EngineInfo | str | None
-"""The engine is ready; or this is why it cannot start; or a dry run has found nothing against it."""
+"""The engine is ready; or why it cannot start; or None if a dry run found no problem."""
+
+Report = list[Event] | str
+"""A step's events, or the error that is ending the engine."""
 
 HEARTBEAT_SECONDS = 0.5
-"""The step loop sends a frame this often, empty if need be, so that silence means it is stuck."""
-
-_LENGTH = struct.Struct("<I")
-_encode = msgspec.msgpack.Encoder().encode
-
-
-def frame(value: object) -> bytes:
-    payload = _encode(value)
-    return _LENGTH.pack(len(payload)) + payload
-
-
-def take_frames(received: bytearray) -> Iterator[bytearray]:
-    """Removes each whole frame from the front of the buffer, and yields its payload."""
-    while len(received) >= _LENGTH.size:
-        end = _LENGTH.size + _LENGTH.unpack_from(received)[0]
-        if len(received) < end:
-            return
-        payload = received[_LENGTH.size : end]
-        del received[:end]
-        yield payload
+"""The step loop sends a frame at least this often, even an empty one, so silence means that it is stuck."""

@@ -29,10 +29,8 @@ def fork(main: Callable[[], object], keep_fds: Collection[int]) -> int:
         return pid
     try:
         die_with_parent(parent)
-        first = 3
-        for fd in [*sorted(keep_fds), os.sysconf("SC_OPEN_MAX")]:
-            os.closerange(first, fd)
-            first = fd + 1
+        for fd in {int(entry.name) for entry in Path("/proc/self/fd").iterdir()} - {0, 1, 2, *keep_fds}:
+            os.closerange(fd, fd + 1)  # Ignores the descriptor that listed the folder, which is closed.
         main()
     except MemoryError:
         os.abort()

@@ -1,7 +1,7 @@
-"""The response to a completion or a chat, whole or streamed.
+"""Runs one completion or chat request, and sends its response, whole or streamed.
 
-Nothing is sent before the first token. So all that can be refused gets its true status, and a gateway can
-still try another replica.
+Nothing is sent before the first token. So every refusal has its true status, and a gateway can still try
+another replica.
 """
 
 import asyncio
@@ -15,19 +15,24 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from lorakeet.api import limits
+from lorakeet.api.admission import Ticket
 from lorakeet.api.bodies import Chat, Completion
 from lorakeet.api.errors import ApiError, as_api_error
 from lorakeet.api.inference.choice import Delta
 from lorakeet.api.inference.formatters import Json, ResponseFormatter, formatter_for
-from lorakeet.api.inference.preprocess import count_sequences, prepare_request
-from lorakeet.api.inference.request_state import RequestState
+from lorakeet.api.inference.preprocess import PreparedRequest, count_sequences, prepare_request
+from lorakeet.api.inference.request_state import AnswerMemory, RequestState, answer_too_large, token_bytes
 from lorakeet.api.metrics.serving import RequestMetrics
 from lorakeet.api.service import ResolvedModel, Service
 
 _encode = msgspec.json.Encoder().encode
 
-# Writing out more log-probabilities than this on the event loop would show in other streams.
+# More tokens with log-probabilities than this are formatted on a thread, so that other streams do not wait.
 _SCORED_INLINE = 64
+_SEND_BYTES = 64 * 1024
+_BODY_COPIES = 3
+"""A body stays in memory as bytes, as parsed values and as a rendered prompt."""
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -36,68 +41,132 @@ _STREAM_HEADERS = [
 
 
 class RequestHandler(Response):
-    """Does the work as it is sent, so that a caller who leaves cancels it at any stage."""
+    """Does its work while it is being sent, so that a disconnect cancels it at any stage."""
 
-    def __init__(self, service: Service, body: Completion | Chat) -> None:
+    def __init__(self, service: Service, body: Completion | Chat, body_bytes: int) -> None:
         super().__init__()
         self._service = service
         self._request = body
+        self._body_bytes = body_bytes
+        self._adapter_name = None if service.is_base(body.model) else body.model
+        self._headers_sent = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service, name = self._service, self._request.model
-        meter = service.metrics.meter(None if service.is_base(name) else name)
-        with anyio.CancelScope() as cancel, ExitStack() as held:
-            # The body has been read: all that can still be received is word that the caller has left.
-            watch = asyncio.ensure_future(receive())
-            watch.add_done_callback(lambda _: cancel.cancel())
-            try:
-                await self._handle(meter, held, send)
-            except Exception as error:
-                meter.end("error" if as_api_error(error).status_code >= 500 else "rejected")
+        metrics = self._service.metrics.for_request(self._adapter_name)
+        work = anyio.CancelScope()
+        ticket = Ticket(self._adapter_name or "", on_evict=work.cancel, priority=self._request.priority)
+        # The body has been read, so the only message left to receive is a disconnect.
+        disconnect = asyncio.ensure_future(receive())
+        disconnect.add_done_callback(lambda _: work.cancel())
+        try:
+            with work, ExitStack() as held:
+                await self._handle(metrics, ticket, held, send)
+                return
+            if ticket.eviction:
+                raise ticket.eviction
+            return
+        except Exception as error:
+            failure = as_api_error(error)
+            metrics.end("error" if failure.status_code >= 500 else "rejected")
+            if not (self._headers_sent and isinstance(error, ApiError)):
                 raise
-            finally:
-                meter.end("cancelled")
-                watch.cancel()
+            last_event = _event(failure.body())
+            # The traceback refers to the answer, which must be freed even if the caller never reads again.
+            error.__traceback__ = None
+        finally:
+            ticket.release()
+            metrics.end("cancelled")
+            disconnect.cancel()
+        if self._request.stream:
+            await send({"type": "http.response.body", "body": last_event})
 
-    async def _handle(self, meter: RequestMetrics, held: ExitStack, send: Send) -> None:
-        service, body = self._service, self._request
-        service.reserve(count_sequences(body), held)
-        target = await service.resolve(body.model, held)
-        meter.follow(target.track)
+    async def _handle(self, metrics: RequestMetrics, ticket: Ticket, held: ExitStack, send: Send) -> None:
+        """`held` closes when the engine has finished, which can be before the caller has read the answer."""
+        service, body, admission = self._service, self._request, self._service.admission
+        service.check_ready()
+        sequences = count_sequences(body)
+        if sequences > admission.sequences.capacity:
+            message = (
+                f"the request has {sequences} sequences; the server takes {admission.sequences.capacity}"
+            )
+            raise ApiError(message, "n")
+        held.callback(admission.leave_queue, ticket)
+        memory = AnswerMemory(admission.memory, ticket, _BODY_COPIES * self._body_bytes)
+        # A made-up name is not a flow, and must not displace requests on its way to a 404.
+        is_known = self._adapter_name is None or self._adapter_name in service.registry
+        target = None if is_known else await service.resolve(body.model, held)
+        admission.sequences.acquire(ticket, sequences)
+        target = target or await service.resolve(body.model, held)
+        metrics.set_track(target.track)
         prepared = await service.text_configs.run(
             lambda: prepare_request(body, target.text_config, target.bounds)
         )
-        state = RequestState(service.client, body, prepared, target, meter, on_end=held.close)
+        _check_answer_size(body, prepared)
+        admission.prompt_tokens.acquire(ticket, body.n * sum(len(each.tokens) for each in prepared.prompts))
+        state = RequestState(
+            client=service.client,
+            body=body,
+            prepared=prepared,
+            target=target,
+            metrics=metrics,
+            ticket=ticket,
+            memory=memory,
+            on_end=held.close,
+        )
         held.callback(state.abort)
-        writer = _ResponseWriter(
-            service, body, target, state, formatter_for(body, prepared, target.text_config.tokenizer.pieces)
-        )
+        formatter = formatter_for(body, prepared, target.text_config.tokenizer.pieces)
+        writer = _ResponseWriter(service, body, target, state, formatter)
 
-        first = await writer.next()
-        headers = (
-            _STREAM_HEADERS
-            if body.stream
-            else [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(first))]
-        )
-        if target.adapter:
-            headers = [
-                *headers,
-                (b"x-lorakeet-revision", target.adapter.revision.encode()),
-                (b"x-lorakeet-track", target.track.encode()),
-            ]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        data = first
-        try:
-            while not state.ended:
-                await send({"type": "http.response.body", "body": data, "more_body": True})
-                data = await writer.next()
-            meter.end("success")
-        except ApiError as error:
-            meter.end("error")
-            data = _event(error.body())
-        else:
-            data += writer.closing()
-        await send({"type": "http.response.body", "body": data})
+        while True:
+            deltas = await state.take()
+            ended, taken_bytes = state.ended, memory.answer_bytes
+            data = await writer.write(deltas)
+            del deltas
+            if ended:
+                metrics.end("success")
+                data += writer.closing()
+            if not self._headers_sent:
+                headers = _headers(body, target, len(data))
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                self._headers_sent = True
+            await _send_body(data, send, is_stream=body.stream, is_last=ended)
+            if ended:
+                return
+            memory.add(-taken_bytes)
+
+
+def _check_answer_size(body: Completion | Chat, prepared: PreparedRequest) -> None:
+    """Refuses at once what is certain to pass the limit. Other answers are measured as they grow."""
+    for_prompts = []
+    for prompt in prepared.prompts:
+        sampling = prompt.samplings[0]
+        echoed = 0 if sampling.prompt_logprobs is None else len(prompt.tokens)
+        generated = sampling.max_tokens if body.ignore_eos and not body.stop else sampling.min_tokens
+        for_prompts.append((echoed + (0 if body.stream else generated)) * token_bytes(sampling.logprobs))
+    if (max(for_prompts) if body.stream else body.n * sum(for_prompts)) > limits.ANSWER_BYTES:
+        raise answer_too_large()
+
+
+def _headers(body: Completion | Chat, target: ResolvedModel, length: int) -> list[tuple[bytes, bytes]]:
+    whole = [(b"content-type", b"application/json"), (b"content-length", b"%d" % length)]
+    headers = _STREAM_HEADERS if body.stream else whole
+    if not target.adapter:
+        return headers
+    revision, track = target.adapter.revision.encode(), target.track.encode()
+    return [*headers, (b"x-lorakeet-revision", revision), (b"x-lorakeet-track", track)]
+
+
+async def _send_body(data: bytes, send: Send, *, is_stream: bool, is_last: bool) -> None:
+    """Sends slices, so that what a slow caller has not read stays here, where it is counted."""
+    start, end = 0, -1
+    while end < len(data):
+        end = start + _SEND_BYTES
+        if is_stream:  # Slices end between events, so that an error event can follow any of them.
+            boundary = data.find(b"\n\n", end)
+            end = len(data) if boundary < 0 else boundary + 2
+        more_body = not is_last or end < len(data)
+        await send({"type": "http.response.body", "body": data[start:end], "more_body": more_body})
+        start = end
 
 
 def _event(value: Json) -> bytes:
@@ -105,7 +174,7 @@ def _event(value: Json) -> bytes:
 
 
 class _ResponseWriter:
-    """A job's news as the bytes of the response."""
+    """Encodes deltas as a JSON response, or as server-sent events."""
 
     def __init__(
         self,
@@ -128,8 +197,7 @@ class _ResponseWriter:
         if target.adapter:
             self._head["system_fingerprint"] = target.adapter.revision
 
-    async def next(self) -> bytes:
-        deltas = await self._state.take()
+    async def write(self, deltas: list[Delta]) -> bytes:
         options = self._body.stream_options
         usage = self._usage() if options.continuous_usage_stats or not self._body.stream else None
         if deltas[0].scored and sum(len(delta.scored) for delta in deltas) > _SCORED_INLINE:

@@ -1,4 +1,4 @@
-"""All of /metrics, and the meter that follows one request."""
+"""The metrics at /metrics, and the recorder of one request's."""
 
 import time
 from typing import Literal
@@ -61,7 +61,7 @@ class Metrics:
             StepStats, lambda step: self._step.of(step.phase, _LORA[step.lora]).observe(step.seconds)
         )
 
-    def meter(self, adapter: str | None) -> "RequestMetrics":
+    def for_request(self, adapter: str | None) -> "RequestMetrics":
         return RequestMetrics(self, adapter)
 
     def text(self) -> bytes:
@@ -78,7 +78,7 @@ class Metrics:
 
 
 class RequestMetrics:
-    """Records one request, which arrives as this is made."""
+    """Records one request. Create it when the request arrives."""
 
     def __init__(self, metrics: Metrics, adapter: str | None) -> None:
         self._metrics = metrics
@@ -89,8 +89,8 @@ class RequestMetrics:
         self._ended = False
         self._usage: Usage
 
-    def follow(self, track: str) -> None:
-        """Comes before any token."""
+    def set_track(self, track: str) -> None:
+        """Call this before any token is recorded."""
         self._usage = self._metrics.usages.of(self._adapter, track)
 
     def started(self, prompt_tokens: int, queue_seconds: float) -> None:
@@ -110,7 +110,7 @@ class RequestMetrics:
             return
         self._ended = True
         if not hasattr(self, "_usage"):
-            self.follow("stable")
+            self.set_track("stable")
         self._usage.results[result] = self._usage.results.get(result, 0) + 1
         if result == "success":
             seconds = time.monotonic() - self._arrived_at

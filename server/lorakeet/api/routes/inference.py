@@ -10,9 +10,9 @@ router = APIRouter(route_class=GuardedRoute)
 
 @router.post("/v1/completions")
 async def complete(body: Completion, request: Request) -> Response:
-    return RequestHandler(service_of(request), body)
+    return RequestHandler(service_of(request), body, body_bytes=len(await request.body()))
 
 
 @router.post("/v1/chat/completions")
 async def chat(body: Chat, request: Request) -> Response:
-    return RequestHandler(service_of(request), body)
+    return RequestHandler(service_of(request), body, body_bytes=len(await request.body()))

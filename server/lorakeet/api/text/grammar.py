@@ -1,30 +1,43 @@
-"""llguidance grammars for answers of a given form, and for tool calls."""
+"""Writes grammars for structured answers and tool calls, in llguidance's Lark syntax.
+
+This only builds text. `engine/structured` compiles it, in processes where a crash hurts nobody else.
+"""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
-
-from llguidance import LLMatcher, regex_to_lark
 
 from lorakeet.api import limits
 from lorakeet.api.bodies import Function, StructuredOutputs
 from lorakeet.api.errors import ApiError
 from lorakeet.api.text.tool_calls import ToolCallFormat
 
-# Given free whitespace, a model that is unsure fills its whole answer with it.
+# If any whitespace is allowed, an uncertain model fills its whole answer with it.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _ANY_TEXT = "/(?s:.*)/"
 
+# In a Lark regex, a slash and a line break must be escaped.
+_REGEX_PART = re.compile(r"\\.|[/\n\r\t]", re.DOTALL)
+_REGEX_ESCAPES = {"/": r"\/", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
+_REGEX_ESCAPES |= {f"\\{character}": escape for character, escape in _REGEX_ESCAPES.items()}
+
+_LARGEST_BOUND = 9 * 10**18
+"""llguidance holds a bound as a float and then as an int64, which the limits of an int64 overflow."""
+_LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
+_UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
+_SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+
 
 def for_answer(form: StructuredOutputs) -> str:
-    return _checked(f"start: {_answer(form)}", "response_format")
+    return _check_size(f"start: {_answer(form)}", "response_format")
 
 
 def for_calls(functions: Sequence[Function], several: bool) -> str:
     """One call, or several with commas between."""
     start = 'call (", " call)*' if several else "call"
-    return _checked(f"start: {start}\ncall: {_call(functions, 'arguments', lambda _: True)}", "tools")
+    return _check_size(f"start: {start}\ncall: {_call(functions, 'arguments', lambda _: True)}", "tools")
 
 
 def for_choice(
@@ -59,12 +72,13 @@ def for_choice(
     else:
         start = f"TEXT | lead calls\nlead[lazy]: TEXT {opening}\nTEXT: {_ANY_TEXT}"
     call = _call(functions, format.arguments, lambda function: function.strict)
-    return _checked(f"start: {start}\ncalls: {calls}\ncall: {call}", "tools")
+    return _check_size(f"start: {start}\ncalls: {calls}\ncall: {call}", "tools")
 
 
 def _answer(form: StructuredOutputs) -> str:
     if form.regex is not None:
-        return f"/{regex_to_lark(form.regex)}/"
+        escaped = _REGEX_PART.sub(lambda part: _REGEX_ESCAPES.get(part[0], part[0]), form.regex)
+        return f"/{escaped}/" if escaped else '""'
     if form.choice:
         return " | ".join(json.dumps(each, ensure_ascii=False) for each in form.choice)
     return _json(form.content or {}, "response_format")
@@ -81,12 +95,31 @@ def _call(functions: Sequence[Function], key: str, enforced: Callable[[Function]
 
 
 def _json(schema: dict[str, Any], param: str) -> str:
-    text = json.dumps(schema | {"x-guidance": _OPTIONS})
-    if len(text) > limits.SCHEMA_BYTES:
+    if len(json.dumps(schema, separators=(",", ":"))) > limits.SCHEMA_BYTES:
         raise ApiError(f"{param}: the schema is larger than {limits.SCHEMA_BYTES:,} bytes", param)
     if _depth(schema) > limits.SCHEMA_DEPTH:
         raise ApiError(f"{param}: the schema nests deeper than {limits.SCHEMA_DEPTH} levels", param)
+    text = json.dumps(_narrow_bounds(schema) | {"x-guidance": _OPTIONS}, separators=(",", ":"))
     return f"%json {text}"
+
+
+def _narrow_bounds(schema: Any) -> Any:
+    """Moves huge bounds inward, so whatever the result allows is valid under the original schema."""
+    if isinstance(schema, list):
+        return [_narrow_bounds(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    result: dict[str, Any] = {}
+    for key, value in schema.items():
+        if key in _SCHEMA_MAPS and isinstance(value, dict):
+            result[key] = {name: _narrow_bounds(each) for name, each in value.items()}
+        elif key in _LOWER_BOUNDS and isinstance(value, int | float):
+            result[key] = max(value, -_LARGEST_BOUND)
+        elif key in _UPPER_BOUNDS and isinstance(value, int | float):
+            result[key] = min(value, _LARGEST_BOUND)
+        else:
+            result[key] = value if key in ("const", "enum") else _narrow_bounds(value)
+    return result
 
 
 def _depth(value: object) -> int:
@@ -95,12 +128,9 @@ def _depth(value: object) -> int:
     return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
 
 
-def _checked(lark: str, param: str) -> str:
+def _check_size(lark: str, param: str) -> str:
     if len(lark) > 2 * limits.SCHEMA_BYTES:
         raise ApiError(
             f"{param}: the schemas together are larger than {2 * limits.SCHEMA_BYTES:,} bytes", param
         )
-    grammar = LLMatcher.grammar_from_lark(lark)
-    if problem := LLMatcher.validate_grammar(grammar):
-        raise ApiError(f"{param}: the schema cannot be enforced: {problem.splitlines()[0][:500]}", param)
-    return grammar
+    return lark

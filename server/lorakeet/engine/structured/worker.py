@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import re
 import socket
 import struct
 import time
@@ -31,6 +32,8 @@ _REPLAY_TOKENS = 32
 """Replayed under one setting of the CPU timer."""
 _SLOW_SECONDS = 0.003
 _DEDICATED_NICENESS = 10
+_GRAMMAR_EXCERPT = re.compile(r"\n *\d+ \| ")
+"""llguidance ends an error with numbered lines of the grammar, which the caller did not write."""
 
 
 class _GrammarError(Exception):
@@ -161,4 +164,7 @@ class Worker:
 
 def _check(matcher: LLMatcher, problem: str) -> None:
     if matcher.is_error():
-        raise _GrammarError(f"{problem}: {matcher.get_error().splitlines()[0][:500]}")
+        cause = " ".join(_GRAMMAR_EXCERPT.split(matcher.get_error(), maxsplit=1)[0].split())
+        raise _GrammarError(
+            f"{problem}: {cause if len(cause) <= 500 else f'{cause[:300]} ... {cause[-200:]}'}"
+        )

@@ -1,0 +1,79 @@
+"""Who is refused when the queue, or the memory for answers, is full."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lorakeet.api.admission import MemoryBudget, QueueBudget, Ticket
+from lorakeet.api.errors import ApiError
+
+
+def admit(budget, flow, amount, priority=0, started=False):
+    ticket = Ticket(flow, on_evict=lambda: None, priority=priority)
+    budget.acquire(ticket, amount)
+    ticket.started = started
+    return ticket
+
+
+def test_a_lone_flow_gets_the_whole_queue_and_no_more():
+    queue = QueueBudget(10)
+    first = admit(queue, "batch", 10)
+    with pytest.raises(ApiError, match="queue is full"):
+        admit(queue, "batch", 1)
+    first.release()
+    admit(queue, "batch", 10)
+
+
+def test_a_quiet_flow_displaces_the_least_urgent_waiting_request_of_the_largest_flow():
+    queue = QueueBudget(10)
+    tickets = [
+        admit(queue, "batch", 2, priority=9, started=True),
+        admit(queue, "batch", 2, priority=1),
+        admit(queue, "batch", 2, priority=1),
+        admit(queue, "batch", 2),
+        admit(queue, "medium", 2, priority=9),
+    ]
+    admit(queue, "quiet", 1)
+    assert [each.eviction and each.eviction.status_code for each in tickets] == [None, None, 429, None, None]
+
+
+def test_a_quiet_flow_is_admitted_without_cutting_off_answers_that_have_started():
+    queue = QueueBudget(10)
+    running = admit(queue, "batch", 10, started=True)
+    admit(queue, "quiet", 1)
+    assert not running.eviction
+    with pytest.raises(ApiError, match="queue is full"):
+        admit(queue, "another batch", 9)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from("abcdef"), st.integers(1, 20), st.booleans(), st.booleans())))
+def test_the_queue_stays_bounded_and_only_larger_flows_lose_their_places(arrivals):
+    queue, live = QueueBudget(20), {}
+
+    def held(flow):
+        return sum(amount for ticket, amount in live.items() if ticket.flow == flow)
+
+    for flow, amount, started, oldest_ends in arrivals:
+        if oldest_ends and live:
+            (oldest := next(iter(live))).release()
+            del live[oldest]
+        try:
+            ticket = admit(queue, flow, amount, started=started)
+        except ApiError:
+            assert queue.used + amount > 20 and not any(each.eviction for each in live)
+            continue
+        victims = [each for each in live if each.eviction]
+        assert all(not each.started and held(each.flow) > held(flow) + amount for each in victims)
+        live = {each: size for each, size in live.items() if each not in victims} | {ticket: amount}
+        assert queue.used == sum(live.values()) <= 40
+
+
+def test_when_memory_is_full_the_largest_answer_of_the_largest_flow_is_dropped():
+    memory = MemoryBudget(100)
+    tickets = [Ticket(flow, on_evict=lambda: None) for flow in ("many", "many", "one")]
+    for ticket, size in zip(tickets, (31, 30, 45), strict=True):
+        memory.resize(ticket, size)
+    assert [bool(each.eviction) for each in tickets] == [True, False, False]
+    memory.resize(tickets[0], 50)
+    assert memory.used == 75
