@@ -186,6 +186,16 @@ def test_a_tokenizer_json_alone_keeps_its_added_tokens_and_gets_the_bases_names(
     assert_agrees(read_adapter(tmp_path, saved["llama"]), theirs, random.Random(0))
 
 
+def test_files_that_disagree_on_whether_a_token_is_special_decode_as_in_transformers(saved, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(saved["byte_level"])
+    tokenizer.add_tokens(["<think>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    not_special = {len(tokenizer) - 1: {"content": "<think>", "special": False}}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=not_special)
+    for ours in (read_base(tmp_path), read_adapter(tmp_path, saved["byte_level"])):
+        assert_agrees(ours, AutoTokenizer.from_pretrained(tmp_path), random.Random(0))
+
+
 def test_byte_order_marks_change_nothing(saved, tmp_path):
     for file in saved["vocab_and_merges"].iterdir():
         (tmp_path / file.name).write_bytes(codecs.BOM_UTF8 + file.read_bytes())

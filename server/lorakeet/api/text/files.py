@@ -1,6 +1,7 @@
 """Reads the text files of a model or adapter folder, with or without a byte order mark."""
 
 import codecs
+import os
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,10 +12,9 @@ T = TypeVar("T")
 
 def read_existing(folder: Path, names: tuple[str, ...]) -> dict[str, bytes]:
     """The contents of those files that exist, by name."""
-    paths = {name: folder / name for name in names}
-    return {
-        name: path.read_bytes().removeprefix(codecs.BOM_UTF8) for name, path in paths.items() if path.exists()
-    }
+    # Most adapters have few of them, and pathlib takes several times as long to find that out.
+    existing = [name for name in names if os.access(f"{folder}/{name}", os.F_OK)]
+    return {name: (folder / name).read_bytes().removeprefix(codecs.BOM_UTF8) for name in existing}
 
 
 def parse_json(files: dict[str, bytes], name: str, kind: type[T]) -> T:

@@ -10,7 +10,7 @@ import json
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 import sentencepiece
@@ -59,6 +59,20 @@ _SAMPLE = " It 's 12 o'clock , naïve .\n\tOK?"
 
 _RawObject = dict[str, msgspec.Raw]
 _Settings = dict[str, Any]
+
+
+class _TokenizerFile(TypedDict, total=False):
+    """The members are listed so that the model's can be found in the same pass over the file."""
+
+    version: msgspec.Raw
+    truncation: msgspec.Raw
+    padding: msgspec.Raw
+    added_tokens: msgspec.Raw
+    normalizer: msgspec.Raw
+    pre_tokenizer: msgspec.Raw
+    post_processor: msgspec.Raw
+    decoder: msgspec.Raw
+    model: _RawObject
 
 
 @dataclass(frozen=True)
@@ -200,10 +214,19 @@ def _describe(hf: Any) -> TokenizerSpec:
     return TokenizerSpec(
         backend=backend,
         special_tokens=hf.special_tokens_map,
+        skipped_tokens=_skipped_tokens(backend),
         split_special_tokens=bool(hf.split_special_tokens),
         clean_up_spaces=bool(hf.clean_up_tokenization_spaces and may_clean_up),
         fill_token=hf.fill_token if hasattr(hf, "set_infilling_processor") else None,
     )
+
+
+def _skipped_tokens(backend: tokenizers.Tokenizer) -> frozenset[str]:
+    """Found by decoding, because the flag `special` misleads where the folder's files disagree on it."""
+    added = backend.get_added_tokens_decoder()
+    # Twice each, since a decoder may strip a single space to nothing.
+    texts = backend.decode_batch([[id, id] for id in added], skip_special_tokens=True)
+    return frozenset(token.content for token, text in zip(added.values(), texts, strict=True) if not text)
 
 
 def _unsupported_class(hf: Any) -> ValueError:
@@ -215,12 +238,12 @@ def _unsupported_class(hf: Any) -> ValueError:
 
 def _split_vocabulary(files: dict[str, bytes]) -> tuple[str, bytes]:
     """Returns the digest of tokenizer.json's vocabulary and merges, and the file with both emptied."""
-    parts: dict[str, Any] = parse_json(files, _TOKENIZER, _RawObject)
-    model = parse_json({_TOKENIZER: parts.get("model", b"{}")}, _TOKENIZER, _RawObject)
+    parts = parse_json(files, _TOKENIZER, _TokenizerFile)
+    model = parts.get("model", {})
     digest = blake3()
     for key in ("vocab", "merges"):
         digest.update(memoryview(model.get(key, b"")))
-    return digest.hexdigest(), msgspec.json.encode(parts | {"model": model | {"vocab": {}, "merges": []}})
+    return digest.hexdigest(), msgspec.json.encode({**parts, "model": {**model, "vocab": {}, "merges": []}})
 
 
 def _bpe_options(backend: tokenizers.Tokenizer) -> list[object] | None:

@@ -16,6 +16,8 @@ class TokenizerSpec:
     backend: tokenizers.Tokenizer
     special_tokens: dict[str, str]
     """The tokens that chat templates know by name, such as `eos_token`."""
+    skipped_tokens: frozenset[str]
+    """The added tokens that `skip_special_tokens` leaves out."""
     split_special_tokens: bool
     clean_up_spaces: bool
     fill_token: str | None
@@ -41,10 +43,9 @@ class Tokenizer:
     def without_special(self, keep: str = "") -> TokenBytes:
         """Like `pieces`, for `skip_special_tokens`: every special token except `keep` is empty."""
         if keep not in self._without_special:
+            skipped = self.spec.skipped_tokens - {keep}
             added = self._backend.get_added_tokens_decoder()
-            special = {token.content for token in added.values() if token.special} - {keep}
-            # As the backend does, go by the spelling, which a normalizer may have changed.
-            hidden = frozenset(id for id in added if self._backend.id_to_token(id) in special)
+            hidden = frozenset(id for id, token in added.items() if token.content in skipped)
             self._without_special[keep] = TokenBytes(self._backend, hidden, self.spec.clean_up_spaces)
         return self._without_special[keep]
 
