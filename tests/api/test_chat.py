@@ -38,7 +38,7 @@ def test_a_chat_is_a_completion_of_the_models_template(server, tokenizer):
     assert answer.usage.total_tokens == expected.usage.total_tokens
 
 
-def test_an_adapter_is_spoken_to_with_its_own_template_and_defaults(server):
+def test_an_adapter_uses_its_own_template_and_sampling_defaults(server):
     for choice in whole_and_streamed(server, "greet"):
         assert (choice.message.role, choice.message.content) == ("assistant", GREETING)
         assert choice.finish_reason == "stop"
@@ -77,7 +77,7 @@ def test_parts_developer_messages_and_prefills_reach_the_template(server):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_random_model_is_held_to_a_schema(server, seed):
+def test_a_random_model_is_constrained_to_a_schema(server, seed):
     schema = CITY | {
         "properties": CITY["properties"] | {"n": {"type": "integer", "minimum": 3, "maximum": 9}}
     }
@@ -97,7 +97,7 @@ def test_a_random_model_is_held_to_a_schema(server, seed):
         ({"json": '{"type": "boolean"}'}, {"true", "false"}),
     ],
 )
-def test_vllms_structured_outputs_hold_too(server, form, allowed):
+def test_vllms_structured_outputs_constrain_the_answer(server, form, allowed):
     answer = chat(
         server, "Hm", "small", n=24, seed=0, temperature=20, extra_body={"structured_outputs": form}
     )
@@ -109,15 +109,15 @@ def test_json_mode_opens_an_object(server):
     assert answer.choices[0].message.content.startswith("{")
 
 
-def test_a_model_that_chooses_tools_has_its_calls_read(server):
+def test_tool_calls_are_parsed_with_tool_choice_auto(server):
     for choice in whole_and_streamed(server, "call", tools=TOOLS):
         assert (choice.message.content, choice.finish_reason) == ("On it.", "tool_calls")
         assert calls(choice) == [("sky", {"city": "東京}"}), ("now", {})]
         assert len({call.id for call in choice.message.tool_calls}) == 2
 
 
-def test_a_strict_tool_holds_a_model_that_chooses_to_its_schema(server):
-    """Left alone, the parrot asks for a city that the schema does not have."""
+def test_a_strict_tools_schema_is_enforced_with_tool_choice_auto(server):
+    """Unconstrained, the parrot adapter asks for a city that the schema does not have."""
     tools = [TOOLS[0] | {"function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
     choice = chat(server, "call", tools=tools, max_tokens=90, parallel_tool_calls=False).choices[0]
     assert (choice.message.content, calls(choice)) == ("On it.", [("sky", {"city": "東京"})])
@@ -131,7 +131,7 @@ def test_calls_can_be_limited_to_one_or_none(server):
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "sky"}}])
-def test_any_model_can_be_made_to_call(server, choice):
+def test_tool_choice_can_force_a_call_on_any_model(server, choice):
     whole, streamed = whole_and_streamed(server, "Hm", "base", tools=TOOLS, tool_choice=choice, seed=3)
     allowed = [("sky", {"city": "Oslo"}), ("sky", {"city": "東京"})] + [("now", {})] * (choice == "required")
     assert calls(whole) == calls(streamed) != []

@@ -14,6 +14,8 @@ Finish = Literal["stop", "length"]
 
 
 class Scored(Struct):
+    """A token with its log-probabilities, and the index in the choice's text at which it starts."""
+
     token: int
     logprobs: Logprobs | None
     """None for the first token of a prompt."""
