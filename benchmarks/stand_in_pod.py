@@ -28,7 +28,8 @@ class StandInPod:
         self.answer: Handler = self.generate
         self.adapters = OrderedDict[str, float]()
         """When each is, or was, done loading."""
-        self.running = self.requests = self.cold_loads = 0
+        self.running = self.requests = self.cold_loads = self.stalled = 0
+        self._gone = False
         self._room, self._load_seconds, self._token_seconds = room, load_seconds, token_seconds
         server = web.Server(self._handle, handler_cancellation=True, access_log=None)
         self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
@@ -41,6 +42,12 @@ class StandInPod:
 
     async def stop(self) -> None:
         await self._runner.cleanup()
+
+    async def stop_listening(self) -> None:
+        """Like a process that has exited, except that requests in progress may still finish."""
+        self._gone, self.ready = True, False
+        for site in self._runner.sites:
+            await site.stop()
 
     async def generate(self, request: web.BaseRequest) -> web.StreamResponse:
         body = await request.json()
@@ -75,7 +82,11 @@ class StandInPod:
             await asyncio.sleep(self.adapters[name] - now)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        self.stalled += not self.awake.is_set()
         await self.awake.wait()
+        if self._gone and request.transport:
+            request.transport.abort()
+            return web.Response()
         if request.path == "/admin/occupancy":
             if request.headers.get("Authorization") != f"Bearer {TOKEN}":
                 return web.Response(status=401)

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import resource
 from importlib.metadata import version
 
 from lorakeet.common import logs
@@ -35,6 +36,9 @@ def main() -> None:
     arguments = parser.parse_args()
     logs.configure(arguments.log_format)
     logging.getLogger("lorakeet_operator").setLevel(logging.INFO)
+    # A gateway has two sockets for each request, and the usual soft limit is 1,024.
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     try:
         arguments.command(arguments)
     except LorakeetError as error:

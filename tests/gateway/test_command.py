@@ -1,5 +1,6 @@
 import asyncio
 import re
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -26,11 +27,16 @@ async def test_the_command_routes_reports_and_drains(deployment, token_file, tmp
         return web.Response(text="whole")
 
     with log.open("w") as stream:
-        process = subprocess.Popen([*GATEWAY, *flags, "--private-port=0"], stderr=stream)
+        process = subprocess.Popen(
+            ["sh", "-c", 'ulimit -Sn 256; exec "$@"', "sh", *GATEWAY, *flags, "--private-port=0"],
+            stderr=stream,
+        )
     try:
         ports = await eventually(lambda: re.search(r"port (\d+); the private port is (\d+)", log.read_text()))
         deployment.url, private = (f"http://127.0.0.1:{port}" for port in ports.groups())
         assert await deployment.served_by() is pod
+        soft_limit, hard_limit = resource.prlimit(process.pid, resource.RLIMIT_NOFILE)
+        assert soft_limit == hard_limit > 256
         listing = {"url": f"{private}/admin/pods", "json": {"urls": [pod.url]}}
         assert (await http.put(**listing)).status == 401
         answer = await http.put(**listing, headers={"Authorization": f"Bearer {TOKEN}"})

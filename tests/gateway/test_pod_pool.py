@@ -32,14 +32,14 @@ async def test_a_pod_that_refuses_the_token_gets_no_request(deployment, token_fi
     await eventually(lambda: not deployment.pool.usable())
     async with deployment.post() as answer:
         assert (answer.status, pod.requests) == (503, 0)
-    await eventually(lambda: "the same admin token?" in caplog.text)
+    await eventually(lambda: "the same admin token" in caplog.text)
 
 
 async def test_requests_on_a_hung_pod_move_to_another(deployment):
-    hung, well = await deployment.start(2, timeout_seconds=0.5)
+    hung, *others = await deployment.start(3, timeout_seconds=0.5)
     await deployment.hold_on(hung, "pirate")
     hung.awake.clear()
-    assert await deployment.served_by("pirate") is well
+    assert await deployment.served_by("pirate") in others
 
 
 async def test_at_zero_pods_requests_are_held_reported_and_then_served(deployment):
@@ -99,9 +99,12 @@ async def test_a_rolling_update_and_a_scale_down_fail_no_request(deployment):
 
     async def replace(pod, with_another):
         if with_another:
-            await deployment.add_pod(token_seconds=0.002)
+            new = await deployment.add_pod(token_seconds=0.002)
+            await eventually(lambda: new.url in deployment.pool.pods)
         seen, pod.ready = len(answers), False
-        await eventually(lambda: not pod.running)
+        # Like a real server, it answers 503 for a moment. One that vanishes with no sign has crashed.
+        view = deployment.pool.pods[pod.url]
+        await eventually(lambda: not view.ready and not pod.running)
         await pod.stop()
         await eventually(lambda: len(answers) > seen + 20)
 

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from lorakeet_operator.gateway import bodies, proxy
+from lorakeet_operator.gateway import bodies
 from tests.support.eventually import eventually
 
 pytestmark = pytest.mark.anyio
@@ -145,14 +145,14 @@ async def test_a_name_that_one_pod_has_not_heard_of_yet_is_tried_on_another(depl
     assert await deployment.served_by("new") is ahead
 
 
-async def test_a_request_that_breaks_every_pod_is_given_up(deployment):
-    pods = await deployment.start(6)
+async def test_a_request_whose_connections_keep_breaking_is_given_up(deployment):
+    pods = await deployment.start(4)
     for pod in pods:
         pod.answer = drop_at_once
     async with deployment.post() as answer:
         assert (answer.status, (await answer.json())["error"]["code"]) == (502, "no_answer")
-    assert sorted(pod.requests for pod in pods) == [0, 0] + [1] * proxy.MAX_ATTEMPTS
-    assert len(deployment.pool.usable()) == 6
+    assert sorted(pod.requests for pod in pods) == [0, 0, 1, 1]
+    assert len(deployment.pool.usable()) == 4
 
 
 async def test_a_stream_cut_in_the_middle_is_an_error_and_is_not_begun_again(deployment):

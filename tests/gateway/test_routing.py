@@ -4,7 +4,7 @@ import random
 import pytest
 
 from lorakeet.common.routing import Occupancy
-from lorakeet_operator.gateway.affinity import Affinity, affinity
+from lorakeet_operator.gateway.affinity import MAX_PARSED_BYTES, Affinity, affinity
 from lorakeet_operator.gateway.routing import LIGHT_LOAD, PREFIXES_PER_POD, Pod, choose
 
 
@@ -98,3 +98,12 @@ def test_old_prefixes_are_forgotten():
 )
 def test_a_body_that_cannot_be_read_has_no_affinity(body):
     assert affinity(body) == Affinity()
+
+
+@pytest.mark.parametrize("order", [["model", "prompt"], ["prompt", "model"]])
+def test_a_body_too_large_to_parse_is_still_routed_by_its_model(order):
+    fields = {"model": "acme/pirate", "prompt": "x" * MAX_PARSED_BYTES}
+    body = json.dumps({key: fields[key] for key in order}).encode()
+    unparsable = body.replace(b"xx", b'x"', 1)
+    assert [affinity(one).model for one in (body, unparsable)] == ["acme/pirate"] * 2
+    assert affinity(body).prefixes == affinity(body + b" ").prefixes != ()

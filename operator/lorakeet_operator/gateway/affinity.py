@@ -1,5 +1,6 @@
 """A request's routing affinity: its model name, and hashes of its prompt's prefixes."""
 
+import re
 from dataclasses import dataclass
 
 import msgspec
@@ -7,6 +8,11 @@ import msgspec
 # Prefixes are compared at these lengths in bytes: finely at first, then by quarters, to about 1 MiB.
 _LENGTHS = [256 * step for step in range(1, 17)] + [int(4096 * 1.25**step) for step in range(1, 26)]
 _ABSENT = msgspec.Raw()
+
+MAX_PARSED_BYTES = 2 << 20
+"""Parsing blocks the event loop for up to 3 ms a MiB, so a larger body is only searched at its two ends."""
+_SEARCHED_BYTES = 64 << 10
+_MODEL = re.compile(rb'"model"\s{0,8}:\s{0,8}"([ -!#-~]{1,256})"')
 
 
 @dataclass(frozen=True)
@@ -30,16 +36,23 @@ _decode = msgspec.json.Decoder(_Body).decode
 
 def affinity(body: bytes) -> Affinity:
     """An unparsable body has no affinity. It is still forwarded, and the pod reports the error."""
+    if len(body) > MAX_PARSED_BYTES:
+        # Clients write `model` before or after the prompt. A wrong match costs only a worse choice of pod.
+        match = _MODEL.search(body, 0, _SEARCHED_BYTES) or _MODEL.search(body, len(body) - _SEARCHED_BYTES)
+        return _affinity(match[1].decode(), None, memoryview(body)) if match else Affinity()
     try:
         request = _decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return Affinity()
-    text = memoryview(request.messages or request.prompt)
-    prefixes, chained, start = [], hash((request.model, request.cache_salt)), 0
+    return _affinity(request.model, request.cache_salt, memoryview(request.messages or request.prompt))
+
+
+def _affinity(model: str, cache_salt: str | None, text: memoryview) -> Affinity:
+    prefixes, chained, start = [], hash((model, cache_salt)), 0
     for end in _LENGTHS:
         if end > len(text):
             break
         chained = hash((chained, bytes(text[start:end])))
         prefixes.append(chained)
         start = end
-    return Affinity(request.model[:256], tuple(prefixes))
+    return Affinity(model[:256], tuple(prefixes))

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from aiohttp.http import HttpProcessingError, HttpVersion11
 
 from lorakeet_operator.gateway.messages import GatewayError
 
@@ -23,7 +23,7 @@ class BodyBuffers:
     @asynccontextmanager
     async def read(self, request: web.BaseRequest) -> AsyncIterator["Body"]:
         _check_size(request.content_length or 0)
-        if request.headers.get("Expect", "").lower() == "100-continue":
+        if request.version >= HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue":
             await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
             request.writer.output_size = 0
         body = Body(self)
@@ -37,21 +37,22 @@ class BodyBuffers:
         self._buffered_bytes -= size
 
     async def _receive(self, request: web.BaseRequest, body: "Body") -> bytes:
-        chunks = []
+        data = bytearray()  # a list of chunks could take many times the size of a body sent byte by byte
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while chunk := await request.content.readany():
-                    chunks.append(chunk)
+                    data += chunk
                     body.size += len(chunk)
                     self._buffered_bytes += len(chunk)
                     _check_size(body.size)
                     if self._buffered_bytes > MAX_BUFFERED_BYTES and body.size > SMALL_BYTES:
                         raise GatewayError(429, "gateway_full", "the gateway holds too many large requests")
-        except (TimeoutError, HttpProcessingError, web.RequestPayloadError):
-            raise GatewayError(
-                400, "incomplete_body", f"the body did not arrive whole within {BODY_SECONDS:g} s"
-            ) from None
-        return b"".join(chunks)
+        except TimeoutError:
+            message = f"the body did not arrive whole within {BODY_SECONDS:g} s"
+            raise GatewayError(400, "incomplete_body", message) from None
+        except (HttpProcessingError, web.RequestPayloadError):
+            raise GatewayError(400, "incomplete_body", "the body is cut short or wrongly chunked") from None
+        return bytes(data)
 
 
 class Body:

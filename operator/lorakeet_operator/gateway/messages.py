@@ -3,8 +3,10 @@
 import json
 import posixpath
 from collections.abc import Mapping
+from typing import Literal
 from urllib.parse import unquote
 
+import msgspec
 from aiohttp import web
 
 _HOP_BY_HOP = frozenset(
@@ -41,4 +43,24 @@ def is_inference_path(path: str) -> bool:
 
 
 def end_to_end_headers(headers: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP]
+    """Drops the hop-by-hop headers, including those that `Connection` names, such as h2c's settings."""
+    dropped = _HOP_BY_HOP.union(name.strip() for name in headers.get("Connection", "").lower().split(","))
+    return [(name, value) for name, value in headers.items() if name.lower() not in dropped]
+
+
+class _ServerError(msgspec.Struct):
+    message: str = ""
+    code: str | int | None = None
+
+
+def unavailable_cause(response: web.StreamResponse) -> Literal["declined", "engine_failed", "sidecar"]:
+    """Classifies a pod's 502 or 503. A body that is no OpenAI error is taken for a sidecar's error page."""
+    if not (isinstance(response, web.Response) and isinstance(response.body, bytes) and response.body):
+        return "declined"
+    try:
+        error = msgspec.json.decode(response.body, type=dict[str, _ServerError])["error"]
+    except (msgspec.DecodeError, UnicodeDecodeError, KeyError):
+        return "sidecar"
+    # Servers of release 0.1 give no code.
+    failed = error.code == "engine_failed" or error.message.startswith("the engine has")
+    return "engine_failed" if failed else "declined"

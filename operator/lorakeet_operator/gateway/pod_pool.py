@@ -8,6 +8,7 @@ Kubernetes API.
 import asyncio
 import errno
 import logging
+import time
 from collections.abc import AsyncIterator, Collection, Coroutine
 from contextlib import asynccontextmanager
 from typing import Any
@@ -61,6 +62,10 @@ class PodPool:
         ready = [pod for pod in self.pods.values() if pod.ready]
         return [pod for pod in ready if pod.url not in self._terminating] or ready
 
+    def is_terminating(self, pod: Pod) -> bool:
+        """The operator has dropped it from its list, so it is expected to stop."""
+        return pod.url in self._terminating
+
     async def wait_for_ready_pod(self) -> None:
         while not self.usable():
             self._readiness_changed.clear()
@@ -89,11 +94,12 @@ class PodPool:
 
     async def probe(self, pod: Pod) -> Exception | None:
         """Updates our view of the pod. Returns the error if the probe failed."""
-        own, failure = pod.in_flight, None
+        own, failure, started = pod.in_flight, None, time.monotonic()
         try:
             occupancy = await self._get_occupancy(self._probe_session, pod.url)
         except _PROBE_ERRORS as error:
             occupancy, failure = Occupancy(url=pod.url, ready=False), error
+        pod.failing_since = (pod.failing_since or started) if failure else None
         if occupancy.ready != pod.ready:
             logger.info("%s is %s", pod.url, "ready" if occupancy.ready else "no longer ready")
             self._readiness_changed.set()
@@ -134,11 +140,10 @@ class PodPool:
             # once.
             if isinstance(error, aiohttp.ClientResponseError) and not self._warned_of_refusal:
                 self._warned_of_refusal = True
-                logger.warning(
-                    "%s answers with HTTP %d. Do the gateway and the servers have the same admin token?",
-                    self._service,
-                    error.status,
-                )
+                remedy = "Give the gateway and the servers the same admin token"
+                if error.status != 401:
+                    remedy = "--servers must name servers that were started with --admin-token-file"
+                logger.warning("%s answers with HTTP %d. %s", self._service, error.status, remedy)
             return
         self._warned_of_refusal = False
         if url not in self.pods:

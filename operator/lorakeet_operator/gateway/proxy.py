@@ -11,13 +11,20 @@ from yarl import URL
 from lorakeet.common.routing import Demand
 from lorakeet_operator.gateway.affinity import affinity
 from lorakeet_operator.gateway.bodies import Body, BodyBuffers
-from lorakeet_operator.gateway.messages import GatewayError, end_to_end_headers, is_admin, is_inference_path
+from lorakeet_operator.gateway.messages import (
+    GatewayError,
+    end_to_end_headers,
+    is_admin,
+    is_inference_path,
+    unavailable_cause,
+)
 from lorakeet_operator.gateway.metrics import Metrics
 from lorakeet_operator.gateway.pod_pool import PodPool
+from lorakeet_operator.gateway.retries import RetryState
 from lorakeet_operator.gateway.routing import Pod, choose
 
-MAX_ATTEMPTS = 4
-"""That reached a pod. A request that kills pods must not be shown to them all."""
+MAX_BUFFERED_RESPONSE_BYTES = 256 << 10
+"""A response up to this size is read whole, so that it can be retried if cut off. Others are streamed."""
 
 _UPSTREAM_ERRORS = (aiohttp.ClientError, TimeoutError)
 
@@ -77,42 +84,62 @@ class Proxy:
 
     async def _forward(self, request: web.BaseRequest, body: Body, arrived: float) -> web.StreamResponse:
         request_affinity = affinity(body.data)
-        declined: dict[Pod, web.StreamResponse] = {}
-        hung_up: set[Pod] = set()
-        attempts, cause = 0, None
-        while attempts < MAX_ATTEMPTS:
-            if not (declined or self._pool.usable()):
+        retries, cause = RetryState(), None
+        while not retries.exhausted:
+            if retries.may_be_held and not self._pool.usable():
                 await self._hold(request, arrived)
-            pods = [pod for pod in self._pool.usable() if pod not in declined]
+            pods = retries.candidates(self._pool.usable())
             if not pods:
                 break
             if cause:
                 self._metrics.retries.labels(cause).inc()
-            pod, match = choose([pod for pod in pods if pod not in hung_up] or pods, request_affinity)
+            pod, match = choose(pods, request_affinity)
             pod.record_request(request_affinity)
             if request_affinity.model:
                 self._metrics.routes.labels(match).inc()
+            sent_at = time.monotonic()
             try:
                 response = await self._attempt(request, body, pod, arrived)
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 pod.ready, cause = False, "connection"  # until its next probe
                 continue
             except _UPSTREAM_ERRORS:
-                # The request may be the cause, so the pod stays open to others.
-                hung_up.add(pod)
-                attempts, cause = attempts + 1, "connection"
+                cause = "connection"
+                await self._on_lost(retries, pod, sent_at, engine_failed=False)
                 continue
             if response.prepared or not self._is_retryable_status(response.status, pod):
                 return response
-            attempts, cause = attempts + 1, "status"
-            # A pod that is draining says nothing of the request, which may then wait for the next pod.
-            if response.status == 503:
-                await self._pool.probe(pod)
-            if pod.ready:
-                declined[pod] = response
-        if declined:
-            return declined.popitem()[1]
-        raise GatewayError(502, "no_answer", f"server pods failed {attempts} times to answer. See their logs")
+            cause = "status"
+            await self._on_retryable_status(retries, pod, response, sent_at)
+        return retries.final_response()
+
+    async def _on_lost(self, retries: RetryState, pod: Pod, sent_at: float, *, engine_failed: bool) -> None:
+        """Finds out whether the pod died while it had the request, or was stopping or down anyway."""
+        if pod.ready:
+            await self._pool.probe(pod)
+        was_down = pod.failing_since is not None and pod.failing_since < sent_at
+        # A server whose engine has failed drains too, so draining excuses only a closed connection.
+        was_stopping = self._pool.is_terminating(pod) or (pod.draining and not engine_failed)
+        if not pod.ready and (was_down or was_stopping):
+            retries.record_unavailable()
+        else:
+            retries.record_lost(pod, pod_died=not pod.ready)
+
+    async def _on_retryable_status(
+        self, retries: RetryState, pod: Pod, response: web.StreamResponse, sent_at: float
+    ) -> None:
+        if response.status not in (502, 503):
+            retries.record_declined(pod, response)
+            return
+        cause = unavailable_cause(response)
+        pod.draining |= cause == "declined"  # undone by the probe, if the pod is in fact ready
+        await self._pool.probe(pod)
+        if pod.ready:
+            retries.record_declined(pod, response)
+        elif cause == "engine_failed" or (cause == "sidecar" and pod.failing_since is not None):
+            await self._on_lost(retries, pod, sent_at, engine_failed=cause == "engine_failed")
+        else:
+            retries.record_unavailable()
 
     def _is_retryable_status(self, status: int, pod: Pod) -> bool:
         if status == 404:
@@ -156,12 +183,16 @@ class Proxy:
                 ) as upstream,
             ):
                 headers = end_to_end_headers(upstream.headers)
-                if upstream.content_type != "text/event-stream":
-                    return web.Response(status=upstream.status, headers=headers, body=await upstream.read())
-                # The headers wait for the first event: until then another pod can still take over.
-                chunk = await upstream.content.readany()
+                is_event_stream = upstream.content_type == "text/event-stream"
+                # The headers are held back until there is data to send: until then, a retry is possible.
+                chunk = await (upstream.content.readany() if is_event_stream else _read_start(upstream))
+                if not is_event_stream and upstream.content.at_eof():
+                    return web.Response(status=upstream.status, headers=headers, body=chunk)
                 body.drop()
                 stream = web.StreamResponse(status=upstream.status, headers=headers)
+                stream.content_length = upstream.content_length
+                if request.version < aiohttp.HttpVersion11:
+                    stream.force_close()  # HTTP/1.0 has no chunks, so closing marks the end
                 self._on_first_byte(stream, arrived)
                 await stream.prepare(request)
                 while chunk:
@@ -179,10 +210,19 @@ class Proxy:
             response.force_close()
 
 
+async def _read_start(upstream: aiohttp.ClientResponse) -> bytes:
+    """The whole body, or a little over MAX_BUFFERED_RESPONSE_BYTES of it."""
+    data = bytearray()
+    while len(data) <= MAX_BUFFERED_RESPONSE_BYTES and (chunk := await upstream.content.readany()):
+        data += chunk
+    return bytes(data)
+
+
 async def _abort_stream(request: web.BaseRequest, stream: web.StreamResponse) -> None:
-    """Says so in an event, and leaves the chunked body unfinished, so that no client takes it for whole."""
-    error = GatewayError(502, "stream_cut", "the server pod was lost in the middle of this answer")
-    with suppress(ConnectionError):
-        await stream.write(f"\n\ndata: {error.body}\n\n".encode())
+    """Closes the connection with the body unfinished, so that no client mistakes it for a whole one."""
+    if stream.content_type == "text/event-stream":
+        error = GatewayError(502, "stream_cut", "the server pod was lost in the middle of this answer")
+        with suppress(ConnectionError):
+            await stream.write(f"\n\ndata: {error.body}\n\n".encode())
     if request.transport:
         request.transport.close()

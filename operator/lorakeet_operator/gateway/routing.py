@@ -27,6 +27,10 @@ class Pod:
     def __init__(self, url: str) -> None:
         self.url = url
         self.ready = False
+        self.draining = False
+        """It has answered a request with 503, and has not been ready since."""
+        self.failing_since: float | None = None
+        """When the first of the probes that have failed in a row was sent. None while it answers."""
         self.catalog_number = -1
         self.in_flight = 0
         self._other_gateways_load = 0
@@ -41,6 +45,7 @@ class Pod:
     def observe(self, occupancy: Occupancy, own_requests: int) -> None:
         """Takes a probe's result. `own_requests` of the pod's requests came from this gateway."""
         self.ready = occupancy.ready
+        self.draining &= not occupancy.ready
         self.catalog_number = -1 if occupancy.catalog_number is None else occupancy.catalog_number
         self._other_gateways_load = max(0, occupancy.requests - own_requests)
         # Keep recently routed adapters for one more probe: they may be loading, or newer than this report.
