@@ -182,6 +182,12 @@ spec:
                   checkedOn:
                     description: A digest of the deployment and the base model's revision that it was checked on.
                     type: string
+                  warnings:
+                    items:
+                      type: string
+                    type: array
+                    description: What the check found suspicious, such as another base model in the adapter's config.
+                      It is served.
                 required:
                 - source
                 - revision
@@ -220,6 +226,12 @@ spec:
                   checkedOn:
                     description: A digest of the deployment and the base model's revision that it was checked on.
                     type: string
+                  warnings:
+                    items:
+                      type: string
+                    type: array
+                    description: What the check found suspicious, such as another base model in the adapter's config.
+                      It is served.
                 required:
                 - source
                 - revision

@@ -1,8 +1,10 @@
 """Stands in for `lorakeet serve` where a test is about the operator alone. It makes no network call.
 
 A model or an adapter is a folder with `weights.json`, whose digest is its revision. The keys `refuse`,
-`seconds` and `size` say how it behaves. Any bucket holds one adapter, which `AWS_SECRET_ACCESS_KEY=right`
-opens. A file `throttled` beside the model makes every CPU period a throttled one. With a file `deaf` there
+`seconds`, `size` and `warnings` say how it behaves. Any bucket holds one adapter, which
+`AWS_SECRET_ACCESS_KEY=right` opens.
+
+A file `throttled` beside the model makes every CPU period a throttled one. With a file `deaf` there
 the operator's token is refused, and with one named as a pod is, that pod leaves the operator's calls waiting.
 """
 
@@ -129,7 +131,13 @@ class StandIn:
         if "refuse" in weights or weights.get("width") not in (None, self.weights.get("width")):
             return Refusal(reason="InvalidAdapter", message=weights.get("refuse", "its width is another"))
         self.held.add(pin.revision)
-        return Admitted(pin=pin, rank=8, size_bytes=weights.get("size", 1000), load_seconds=0.01)
+        return Admitted(
+            pin=pin,
+            rank=8,
+            size_bytes=weights.get("size", 1000),
+            load_seconds=0.01,
+            warnings=weights.get("warnings", []),
+        )
 
     async def occupancy(self, _: web.Request) -> web.Response:
         occupancy = Occupancy(

@@ -2,19 +2,22 @@
 
 import base64
 import gzip
+import itertools
 import json
 import random
 
 import pytest
 
-from lorakeet.common.catalog import Catalog, Refusal
+from lorakeet.common.catalog import Admitted, Catalog, Refusal
 from lorakeet_operator.plan import catalog as catalogs
 from lorakeet_operator.plan.access import Access, read_credentials
 from lorakeet_operator.plan.adapter_status import StatusContext, adapter_status, assess_readiness
 from lorakeet_operator.plan.conditions import Cause, is_condition_true
+from lorakeet_operator.plan.events import adapter_events
 from lorakeet_operator.plan.propagation import PropagationTracker
 from lorakeet_operator.plan.revisions import CheckResults, select_revisions
 from lorakeet_operator.render import secrets
+from lorakeet_operator.resources.adapter import AdapterStatus
 from tests.operator.objects import adapter, checked, deployment, server
 
 ACCESS = Access("base", (), {"bucket": {"AWS_SECRET_ACCESS_KEY": "hush"}, "unused": {"HF_TOKEN": "x"}})
@@ -154,3 +157,18 @@ def test_the_first_stored_format_stays_readable_whatever_a_later_release_adds():
     stored = secrets.read_catalog_secret(secret(catalog=gzip.compress(text), base=b'{"revision": "m"}'))
     assert stored.catalog.model_dump(exclude_defaults=True) | {"later": 1} == json.loads(text)
     assert stored.pins["base"].revision == "m"
+
+
+def test_a_warning_is_an_event_once_even_when_its_canary_is_promoted():
+    odd = checked("s3://bucket/next", "r2", warnings=["B is zero."])
+    plain = AdapterStatus(stable=checked("s3://bucket/a", "r1"))
+    statuses = [plain, plain.model_copy(update={"canary": odd}), AdapterStatus(stable=odd)]
+    waiting = Cause("Publishing", "", fault=False)
+    events = [adapter_events(before, after, waiting) for before, after in itertools.pairwise(statuses)]
+    assert events == [[Cause("AdapterWarning", "Revision r2: B is zero.")], []]
+
+
+def test_a_pod_that_predates_warnings_gives_a_status_without_the_field():
+    answer = '{"pin": {"revision": "r1"}, "rank": 8, "size_bytes": 1, "load_seconds": 0.1}'
+    (check,) = select_revisions(adapter("a"), CheckResults(None, None), ACCESS, "base").checks
+    assert "warnings" not in check.passed(Admitted.model_validate_json(answer)).dump()

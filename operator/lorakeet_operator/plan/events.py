@@ -7,7 +7,19 @@ from lorakeet_operator.resources.deployment import DeploymentStatus, InferenceDe
 
 
 def adapter_events(before: AdapterStatus, status: AdapterStatus, cause: Cause) -> list[Cause]:
-    """One event when the reason of `Ready` or the revision changes. `cause` is that of `Ready`."""
+    """`cause` is that of `Ready`. Each warning about a revision is an event once, when it first appears."""
+    known = _warnings(before)
+    new = [Cause("AdapterWarning", message) for message in _warnings(status) if message not in known]
+    return _ready_events(before, status, cause) + new
+
+
+def _warnings(status: AdapterStatus) -> list[str]:
+    tracks = {one.revision: one for one in (status.stable, status.canary) if one}
+    return [f"Revision {revision}: {text}" for revision, one in tracks.items() for text in one.warnings or ()]
+
+
+def _ready_events(before: AdapterStatus, status: AdapterStatus, cause: Cause) -> list[Cause]:
+    """One event when the reason of `Ready` or the revision changes."""
     previous = find_condition(before.conditions, "Ready")
     unchanged = previous and previous.reason == cause.reason and before.revision == status.revision
     if unchanged or cause.reason in TRANSIENT_REASONS:

@@ -37,10 +37,14 @@ def unreachable(servers: list[ServerPod], now: float) -> Cause | None:
     for server in servers:
         silent = now - max(server.reported_at, server.readiness_changed)
         if server.ready and server.error and silent > UNREACHABLE_SECONDS:
+            remedy = (
+                f"Check that no NetworkPolicy keeps the operator from port {names.PORT}, or delete the pod."
+            )
+            if "HTTP 401" in server.error:
+                remedy = "It has another admin token. Wait for its Secret mount to update, or delete it."
             return Cause(
                 "PodUnreachable",
-                f"Pod {server.name} is ready, but {server.error}. Adapters' changes wait for it. Check "
-                f"that no NetworkPolicy keeps the operator from port {names.PORT}, or delete the pod.",
+                f"Pod {server.name} is ready, but {server.error}. Adapters' changes wait for it. {remedy}",
             )
     return None
 

@@ -9,6 +9,9 @@ from lorakeet_operator.plan.access import Access
 from lorakeet_operator.plan.conditions import SEE_PROGRESSING, Cause, is_condition_true
 from lorakeet_operator.resources.adapter import CheckedRevision, LoRAAdapter
 
+MAX_WARNINGS = 8
+MAX_WARNING_LENGTH = 512
+
 CHECKING = Cause(
     "Checking", f"Waiting for a pod to fetch it and check it against the base model. {SEE_PROGRESSING}", False
 )
@@ -44,6 +47,7 @@ class CheckRequest:
             size_bytes=admitted.size_bytes,
             load_seconds=round(admitted.load_seconds, 3),
             checked_on=self.base,
+            warnings=[text[:MAX_WARNING_LENGTH] for text in admitted.warnings[:MAX_WARNINGS]] or None,
         )
 
 

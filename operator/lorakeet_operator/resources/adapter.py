@@ -56,6 +56,8 @@ class CheckedRevision(Model):
     """How long the pod took to fetch and load it."""
     checked_on: str
     """A digest of the deployment and the base model's revision that it was checked on."""
+    warnings: list[str] | None = None
+    """What the check found suspicious, such as another base model in the adapter's config. It is served."""
 
 
 class AdapterStatus(Model):

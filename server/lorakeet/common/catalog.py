@@ -91,6 +91,8 @@ class Admitted(BaseModel):
     rank: int
     size_bytes: int
     load_seconds: float
+    warnings: list[str] = []
+    """What is suspicious about the adapter, though it can be served."""
 
 
 class Refusal(BaseModel):

@@ -235,3 +235,20 @@ def test_names_of_the_greatest_length_work(tenant):
     tenant.adapter(name)
     assert tenant.revision(name, tenant.url(base)) == revision
     assert tenant.event(name, "Served")
+
+
+@side_by_side
+def test_an_adapters_warnings_are_in_its_status_and_an_event_until_it_is_replaced(tenant):
+    revision = tenant.save("odd", warnings=["Its B matrices are all zero.", "x" * 5000])
+    tenant.save("sound")
+    tenant.apply(deployment(), adapter("a", "pvc://files/odd"))
+    body = tenant.adapter("a", revision=revision)
+    assert body["status"]["stable"]["warnings"] == ["Its B matrices are all zero.", "x" * 512]
+    assert "Warning: Its B matrices are all zero." in condition(body)["message"]
+    event = tenant.event("a", "AdapterWarning")
+    assert (event["type"], revision in event["message"]) == ("Warning", True)
+
+    tenant.apply(adapter("a", "pvc://files/sound"))
+    body = tenant.adapter("a")
+    assert "warnings" not in body["status"]["stable"]
+    assert "Warning" not in condition(body)["message"]
