@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from lorakeet.common import sources
 from lorakeet.common.sources import Bucket, Claim, Folder, Hub, InvalidSourceError, parse, parse_argument
 
 
@@ -55,3 +56,16 @@ def test_a_folder_that_exists_wins_over_a_hub_name(tmp_path, monkeypatch):
     (tmp_path / "acme/pirate").mkdir(parents=True)
     assert parse_argument("acme/pirate") == Folder(tmp_path / "acme/pirate")
     assert parse_argument("~/pirate") == Folder(Path.home() / "pirate")
+
+
+@pytest.mark.parametrize(
+    ("text", "repository", "joined"),
+    [
+        ("acme/run@v2", "acme/run", "hf://acme/run@v2/x"),
+        ("hf://acme/run/out/", "acme/run", "hf://acme/run/out/x"),
+        ("s3://bucket", "", "s3://bucket/x"),
+        ("./acme/run/", "", "./acme/run/x"),
+    ],
+)
+def test_a_source_gives_its_hub_repository_and_its_subfolders(text, repository, joined):
+    assert (sources.hub_repository(text), sources.join(text, "x")) == (repository, joined)

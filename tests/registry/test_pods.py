@@ -1,9 +1,11 @@
 """Real servers, driven as the operator, a gateway and their peers drive them."""
 
+import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from threading import Event
 
 import pytest
@@ -11,6 +13,7 @@ import pytest
 from lorakeet.common.catalog import Admission, Catalog, Entry, Report, Version
 from lorakeet.common.routing import Occupancy
 from tests.support import tiny
+from tests.support.files import write
 from tests.support.server import Server, wait_until
 
 ADMIN = {"Authorization": "Bearer the-admin-token"}
@@ -227,3 +230,23 @@ def test_a_new_pod_takes_overwritten_bytes_from_its_peer_before_it_is_ready(pods
     assert new.report().failed[lost.stable.pin.revision].reason == "RevisionLost"
     assert "no longer holds" in new.ask("lost").json()["error"]["message"]
     assert new.report().model == old.report().model
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: os.truncate(file, 100)])
+def test_a_real_server_fetches_a_damaged_copy_again(pod, root, expected, damage):
+    version = pod.version("pvc://claim/small")
+    pod.put(Entry(name="damaged", stable=version))
+    (file,) = (root / "old").rglob(f"{version.pin.revision.removeprefix('blake3:')}/*.safetensors")
+    damage(file)
+    assert pod.logprobs("damaged") == expected["small"]
+    assert file.read_bytes() == (root / "claim/small" / file.name).read_bytes()
+
+
+def test_a_peer_gives_the_files_in_a_revisions_subfolder_and_no_others(pod, root):
+    name = "additional_chat_templates/tool_use.jinja"
+    shutil.copytree(root / "claim/small", root / "claim/tools")
+    write(root / "claim/tools", {name: b"{% for m in messages %}{{ m.content }}{% endfor %}"})
+    route = f"/admin/revisions/{pod.version('pvc://claim/tools').pin.revision}"
+    assert name in pod.http.get(route, headers=ADMIN).json()
+    assert pod.http.get(f"{route}/{name}", headers=ADMIN).text.startswith("{% for")
+    assert pod.http.get(f"{route}/..%2Flock", headers=ADMIN).status_code == 404

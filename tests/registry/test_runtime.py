@@ -1,12 +1,16 @@
 import asyncio
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 
 from lorakeet.api.registry.errors import NameTakenError, UnknownAdapterError
+from lorakeet.api.registry.lora_modules import load_lora_modules
 from lorakeet.api.registry.registry import Registry
 from lorakeet.common.errors import AdapterError
 from tests.support.eventually import eventually
-from tests.support.files import adapter_bytes, left_in, read
+from tests.support.files import WEIGHTS, adapter_bytes, left_in, read
 
 pytestmark = pytest.mark.anyio
 
@@ -108,3 +112,74 @@ async def test_an_adapter_evicted_from_every_tier_comes_back(registry, engine, s
 
     seeds = [*range(6)] * 5
     assert await asyncio.gather(*map(request, seeds)) == list(map(adapter_bytes, seeds))
+
+
+def overwrite(file):
+    """In place, with the same size and modification time."""
+    before = file.stat()
+    while file.stat().st_ctime_ns == before.st_ctime_ns:  # file times advance in ticks of a few ms
+        file.write_bytes(bytes(before.st_size))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+DAMAGE = {
+    "weights deleted": lambda folder: (folder / WEIGHTS).unlink(),
+    "config deleted": lambda folder: (folder / "adapter_config.json").unlink(),
+    "truncated": lambda folder: os.truncate(folder / WEIGHTS, 10),
+    "overwritten": lambda folder: overwrite(folder / WEIGHTS),
+    "file added": lambda folder: (folder / "tokenizer.json").write_text("{}"),
+    "folder deleted": shutil.rmtree,
+    "cache deleted": lambda folder: shutil.rmtree(folder.parents[3]),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("then", ["request", "eviction", "reload"])
+async def test_a_damaged_cached_copy_is_fetched_again(registry, engine, store, publish, damage, then):
+    await registry.load("a", source := publish("a"))
+    (revision,) = engine.memory
+    DAMAGE[damage](store.disk.folder(revision))
+    if then == "eviction":
+        engine.evict(revision)
+    if then == "reload":
+        await registry.load("a", source, replace=True)
+    for lease in await asyncio.gather(registry.acquire("a"), registry.acquire("a")):
+        with lease:
+            assert read(lease.adapter.folder) == adapter_bytes()
+
+
+async def test_a_copy_damaged_during_its_load_is_fetched_again(registry, engine, store, publish):
+    await registry.load("a", publish("a"))
+    engine.evict(revision := engine.loads[0])
+    engine.may_load.clear()
+    acquiring = asyncio.create_task(registry.acquire("a"))
+    await eventually(lambda: len(engine.loads) == 2)
+    os.truncate(store.disk.folder(revision) / WEIGHTS, 0)
+    engine.may_load.set()
+    with await acquiring as lease:
+        assert read(lease.adapter.folder) == adapter_bytes()
+
+
+async def test_a_copy_that_was_only_touched_needs_no_source(registry, engine, store, publish, tmp_path):
+    await registry.load("a", publish("a"))
+    shutil.rmtree(tmp_path / "claims")
+    file = store.disk.folder(engine.loads[0]) / WEIGHTS
+    Path(shutil.copy(file, tmp_path / "copy")).rename(file)
+    with await registry.acquire("a") as lease:
+        assert read(lease.adapter.folder) == adapter_bytes()
+
+
+async def test_a_pattern_serves_each_checkpoint_under_a_name_of_its_own(registry, publish, caplog):
+    for step in (500, 1000):
+        publish(f"run/checkpoint-{step}", step)
+    publish("run/checkpoint-1500", size=0)
+    publish("run/final")
+    modules = [("sql", "pvc://claim/run/checkpoint-*"), ("none", "pvc://claim/run/step-*/")]
+    await load_lora_modules(registry, [*modules, ("plain", "pvc://claim/run/final")])
+    assert registry.sources() == {
+        "sql-checkpoint-500": "pvc://claim/run/checkpoint-500",
+        "sql-checkpoint-1000": "pvc://claim/run/checkpoint-1000",
+        "plain": "pvc://claim/run/final",
+    }
+    assert "'sql-checkpoint-1500' is not served" in caplog.text
+    assert "it has no folder like step-*, only checkpoint-500/" in caplog.text

@@ -2,6 +2,7 @@
 
 import hashlib
 import posixpath
+from pathlib import PurePosixPath
 
 from aiohttp import web
 
@@ -58,9 +59,8 @@ class Hub:
     async def _tree(self, request):
         files, folder = self.commits[self._commit(request)], request.match_info["folder"].strip("/")
         entries = [{"type": "file", "path": p, "size": len(d), "oid": _oid(d)} for p, d in files.items()]
-        entries += [
-            {"type": "directory", "path": p, "oid": "0"} for p in set(map(posixpath.dirname, files)) if p
-        ]
+        folders = {str(parent) for path in files for parent in PurePosixPath(path).parents[:-1]}
+        entries += [{"type": "directory", "path": path, "oid": "0"} for path in folders]
         if request.query.get("recursive", "").lower() != "true":
             entries = [entry for entry in entries if posixpath.dirname(entry["path"]) == folder]
         return (

@@ -132,7 +132,7 @@ async def test_an_object_replaced_after_the_listing_is_not_mixed_in(store, s3, u
     origin = open_origin(upload("alice", adapter_bytes()), storage_paths, s3.credentials("alice"))
     found = await origin.list()
     upload("alice", adapter_bytes(1))
-    with pytest.raises(SourceUnavailableError, match="still being written"):
+    with pytest.raises(SourceUnavailableError, match="changed while it was read"):
         await store.transfer.copy(origin, found.files[WEIGHTS], None)
 
 

@@ -66,7 +66,7 @@ async def test_a_passing_fault_is_retried(store, hub, fault):
 
 @pytest.mark.parametrize(
     ("fault", "words"),
-    [(cut_off, "cut off"), (ends_early, "cut off"), (never_ends, "being written"), (overloaded, "503")],
+    [(cut_off, "cut off"), (ends_early, "cut off"), (never_ends, "is longer"), (overloaded, "503")],
 )
 async def test_a_lasting_fault_is_named_and_leaves_nothing(store, hub, fault, words):
     hub.push(FILES)
@@ -110,7 +110,7 @@ async def test_a_hung_server_delays_no_other_and_cancelling_leaves_nothing(store
 async def test_a_file_written_while_it_is_read_is_not_taken(storage_paths, tmp_path):
     origin = open_origin(write(tmp_path / "a", FILES), storage_paths, {})
     file = (await origin.list()).files[WEIGHTS]
-    with pytest.raises(SourceUnavailableError, match="still being written"):
+    with pytest.raises(SourceUnavailableError, match="changed while it was read"):
         await Transfer().copy(origin, file, None, lambda _: os.utime(tmp_path / "a" / WEIGHTS, (0, 0)))
 
 

@@ -32,6 +32,13 @@ async def test_a_revision_is_the_digest_of_a_sorted_list_of_digests(store, tmp_p
     ("names", "error", "words"),
     [
         ([], SourceNotFoundError, "does not exist"),
+        (["adapter_config.json", "adapters.safetensors"], AdapterError, "as MLX saves"),
+        (
+            ["adapter_config.json", "adapter_0.pt"],
+            SourceNotFoundError,
+            "only adapter_0.pt, adapter_config.json",
+        ),
+        (["checkpoint-5/x"], AdapterError, r"--lora-modules 'NAME=/.*/a/checkpoint-\*'"),
         (["notes.txt", "run/adapter_config.json"], SourceNotFoundError, "only notes.txt, run/"),
         (["adapter_config.json"], SourceNotFoundError, "no adapter_model.safetensors or adapter_model.bin"),
         ([WEIGHTS], SourceNotFoundError, "no adapter_config.json"),

@@ -4,8 +4,10 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from blake3 import blake3
 
-from lorakeet.common.errors import LorakeetError
+from lorakeet.common.errors import AdapterError, LorakeetError
+from lorakeet.storage import listing
 from lorakeet.storage.credentials import read_credentials
 from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceDeniedError
 from lorakeet.storage.model import open_model
@@ -138,3 +140,56 @@ def test_a_mounted_secret_gives_its_known_keys(tmp_path):
     write(tmp_path, {"HF_TOKEN": b"\xef\xbb\xbfhf_x", "other": b"y", "..data/HF_TOKEN": b"z"})
     assert read_credentials(tmp_path) == {"HF_TOKEN": "hf_x"}
     assert read_credentials(tmp_path / "absent") == read_credentials(None) == {}
+
+
+EXTRAS = {"chat_template.json": b"c", "additional_chat_templates/tool_use.jinja": b"t"}
+KINDS = ["folder", "hub", "alice", "versioned"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_a_models_named_templates_are_fetched_and_do_not_change_its_pin(publish, tmp_path, kind):
+    source, credentials = publish(kind, MODEL | EXTRAS)
+    pin, _ = await fetched(source, credentials, tmp_path / "first")
+    model = await open_model(source, StoragePaths(tmp_path / "second"), credentials, pin)
+    assert EXTRAS.items() <= read(model.folder).items()
+    if kind != "hub":  # whose revision is that of its commit
+        digests = {name: blake3(data).hexdigest() for name, data in (TEXTS | WEIGHTS).items()}
+        assert pin.revision == listing.revision(digests)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_an_adapters_named_templates_are_part_of_its_revision(publish, store, kind):
+    files = adapter_bytes() | EXTRAS | {"tokenizer.json": b"t"}
+    source, credentials = publish(
+        kind, files | {"vocab.txt": b"v", "additional_chat_templates/rag.jinja": b"r"}
+    )
+    pin = await store.fetch(source, credentials)
+    await store.disk.remove(pin.revision)
+    await store.restore(source, credentials, pin, [])
+    assert read(store.disk.folder(pin.revision)) == files
+    assert pin.revision == listing.revision({name: blake3(data).hexdigest() for name, data in files.items()})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+async def test_an_adapter_pinned_before_extra_files_were_fetched_still_resolves(
+    publish, store, monkeypatch, kind
+):
+    source, credentials = publish(kind, adapter_bytes() | EXTRAS)
+    with monkeypatch.context() as first_release:
+        first_release.setattr(listing, "extra_files", lambda _: [])
+        pin = await store.fetch(source, credentials)
+    await store.disk.remove(pin.revision)
+    assert not await store.source_changed(source, credentials, pin)
+    await store.restore(source, credentials, pin, [])
+    assert read(store.disk.folder(pin.revision)) == adapter_bytes()
+
+
+@pytest.mark.parametrize("kind", KINDS[:3])
+@pytest.mark.parametrize("subfolder", ["final", "global_step_20/actor/lora_adapter"])
+async def test_an_adapter_in_a_subfolder_is_refused_with_the_source_to_name(publish, store, kind, subfolder):
+    files = {f"{subfolder}/{name}": data for name, data in adapter_bytes().items()}
+    source, credentials = publish(kind, files | {"README.md": b"x", "logs/x": b"x", "checkpoint-1/x": b"x"})
+    with pytest.raises(AdapterError, match="Name the subfolder") as error:
+        await store.fetch(source, credentials)
+    pin = await store.fetch(str(error.value).rpartition(" as in ")[2], credentials)
+    assert read(store.disk.folder(pin.revision)) == adapter_bytes()

@@ -19,7 +19,8 @@ def write(folder, files):
 
 
 def read(folder):
-    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+    files = filter(Path.is_file, Path(folder).rglob("*"))
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
 
 
 def left_in(store):

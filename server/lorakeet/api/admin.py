@@ -1,7 +1,6 @@
 """The routes for the operator, gateways and peer pods: see common/catalog.py and common/routing.py."""
 
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import TypeVar
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
@@ -18,6 +17,7 @@ from lorakeet.common.errors import LorakeetError
 from lorakeet.common.routing import Occupancy
 from lorakeet.engine.client import EngineClient
 from lorakeet.engine.messages import SchedulerStats
+from lorakeet.storage.disk import file_stats
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -85,21 +85,21 @@ def admin_router(
             )
         )
 
-    def files(revision: str) -> dict[str, Path]:
+    def file_sizes(revision: str) -> dict[str, int]:
         """The peer verifies the digest itself, so a copy that this pod has not verified may be served."""
         if revision not in registry.disk.sizes:
             raise HTTPException(404, "this pod does not hold that revision")
-        return {file.name: file for file in registry.disk.folder(revision).glob("*")}
+        return {name: size for name, (size, _, _) in file_stats(registry.disk.folder(revision)).items()}
 
     @router.get("/revisions/{revision}")
     async def revision_listing(revision: str) -> dict[str, int]:
-        return {name: file.stat().st_size for name, file in files(revision).items()}
+        return file_sizes(revision)
 
-    @router.get("/revisions/{revision}/{name}")
+    @router.get("/revisions/{revision}/{name:path}")
     async def revision_file(revision: str, name: str) -> FileResponse:
-        if file := files(revision).get(name):
-            return FileResponse(file)
-        raise HTTPException(404, "that revision has no such file")
+        if name not in file_sizes(revision):
+            raise HTTPException(404, "that revision has no such file")
+        return FileResponse(registry.disk.folder(revision) / name)
 
     return router
 

@@ -120,7 +120,7 @@ def read_text(file: Path, flag: str) -> str:
 
 def api_key(text: str) -> str:
     if not text.strip():
-        raise argparse.ArgumentTypeError("the key is empty. Is a shell variable unset?")
+        raise argparse.ArgumentTypeError("the key is empty. Give a key, or leave the flag out")
     return text.strip()
 
 

@@ -50,7 +50,8 @@ async def _capture(url: str, token: str, steps: int, seconds: float) -> bytes:
             return await response.read()
     except TimeoutError:
         raise LorakeetError(
-            f"the server took fewer than {steps} steps in {seconds:g} s. Send it requests"
+            f"{url} sent no trace in {seconds:g} s. It needs requests for {steps} steps. Send it requests, "
+            "or raise --timeout"
         ) from None
     except aiohttp.ClientError as error:
         raise LorakeetError(f"cannot reach {url}: {error}") from None

@@ -99,7 +99,7 @@ def add_parser(commands: Commands) -> None:
         type=_adapter,
         default=[],
         metavar="NAME=SOURCE",
-        help="adapters to serve",
+        help="adapters to serve; 'NAME=RUN/checkpoint-*' serves each match as NAME-checkpoint-N",
     )
     add("--allow-runtime-adapters", action="store_true", help="let callers load and unload adapters")
     add("--adapter-device-memory", type=size, metavar="SIZE", help="for adapters on each GPU, such as 8Gi")
@@ -162,7 +162,7 @@ def add_parser(commands: Commands) -> None:
         type=between(float, 1),
         default=60,
         metavar="N",
-        help="seconds in one step after which /health fails",
+        help="seconds in one step after which requests in flight fail, and /health with them",
     )
     add("--log-format", choices=["text", "json"], default="text", help="json writes one object a line")
     add(

@@ -18,6 +18,7 @@ CREDENTIAL_KEYS = (
     "AWS_SESSION_TOKEN",
     "AWS_REGION",
     "AWS_ENDPOINT_URL",
+    "AWS_CA_BUNDLE",
     "AWS_SKIP_SIGNATURE",
     "GOOGLE_SERVICE_ACCOUNT_KEY",
     "GOOGLE_BASE_URL",
@@ -93,6 +94,18 @@ def parse_argument(text: str) -> Source:
     if _BARE_HUB_NAME.fullmatch(text) and not os.path.exists(path):  # noqa: PTH110
         return parse(f"hf://{text}")
     return Folder(Path(path).absolute())
+
+
+def hub_repository(text: str) -> str:
+    """The `ORG/REPO` of a source on the hub, and "" for any other."""
+    source = parse_argument(text)
+    return source.repo if isinstance(source, Hub) else ""
+
+
+def join(text: str, subfolder: str) -> str:
+    """The source that names a subfolder of another. A bare hub name needs its scheme to take one."""
+    scheme = "hf://" if "://" not in text and hub_repository(text) else ""
+    return f"{scheme}{text.strip().rstrip('/')}/{subfolder}"
 
 
 def _inner_path(match: re.Match[str]) -> str:

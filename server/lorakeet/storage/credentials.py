@@ -1,6 +1,8 @@
 """Reads and validates the credentials of a source."""
 
+import base64
 import re
+import ssl
 from pathlib import Path
 
 from lorakeet.common.catalog import Credentials
@@ -41,7 +43,28 @@ def normalize_credentials(credentials: Credentials, prefix: str) -> Credentials:
         if not value:
             # Treating it as unset would silently fall back to another endpoint, or to the pod's identity.
             raise SourceDeniedError(f"{key} is empty. Give it a value, or remove it from the Secret")
+        if key == "AWS_CA_BUNDLE":
+            values[key] = pem_certificates(value)
+            continue
         pattern, form = _FORMATS.get(key, _ONE_LINE)
         if not re.fullmatch(pattern, value, re.ASCII):
             raise SourceDeniedError(f"{key} must be {form}")
     return values
+
+
+def pem_certificates(text: str) -> str:
+    """The certificates in AWS_CA_BUNDLE, rewrapped. Other text and the kind of line break are ignored."""
+    bodies = re.findall(
+        r"-----BEGIN CERTIFICATE-----([^-]*)-----END CERTIFICATE-----", text.replace("\\n", "\n")
+    )
+    if not bodies:
+        raise SourceDeniedError(
+            "AWS_CA_BUNDLE has no PEM certificate (-----BEGIN CERTIFICATE-----). In a Secret it holds the "
+            "file's content: use --from-file=AWS_CA_BUNDLE=ca.crt"
+        )
+    try:
+        certificates = [base64.b64decode(body) for body in bodies]
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=b"".join(certificates))
+    except (ValueError, ssl.SSLError):
+        raise SourceDeniedError("AWS_CA_BUNDLE has a certificate that cannot be parsed") from None
+    return "".join(map(ssl.DER_cert_to_PEM_cert, certificates))

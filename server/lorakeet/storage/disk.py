@@ -5,13 +5,17 @@
     ROOT/SLOT/tmp*/       being written or removed; swept at start-up
 
 Servers may share ROOT. Each takes the first free slot, so none evicts what another is reading, and a
-restarted one finds its own again. Nothing is synced: what an earlier process left is not trusted until
-its digest has been taken again.
+restarted one finds its own again.
+
+A copy is trusted only while its files' metadata is what it was when their digest was taken. So files that an
+earlier process left, or that were deleted, truncated or overwritten since, are hashed again before they are
+used. That is also why nothing needs to be synced.
 """
 
 import asyncio
 import fcntl
 import itertools
+import os
 import re
 import shutil
 import uuid
@@ -29,6 +33,24 @@ MAX_DEFAULT_BYTES = 50 << 30
 _PREFIX = "blake3:"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
+FileStats = dict[str, tuple[int, int, int]]
+"""The size, inode and change time of each file of a folder, by its relative path."""
+
+
+def file_stats(folder: Path) -> FileStats:
+    """Empty if the folder cannot be read."""
+    stats: FileStats = {}
+    try:
+        for entry in list(os.scandir(folder)):
+            if entry.is_dir(follow_symlinks=False):
+                stats |= {f"{entry.name}/{name}": stat for name, stat in file_stats(Path(entry)).items()}
+            else:
+                stat = entry.stat()
+                stats[entry.name] = stat.st_size, stat.st_ino, stat.st_ctime_ns
+    except OSError:
+        return {}
+    return stats
+
 
 class DiskCache:
     """Use it from one event loop."""
@@ -41,14 +63,16 @@ class DiskCache:
             self._slot, self._lock = _take_slot(root)
             for folder in sorted(self._slot.glob("*/"), key=lambda folder: folder.stat().st_mtime):
                 if _DIGEST.fullmatch(folder.name):
-                    self.sizes[_PREFIX + folder.name] = sum(file.stat().st_size for file in folder.iterdir())
+                    self.sizes[_PREFIX + folder.name] = sum(
+                        size for size, _, _ in file_stats(folder).values()
+                    )
                 else:
                     shutil.rmtree(folder, ignore_errors=True)
         self.budget_bytes = budget_bytes or min(
             (self._free_bytes() + self.used_bytes) // 2, MAX_DEFAULT_BYTES
         )
         self.evict_last: Collection[str] = ()
-        self._unverified = set(self.sizes)
+        self._verified: dict[str, FileStats] = {}
         self._refcounts = Counter[str]()
         self._reserved = 0
         self._wait_seconds = wait_seconds
@@ -63,7 +87,8 @@ class DiskCache:
         return sum(self.sizes.values())
 
     def has(self, revision: str) -> bool:
-        return revision in self.sizes and revision not in self._unverified
+        """Whether the revision is cached and intact. It costs a `stat` for each file."""
+        return revision in self._verified and self._verified[revision] == file_stats(self.folder(revision))
 
     def folder(self, revision: str) -> Path:
         return self._slot / revision.removeprefix(_PREFIX)
@@ -73,8 +98,10 @@ class DiskCache:
         digest = revision.removeprefix(_PREFIX)
         return list(self._slot.parent.glob(f"*/{digest}")) if _DIGEST.fullmatch(digest) else []
 
-    def mark_verified(self, revision: str) -> None:
-        self._unverified.discard(revision)
+    def mark_verified(self, revision: str, stats: FileStats) -> None:
+        """`stats` were read before the files were hashed."""
+        if revision in self.sizes:
+            self._verified[revision] = stats
 
     def hold(self, revision: str) -> None:
         """Protects a revision from eviction until `release`. It is reference counted, and need not be cached
@@ -93,9 +120,9 @@ class DiskCache:
     def remove(self, revision: str) -> asyncio.Future[None]:
         """Removes the revision at once. The future completes when its files have been deleted."""
         trash = self._slot / f"tmp{uuid.uuid4().hex}"
-        self._unverified.discard(revision)
+        self._verified.pop(revision, None)
         if self.sizes.pop(revision, None) is not None:
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, NotADirectoryError):
                 self.folder(revision).rename(trash)
             self._released.set()
         return _delete(trash)
@@ -116,11 +143,12 @@ class DiskCache:
                 await _delete(folder)
 
     def commit(self, staged: Path, revision: str, size: int) -> None:
-        if not (self.has(revision) and self.folder(revision).is_dir()):
+        if not self.has(revision):
             self.remove(revision)
             with translate_write_errors():
                 staged.rename(self.folder(revision))
             self.sizes[revision] = size
+            self.mark_verified(revision, file_stats(self.folder(revision)))
 
     async def _reserve(self, size: int, source: str) -> None:
         if size > self.budget_bytes:

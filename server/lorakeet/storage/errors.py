@@ -1,5 +1,7 @@
 """Errors in fetching from a source. Messages never quote credentials or a remote server's response."""
 
+import ssl
+
 from lorakeet.common.errors import LorakeetError
 
 
@@ -34,3 +36,16 @@ def status_error(status: int, what: str, keys: str) -> SourceError:
     if status in (401, 403):
         return SourceDeniedError(f"access to {what} is denied (HTTP {status}). Check {keys}")
     return SourceUnavailableError(f"{what} answered with HTTP {status}")
+
+
+def certificate_problem(error: BaseException) -> str | None:
+    """Describes the failed verification of a TLS certificate, if that is what led to `error`."""
+    cause: BaseException | None = error
+    while cause and not isinstance(getattr(cause, "verify_message", None), str):
+        cause = cause.__cause__ or cause.__context__
+    if not isinstance(cause, ssl.SSLCertVerificationError):
+        return None
+    return (
+        f"the server's TLS certificate is not trusted ({cause.verify_message}). "
+        "To trust a private CA, set SSL_CERT_FILE in the server's environment"
+    )

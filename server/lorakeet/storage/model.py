@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 from filelock import AsyncFileLock
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from lorakeet.common.catalog import Credentials, Pin
@@ -43,6 +44,8 @@ class Model(ABC):
         self._texts = listing.model_text_files(found, origin.label)
         self._weights = listing.model_weights(found)
         self._files = self._texts + self._weights
+        # Fetched, but left out of the revision, so that every release computes the same pin for a model.
+        self._extras = listing.extra_files(found)
         self.weight_bytes = sum(file.size for file in self._weights)
 
     @property
@@ -67,6 +70,9 @@ class Model(ABC):
         Raises RevisionLostError if the model was opened with a pin that its files no longer match.
         """
         locator, pinned = self._origin.locator(self._files), self._pinned
+        if locator.versions:
+            versions = self._origin.locator(self._files + self._extras).versions
+            locator = replace(locator, versions=versions or locator.versions)
         if pinned and locator.stamp and locator.stamp == Locator.decode(pinned.locator).stamp:
             return pinned
         revision = await self._revision()
@@ -139,13 +145,16 @@ class _BucketModel(Model):
         if pinned and (stamp := Locator.decode(pinned.locator).stamp):
             with suppress(LorakeetError, FileNotFoundError):
                 kept = cls(
-                    origin, await FolderOrigin(root / stamp, origin.label).list(), pinned, root / stamp
+                    origin,
+                    await _transfer.list(FolderOrigin(root / stamp, origin.label)),
+                    pinned,
+                    root / stamp,
                 )
                 await kept.pin()
                 return kept
         model = cls(origin, await _transfer.with_retries(lambda: _transfer.list(origin)), pinned, root)
         model.folder /= listing.stamp(model._files)
-        await model._fetch(model._texts)
+        await model._fetch(model._texts + model._extras)
         return model
 
     async def _fetch(self, files: Sequence[File]) -> None:
@@ -166,7 +175,8 @@ class _BucketModel(Model):
             self.folder.mkdir(parents=True, exist_ok=True)
             async with AsyncFileLock(self.folder / "lock"):
                 self._check_free_space(files)
-                missing = [file for file in files if not (self.folder / file.name).exists()]
+                # STAMP does not cover the extra files, so a cached one may be out of date.
+                missing = [f for f in files if f in self._extras or not (self.folder / f.name).exists()]
                 total = sum(file.size for file in missing)
                 with tqdm(
                     desc="Downloading", total=total, unit="B", unit_scale=True, disable=None, leave=False
@@ -208,4 +218,7 @@ async def _open_hub_model(origin: HubOrigin, pin: Pin | None, cache: Path | None
         if not listing.model_weights(found):
             raise
         logger.warning("The hub cannot be reached, so %s is served from the cache", origin.label)
+        return _HubModel(origin, found, pin, folder, cache)
+    if extras := [file.name for file in listing.extra_files(found) if not (folder / file.name).exists()]:
+        await _transfer.with_retries(lambda: origin.snapshot(extras, cache))
     return _HubModel(origin, found, pin, folder, cache)

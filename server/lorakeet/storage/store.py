@@ -9,10 +9,11 @@ from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from lorakeet.common import sources
 from lorakeet.common.catalog import Credentials, Pin
 from lorakeet.common.errors import AdapterError
-from lorakeet.storage import listing
-from lorakeet.storage.disk import DiskCache
+from lorakeet.storage import listing, subfolders
+from lorakeet.storage.disk import DiskCache, file_stats
 from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceError, SourceNotFoundError
 from lorakeet.storage.origins.folder import FolderOrigin
 from lorakeet.storage.origins.opening import open_origin
@@ -83,45 +84,69 @@ class AdapterStore:
         try:
             origin = open_origin(source, self._storage_paths, credentials, pin.locator)
             async with self._fetch_limit(origin):
-                return (
-                    listing.stamp(listing.adapter_files(await self.transfer.list(origin), source)) != pinned
-                )
+                files = listing.adapter_files(await self.transfer.list(origin), source)
+            return pinned not in (listing.stamp(files), listing.stamp(listing.without_extras(files)))
         except (SourceError, AdapterError):
             return True
+
+    async def expand(self, pattern: str) -> dict[str, str]:
+        return await subfolders.expand_pattern(self.transfer, self._storage_paths, pattern)
 
     async def _download(self, origin: Origin, revision: str | None = None) -> Pin:
         async with self._fetch_limit(origin):
             found = await self.transfer.list(origin)
+            if revision is None and not listing.has_adapter(found):
+                await self._reject_nested_adapters(origin, found)
             try:
                 files = listing.adapter_files(found, origin.label)
             except AdapterError as error:
                 raise RevisionLostError(str(error)) if revision else error from None
-            size = sum(file.size for file in files)
-            async with self.disk.staging(size, origin.label) as folder:
-                actual = await self._copy(origin, files, folder)
+            async with self.disk.staging(sum(file.size for file in files), origin.label) as folder:
+                digests = await self._copy(origin, files, folder)
+                if revision not in (None, listing.revision(digests)):
+                    # A pin of release 0.1 does not cover the extra files, so it is served without them.
+                    for name in digests.keys() & listing.EXTRA_FILES:
+                        (folder / name).unlink()
+                        del digests[name]
+                    files = listing.without_extras(files)
+                actual = listing.revision(digests)
                 if revision not in (None, actual):
                     raise RevisionLostError(f"{origin.label} holds other bytes than {revision}")
                 reject_lfs_pointers(folder, files, origin.label, AdapterError)
-                self.disk.commit(folder, actual, size)
+                self.disk.commit(folder, actual, sum(file.size for file in files))
         return Pin(revision=actual, locator=origin.locator(files).encode())
 
-    async def _copy(self, origin: Origin, files: Sequence[listing.File], folder: Path | None) -> str:
-        digests = await gather_or_cancel(
-            self.transfer.copy(origin, f, folder and folder / f.name) for f in files
-        )
-        return listing.revision({file.name: digest for file, digest in zip(files, digests, strict=True)})
+    async def _reject_nested_adapters(self, origin: Origin, found: listing.Listing) -> None:
+        """Names the subfolders that hold adapters. None is chosen for the user: a run may have several."""
+        folders = [name for name in found.folders if not listing.is_checkpoint(name)]
+        if paths := await subfolders.find_adapters(self.transfer, origin, folders):
+            raise AdapterError(
+                f"{origin.label} holds no adapter of its own, but has one in {listing.summarize(paths)}. "
+                f"Name the subfolder, as in {sources.join(origin.label, paths[0])}"
+            )
+
+    async def _copy(
+        self, origin: Origin, files: Sequence[listing.File], folder: Path | None
+    ) -> dict[str, str]:
+        """Returns each file's digest. With no `folder`, the files are only hashed."""
+        copies = (self.transfer.copy(origin, file, folder and folder / file.name) for file in files)
+        return {file.name: digest for file, digest in zip(files, await gather_or_cancel(copies), strict=True)}
 
     async def _verify_cached(self, revision: str) -> bool:
+        """Hashes a cached copy that is not known to be intact, and removes it if it is damaged."""
         if revision not in self.disk.sizes:
             return False
+        if self.disk.has(revision):
+            return True
         origin = FolderOrigin(self.disk.folder(revision), "the cache")
+        before = file_stats(origin.path)
         with suppress(SourceError):
-            if (
-                await self._copy(origin, list((await self.transfer.list(origin)).files.values()), None)
-                == revision
-            ):
-                self.disk.mark_verified(revision)
-                return True
+            files = list((await self.transfer.list(origin)).files.values())
+            if listing.revision(await self._copy(origin, files, None)) == revision:
+                self.disk.mark_verified(revision, before)
+        # Another load of the same revision may have replaced the folder meanwhile.
+        if self.disk.has(revision):
+            return True
         logger.warning("The cached copy of %s is damaged, and will be fetched again", revision)
         await self.disk.remove(revision)
         return False

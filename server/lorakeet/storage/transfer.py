@@ -1,19 +1,20 @@
 """Copies files from an origin, taking their digests on the way, and gives up on one that is too slow."""
 
 import asyncio
+import errno
 import logging
 import random
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, aclosing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from blake3 import blake3
 
 from lorakeet.storage.errors import DiskFullError, SourceUnavailableError
-from lorakeet.storage.listing import File, Listing
+from lorakeet.storage.listing import TEMPLATES_FOLDER, File, Listing
 from lorakeet.storage.origins.origin import CHUNK_BYTES, Chunks, Origin
 
 logger = logging.getLogger(__name__)
@@ -40,8 +41,17 @@ class Transfer:
         return await attempt()
 
     async def list(self, origin: Origin) -> Listing:
+        """The origin's own folder, with the files of its folder of named chat templates."""
+        found = await self.list_folder(origin)
+        if TEMPLATES_FOLDER not in found.folders:
+            return found
+        templates = (await self.list_folder(origin, TEMPLATES_FOLDER)).files.values()
+        nested = [replace(file, name=f"{TEMPLATES_FOLDER}/{file.name}") for file in templates]
+        return Listing.of([*found.files.values(), *nested], found.folders)
+
+    async def list_folder(self, origin: Origin, subfolder: str = "") -> Listing:
         try:
-            return await asyncio.wait_for(origin.list(), self.stall_seconds)
+            return await asyncio.wait_for(origin.list(subfolder), self.stall_seconds)
         except TimeoutError:
             raise SourceUnavailableError(
                 f"{origin.label} did not answer in {self.stall_seconds:g} s"
@@ -53,6 +63,8 @@ class Transfer:
         """Returns the file's digest. With no target it is only read."""
         loop, digest, received = asyncio.get_running_loop(), blake3(), 0
         with translate_write_errors(), ExitStack() as stack:
+            if target and "/" in file.name:
+                target.parent.mkdir(exist_ok=True)
             stream = stack.enter_context(target.open("wb")) if target else None
 
             def take(chunks: Iterable[bytes | memoryview]) -> None:
@@ -69,8 +81,9 @@ class Transfer:
                     if progress:
                         progress(size)
         if received != file.size:
+            sent = f"was cut off after {received:,}" if received < file.size else "is longer"
             raise SourceUnavailableError(
-                f"{file.name} in {origin.label} was cut off, or is still being written"
+                f"{file.name} in {origin.label} was listed with {file.size:,} bytes, but {sent}"
             )
         return digest.hexdigest()
 
@@ -104,6 +117,10 @@ def translate_write_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DiskFullError(
-            f"the cache cannot be written: {error.strerror}. Make room, or choose another --cache-dir"
-        ) from None
+        remedies = {
+            errno.ENOSPC: "Make room, or choose another --cache-dir",
+            errno.EDQUOT: "Make room, or choose another --cache-dir",
+            errno.EMFILE: "Raise the limit of open files",
+        }
+        remedy = remedies.get(error.errno or 0, "Check --cache-dir")
+        raise DiskFullError(f"the cache cannot be written: {error.strerror}. {remedy}") from None

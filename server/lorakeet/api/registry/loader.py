@@ -103,7 +103,13 @@ class Loader:
                 info = await self._fetch_and_load(source, credentials, pin)
                 self.refcounts.add(pin.revision)
         seconds = time.monotonic() - started
-        return Admitted(pin=pin, rank=info.rank, size_bytes=info.size_bytes, load_seconds=seconds)
+        return Admitted(
+            pin=pin,
+            rank=info.rank,
+            size_bytes=info.size_bytes,
+            load_seconds=seconds,
+            warnings=list(info.warnings),
+        )
 
     def _start_load(self, key: Key, version: Version) -> None:
         """The load continues even if its waiters are cancelled, so it holds its own reference to the
@@ -128,8 +134,17 @@ class Loader:
         self._in_flight[key].add_done_callback(on_done)
 
     async def _fetch_and_load(self, source: str, credentials: Credentials, pin: Pin) -> AdapterInfo:
+        try:
+            return await self._fetch_and_load_once(source, credentials, pin)
+        except AdapterError:
+            if self._store.disk.has(pin.revision) or pin.revision not in self._store.disk.sizes:
+                raise
+        # The cached files were damaged while they were being read, so the refusal was not about the adapter.
+        return await self._fetch_and_load_once(source, credentials, pin)
+
+    async def _fetch_and_load_once(self, source: str, credentials: Credentials, pin: Pin) -> AdapterInfo:
         revision, disk = pin.revision, self._store.disk
-        if not (disk.has(revision) and disk.folder(revision).is_dir()):
+        if not disk.has(revision):
             started = time.monotonic()
             token = self._admin_token
             peers = [PeerOrigin(peer, revision, token) for peer in self._peers] if token else []

@@ -38,7 +38,7 @@ class Registry:
         inspect: Inspect | None = None,
     ) -> None:
         self.base_names, self._pod_name = base_names, pod_name
-        self.disk = store.disk
+        self.store, self.disk = store, store.disk
         self._loader = Loader(engine, store, admin_token, inspect)
         self._refcounts = self._loader.refcounts
         self.tiers = self._loader.tiers

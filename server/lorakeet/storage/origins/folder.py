@@ -19,9 +19,9 @@ class FolderOrigin(Origin):
         self.path, self.label, self._claim = path, label, claim
         self.server = str(claim or "")
 
-    async def list(self) -> Listing:
+    async def list(self, subfolder: str = "") -> Listing:
         with self._translate_errors():
-            return await run_blocking(self._list)
+            return await run_blocking(lambda: self._list(subfolder))
 
     async def read(self, file: File) -> Chunks:
         with (
@@ -31,15 +31,15 @@ class FolderOrigin(Origin):
             while chunk := await run_blocking(lambda: stream.read(4 * CHUNK_BYTES)):
                 yield chunk
             if _file(file.name, os.fstat(stream.fileno())) != file:
-                raise SourceUnavailableError(f"{file.name} in {self.label} is still being written")
+                raise SourceUnavailableError(f"{file.name} in {self.label} changed while it was read")
 
-    def _list(self) -> Listing:
+    def _list(self, subfolder: str) -> Listing:
         if self._claim and not self._claim.is_dir():
             raise SourceNotFoundError(
                 f"{self.label}: the claim '{self._claim.name}' is not mounted. "
                 "Add it to the deployment's spec.adapters.claims"
             )
-        entries = [e for e in os.scandir(self._inside(self.path)) if e.name.isprintable()]
+        entries = [e for e in os.scandir(self._inside(self.path / subfolder)) if e.name.isprintable()]
         files = [_file(entry.name, entry.stat()) for entry in entries if entry.is_file()]
         return Listing.of(files, [entry.name for entry in entries if entry.is_dir()])
 

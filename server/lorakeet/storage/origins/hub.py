@@ -21,6 +21,7 @@ from lorakeet.storage.errors import (
     SourceDeniedError,
     SourceNotFoundError,
     SourceUnavailableError,
+    certificate_problem,
     status_error,
 )
 from lorakeet.storage.listing import File, Listing, Locator
@@ -40,8 +41,8 @@ class HubOrigin(Origin):
         self._api = HfApi(endpoint=endpoint or None, token=self._token)
         self.server = self._api.endpoint
 
-    async def list(self) -> Listing:
-        return await run_blocking(self._list)
+    async def list(self, subfolder: str = "") -> Listing:
+        return await run_blocking(lambda: self._list(subfolder))
 
     def read(self, file: File) -> Chunks:
         url = hf_hub_url(self._source.repo, self._path(file.name), revision=self.commit, endpoint=self.server)
@@ -72,8 +73,8 @@ class HubOrigin(Origin):
         self.commit = root.name
         return root / self._source.folder
 
-    def _list(self) -> Listing:
-        repo, folder = self._source.repo, self._source.folder
+    def _list(self, subfolder: str) -> Listing:
+        repo, folder = self._source.repo, self._path(subfolder).rstrip("/")
         with self._translate_errors():
             # Called even if the commit is known: it fails fast, whereas `list_repo_tree` retries for a long
             # time.
@@ -108,5 +109,7 @@ class HubOrigin(Origin):
             # The hub's releases use different HTTP libraries, whose errors share no narrower class.
             if isinstance(error, OSError) and error.errno in _WRITE_ERRORS:
                 raise DiskFullError(f"{label} cannot be saved: {error.strerror}. Check --cache-dir") from None
+            if problem := certificate_problem(error):
+                raise SourceDeniedError(f"{label}: {problem}") from None
             cause = type(error.__cause__ or error).__name__
             raise SourceUnavailableError(f"{label}: the hub cannot be reached ({cause})") from None

@@ -23,11 +23,12 @@ class Origin(ABC):
     """Identifies the remote server or mount. Concurrent fetches are limited for each."""
 
     @abstractmethod
-    async def list(self) -> Listing: ...
+    async def list(self, subfolder: str = "") -> Listing:
+        """Lists the origin's own folder, or afterwards one below it. Names are relative to that folder."""
 
     @abstractmethod
     def read(self, file: File) -> Chunks:
-        """The bytes of a file of the latest listing."""
+        """The bytes of a listed file, whose name is relative to the origin's own folder."""
 
     def locator(self, files: Sequence[File]) -> Locator:
         """How to find these files again. Call it after reading them."""

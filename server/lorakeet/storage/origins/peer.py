@@ -15,12 +15,15 @@ class PeerOrigin(Origin):
         self._url = f"{peer}/admin/revisions/{revision}"
         self._token = token
 
-    async def list(self) -> Listing:
+    async def list(self, subfolder: str = "") -> Listing:
+        """A peer lists all files at once, by their paths, and no subfolder."""
         body = b"".join([chunk async for chunk in self._get(self._url)])
         try:
             sizes = msgspec.json.decode(body, type=dict[str, int])
         except msgspec.DecodeError:
-            raise SourceUnavailableError(f"{self.label} is not a server pod") from None
+            raise SourceUnavailableError(
+                f"{self.label} answered with something other than a list of files"
+            ) from None
         return Listing.of(File(name, size) for name, size in sizes.items())
 
     def read(self, file: File) -> Chunks:

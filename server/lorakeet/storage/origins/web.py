@@ -4,7 +4,12 @@ from collections.abc import Mapping
 
 import aiohttp
 
-from lorakeet.storage.errors import SourceUnavailableError, status_error
+from lorakeet.storage.errors import (
+    SourceDeniedError,
+    SourceUnavailableError,
+    certificate_problem,
+    status_error,
+)
 from lorakeet.storage.origins.origin import CHUNK_BYTES, Chunks
 
 
@@ -22,4 +27,6 @@ async def get(url: str, headers: Mapping[str, str], what: str, keys: str, *, pro
     except aiohttp.ClientPayloadError:
         raise SourceUnavailableError(f"{what} was cut off") from None
     except aiohttp.ClientError as error:
+        if problem := certificate_problem(error):
+            raise SourceDeniedError(f"{what}: {problem}") from None
         raise SourceUnavailableError(f"{what} cannot be reached ({type(error).__name__})") from None
