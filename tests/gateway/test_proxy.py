@@ -54,7 +54,7 @@ async def test_an_adapter_stays_on_one_pod_until_it_is_hot(deployment):
         stream.close()
 
 
-async def test_each_event_is_relayed_before_the_next_is_written(deployment):
+async def test_each_event_is_forwarded_before_the_next_is_written(deployment):
     (pod,) = await deployment.start(1)
     heard = asyncio.Queue()
 

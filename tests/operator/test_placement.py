@@ -18,31 +18,31 @@ def loads(placed):
     return Counter(pod for chosen in placed.values() for pod in chosen)
 
 
-WISHES = [PlacementRequest(f"adapter-{index}", size=10, copies=1) for index in range(120)]
+REQUESTS = [PlacementRequest(f"adapter-{index}", size=10, copies=1) for index in range(120)]
 
 
 def test_a_pod_with_more_free_memory_takes_more():
-    taken = loads(place(WISHES, {"small": 1000, "large": 2000}, ()))
+    taken = loads(place(REQUESTS, {"small": 1000, "large": 2000}, ()))
     assert taken["large"] > 1.5 * taken["small"] > 0
 
 
 def test_a_new_pod_takes_its_share_and_nothing_else_moves():
-    before = place(WISHES, pods(3), ())
-    after = place(again(WISHES, before), pods(4), ())
+    before = place(REQUESTS, pods(3), ())
+    after = place(again(REQUESTS, before), pods(4), ())
     assert set(loads(after).values()) == {30}
     assert {after[name][0] for name in after if after[name] != before[name]} == {"pod-3"}
 
 
 def test_only_a_lost_pods_adapters_move():
-    before = place(WISHES, pods(4), ())
-    after = place(again(WISHES, before), pods(3), ())
+    before = place(REQUESTS, pods(4), ())
+    after = place(again(REQUESTS, before), pods(3), ())
     assert set(loads(after).values()) == {40}
     assert {before[name][0] for name in after if after[name] != before[name]} == {"pod-3"}
 
 
 def test_a_restarting_pod_keeps_its_adapters():
-    before = place(WISHES, pods(4), ())
-    assert place(again(WISHES, before), pods(3), {"pod-3"}) == before
+    before = place(REQUESTS, pods(4), ())
+    assert place(again(REQUESTS, before), pods(3), {"pod-3"}) == before
 
 
 def test_the_pod_that_holds_an_adapter_already_keeps_it_warm():
@@ -50,8 +50,8 @@ def test_the_pod_that_holds_an_adapter_already_keeps_it_warm():
 
 
 def test_the_oldest_adapters_are_placed_first():
-    placed = place(WISHES, pods(1, budget=100), ())
-    assert [name for name, chosen in placed.items() if chosen] == [request.name for request in WISHES[:7]]
+    placed = place(REQUESTS, pods(1, budget=100), ())
+    assert [name for name, chosen in placed.items() if chosen] == [request.name for request in REQUESTS[:7]]
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

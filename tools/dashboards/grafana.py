@@ -8,7 +8,7 @@ _SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 _COLUMNS, _WIDTH, _HEIGHT = 3, 8, 8
 # Every server pod has this series from its start.
 _ALWAYS_THERE = "lorakeet_cpu_limit_cores"
-_SIBLINGS = {
+_DASHBOARD_LINKS = {
     "type": "dashboards",
     "tags": ["lorakeet"],
     "title": "Lorakeet",
@@ -46,7 +46,7 @@ def dashboard(name: str, title: str, panels: list[Panel]) -> str:
         "graphTooltip": 1,
         "refresh": "30s",
         "time": {"from": "now-1h", "to": "now"},
-        "links": [_SIBLINGS],
+        "links": [_DASHBOARD_LINKS],
         "templating": {"list": variables},
         "panels": [_panel(index, panel) for index, panel in enumerate(panels)],
     }

@@ -30,5 +30,5 @@ class Metrics:
         self.hold = histogram("hold", "Time waited for a ready pod, by requests that found none")
         self.first_byte = histogram("first_byte", "From a request's arrival to the first byte of its answer")
         self.held = gauge("held_requests", "Requests that wait for a ready pod")
-        self.in_flight = gauge("in_flight_requests", "Requests being relayed")
+        self.in_flight = gauge("in_flight_requests", "Requests being proxied")
         self.pods = gauge("pods", "Server pods that it knows of", "state")

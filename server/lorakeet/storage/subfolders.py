@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from lorakeet.common import sources
 from lorakeet.storage import listing
-from lorakeet.storage.errors import SourceError, SourceNotFoundError
+from lorakeet.storage.errors import SourceDeniedError, SourceNotFoundError
 from lorakeet.storage.origins.opening import open_origin
 from lorakeet.storage.origins.origin import Origin
 from lorakeet.storage.paths import StoragePaths
@@ -30,7 +30,7 @@ async def find_adapters(transfer: Transfer, origin: Origin, folders: list[str]) 
         if not queue:
             break
         path = queue.popleft()
-        with suppress(SourceError):
+        with suppress(SourceDeniedError, SourceNotFoundError):
             contents = await transfer.list_folder(origin, path)
             if listing.has_adapter(contents):
                 found.append(path)

@@ -86,7 +86,7 @@ def test_a_roll_and_a_scale_down_fail_no_request(tenant):
     tenant.adapter("a")
     assert tenant.get(kinds.SERVICE)["spec"]["selector"]["app.kubernetes.io/component"] == "gateway"
     old = {*tenant.pods(), *tenant.pods("gateway")}
-    # The long requests outlast a pod's linger, so they pass only if it drains.
+    # The long requests outlast a pod's preStop sleep, so they pass only if it drains.
     with tenant.traffic("a") as short, tenant.traffic("base", tokens=700) as long:
         tenant.apply(deployment(replicas=2, routing=GATEWAY, drainSeconds=60))
         tenant.deployment()
