@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from tests.support import tiny
+from tests.support.edits import config, edited
 from tests.support.server import LORAKEET
 
 
@@ -27,6 +28,18 @@ def test_it_prints_rank_targets_features_and_memory(check, tiny_model, tmp_path)
     assert facts["targets"] == "q_proj (2), v_proj (2)"
     assert facts["features"].startswith("DoRA, ranks or alphas by module, 3 added tokens")
     assert facts["memory"].startswith("0.08 MiB in bfloat16")
+
+
+def test_it_says_what_is_skipped_and_gives_each_warning(tmp_path):
+    model = tiny.save_model(tmp_path / "model", "gemma3", head_dim=16)
+    saved = tiny.save_adapter(tmp_path / "saved", model, target_modules=["q_proj", "v_proj"])
+    adapter = edited(saved, tmp_path / "adapter", config(base_model_name_or_path="org/other", mystery=1))
+    output = subprocess.check_output([LORAKEET, "adapter", "check", adapter, "--model", model], text=True)
+    *_, skipped, base, unknown = (line.split(maxsplit=1) for line in output.splitlines())
+    assert skipped == ["skipped", "4 tensors of vision_tower, which text never runs"]
+    assert (base[0], unknown[0]) == ("warning", "warning")
+    assert "'org/other'" in base[1]
+    assert "mystery" in unknown[1]
 
 
 def test_it_names_the_cause_of_a_refusal(check, tmp_path):

@@ -1,59 +1,32 @@
 """Files that differ harmlessly give one answer. Any other difference is refused by name."""
 
-import json
 import re
 import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-from lorakeet.adapters import writer
+from lorakeet.adapters import patterns, writer
 from lorakeet.adapters.summary import check
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.spec import read_spec
 from tests.support import tiny
+from tests.support.edits import (
+    CONFIG,
+    WEIGHTS,
+    config,
+    edited,
+    pickled,
+    renamed,
+    rewritten,
+    tensors,
+    with_tensor,
+    without,
+)
 from tests.support.engine import errors, generate, mixed, running
 
-WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-def tensors(change):
-    def edit(folder):
-        changed = change(load_file(folder / WEIGHTS))
-        save_file({name: tensor.contiguous().clone() for name, tensor in changed.items()}, folder / WEIGHTS)
-
-    return edit
-
-
-def renamed(pattern, replacement):
-    return tensors(
-        lambda saved: {re.sub(pattern, replacement, name): tensor for name, tensor in saved.items()}
-    )
-
-
-def with_tensor(name, value):
-    return tensors(lambda saved: saved | {name: value})
-
-
-def config(**fields):
-    return lambda folder: (folder / CONFIG).write_text(
-        json.dumps(json.loads((folder / CONFIG).read_text()) | fields)
-    )
-
-
-def rewritten(name, change):
-    return lambda folder: (folder / name).write_bytes(change((folder / name).read_bytes()))
-
-
-def pickled(change=dict, **options):
-    def edit(folder):
-        torch.save(change(load_file(folder / WEIGHTS)), folder / "adapter_model.bin", **options)
-        (folder / WEIGHTS).unlink()
-
-    return edit
-
+LINEARS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 
 HARMLESS = {
     "float16": tensors(lambda saved: {name: tensor.half() for name, tensor in saved.items()}),
@@ -66,6 +39,23 @@ HARMLESS = {
     "no prefix": renamed(r"^base_model\.model\.", ""),
     "default in the keys": renamed(r"\.weight$", ".default.weight"),
     "unknown null keys": config(something_new=None, use_something=False),
+    "unknown keys": config(use_next_years_variant=True, notes={"run": 5}),
+    "unsloth": config(unsloth_training_method="lora", unsloth_load_in_4bit=True, lora_B_layout="rank_major"),
+    "biases that the model lacks": config(bias="all"),
+    "qalora, which needs GPTQ": config(use_qalora=True),
+    "no target_modules": without("target_modules"),
+    "all-linear": config(target_modules="all-linear"),
+    "another adapter name": renamed(r"\.weight$", ".policy.weight"),
+    "compiled": renamed("^", "_orig_mod."),
+    "compiled first": renamed(r"^base_model\.model\.", r"\g<0>_orig_mod."),
+    "ddp": renamed("^", "module."),
+    "wrapped twice": renamed("^", "base_model.model."),
+    "fsdp": renamed(r"(layers\.\d|lora_.)\.", r"\1._fsdp_wrapped_module._checkpoint_wrapped_module."),
+    "a value head": with_tensor("v_head.summary.weight", torch.ones(1, 72)),
+    "bin with strides": pickled(lambda saved: {name: own.T.contiguous().T for name, own in saved.items()}),
+    "bin with offsets": pickled(
+        lambda saved: {n: torch.cat([-own, own])[len(own) :] for n, own in saved.items()}
+    ),
     "null patterns": config(rank_pattern=None, alpha_pattern=None),
     "a quantized base": config(base_model_name_or_path="someone/model-bnb-4bit"),
     "a byte order mark": rewritten(CONFIG, lambda data: b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n")),
@@ -73,12 +63,59 @@ HARMLESS = {
 }
 REFUSED = {
     "peft_type is 'IA3'": config(peft_type="IA3"),
-    "bias is 'all'": config(bias="all"),
+    "has no peft_type": without("peft_type"),
+    "MLX's format": rewritten(
+        CONFIG, lambda _: b'{"fine_tune_type": "lora", "lora_parameters": {"rank": 4}}'
+    ),
+    "how MLX names its factors": renamed(r"lora_([AB])\.weight", lambda found: f"lora_{found[1].lower()}"),
+    "Tinker's own format": with_tensor(
+        "base_model.model.model.unembed_tokens.lora_A.weight", torch.ones(4, 72)
+    ),
+    "without its LM head": renamed(r"model\.layers", "layers"),
+    "no module vision_tower.q_proj": with_tensor("vision_tower.q_proj.lora_A.weight", torch.ones(4, 72)),
+    "replaces a whole weight": with_tensor(f"{Q}.base_layer.weight", torch.ones(72, 72)),
+    "q_proj has no bias": with_tensor(f"{Q}.base_layer.bias", torch.ones(72)),
+    "modules_to_save covers model.layers.0.mlp.gate_proj": config(modules_to_save=["mlp"]),
+    "modules_to_save names lm_head": config(modules_to_save=["lm_head"]),
+    "modules_to_save names model.norm": config(modules_to_save=["norm"]),
+    "target_modules does not name it": config(target_modules=["q_proj"]),
+    "k_proj, which PEFT would ignore": config(target_modules=None),
+    "exclude_modules names it": config(exclude_modules=".*1.mlp.*"),
+    "layers_to_transform and layers_pattern leave it out": config(
+        target_modules=LINEARS, layers_to_transform=0
+    ),
+    "so PEFT would ignore lm_head.weight": lambda folder: [
+        edit(folder)
+        for edit in (
+            config(target_modules=[*LINEARS, "lm_head"]),
+            with_tensor("lm_head.weight", torch.ones(259, 72)),
+        )
+    ],
+    "with different tokens": config(trainable_token_indices={"embed_tokens": [5], "model.embed_tokens": [6]}),
+    "lora_alpha is 0": config(lora_alpha=0),
+    "alpha_pattern is 0": config(alpha_pattern={".*": 0}),
+    "$.lora_alpha": config(lora_alpha=None),
+    "PEFT takes for true": config(use_rslora="false"),
+    "kasa_config": config(kasa_config={}),
+    "use_bdlora": config(use_bdlora={"nblocks": 2}),
+    "arrow_config": config(arrow_config={"top_k": 2}),
+    "which this server does not know": config(init_lora_weights="next_years"),
+    "more than 100,000 characters": config(target_modules="((a{1000}){1000}){1000}"),
+    "ran out at": config(target_modules=r"((.|..|.?.)+)+\2\d\d"),
+    "is not a safetensors file": rewritten(WEIGHTS, lambda _: b"<html>Sign in to download</html>"),
+    "is too long": rewritten(WEIGHTS, lambda data: data + b"\n"),
+    "do not fit its shape": rewritten(WEIGHTS, lambda data: data.replace(b"[4,72]", b"[5,72]", 1)),
+    "but not its values": pickled(lambda saved: {name: own.to("meta") for name, own in saved.items()}),
     "layer_replication": config(layer_replication=[[0, 2], [1, 2]]),
     "alora_invocation_tokens": config(alora_invocation_tokens=[4, 5]),
-    "use_qalora": config(use_qalora=True),
-    "use_next_years_variant": config(use_next_years_variant=True),
-    **{f"init_lora_weights is '{way}'": config(init_lora_weights=way) for way in ["pissa", "olora", "loftq"]},
+    "use_qalora pools the inputs": lambda folder: [
+        edit(folder)
+        for edit in (config(use_qalora=True), with_tensor(f"{Q}.lora_A.weight", torch.ones(4, 9)))
+    ],
+    **{
+        f"init_lora_weights is '{way}'": config(init_lora_weights=way)
+        for way in ["pissa", "pissa_niter_4", "OLoRA", "corda", "astra", "lora_ga", "loftq"]
+    },
     "gives it r=8": config(r=8),
     "$.r": config(r=0),
     "no lora_magnitude_vector": config(use_dora=True),
@@ -90,9 +127,9 @@ REFUSED = {
     "adapter_config.json cannot be read": rewritten(CONFIG, lambda data: data[:40]),
     "q_proj has 64 inputs, but the base model has 72": with_tensor(f"{Q}.lora_A.weight", torch.ones(4, 64)),
     "sharded run": with_tensor(f"{Q}.lora_A.weight", torch.ones(0)),
-    "layers.2.mlp.down_proj.lora_A.weight matches nothing": renamed(r"layers\.1", "layers.2"),
-    "transformer.layers.0.mlp.down_proj.lora_A": renamed(r"model\.layers", "transformer.layers"),
-    "score.weight matches nothing": with_tensor("base_model.model.score.weight", torch.ones(2, 72)),
+    "has only 2 layers": renamed(r"layers\.1", "layers.2"),
+    "has no module transformer.layers.0.mlp.down_proj": renamed(r"model\.layers", "transformer.layers"),
+    "classification head": with_tensor("base_model.model.score.weight", torch.ones(2, 72)),
     "holds no tensor": tensors(lambda saved: {}),
     "q_proj has lora_A but no lora_B": tensors(
         lambda saved: {name: tensor for name, tensor in saved.items() if name != f"{Q}.lora_B.weight"}
@@ -101,7 +138,7 @@ REFUSED = {
     "q_proj.lora_B.weight holds NaN": with_tensor(f"{Q}.lora_B.weight", torch.full((72, 4), torch.nan)),
     "q_proj.lora_A.weight holds NaN or infinity": with_tensor(f"{Q}.lora_A.weight", -1 / torch.eye(4, 72)),
     "too large for torch.float16": with_tensor(f"{Q}.lora_A.weight", torch.full((4, 72), 1e6)),
-    "is I8": with_tensor(f"{Q}.lora_A.weight", torch.ones(4, 72, dtype=torch.int8)),
+    "is torch.int8": with_tensor(f"{Q}.lora_A.weight", torch.ones(4, 72, dtype=torch.int8)),
     "cut short": rewritten(WEIGHTS, lambda data: data[:-9]),
     "more than tensors": pickled(lambda saved: saved | {"code": shutil.which}),
 }
@@ -115,14 +152,9 @@ def clean(tmp_path_factory, tiny_model):
     return folder
 
 
-def edited(clean, folder, edit):
-    edit(shutil.copytree(clean, folder))
-    return folder
-
-
 def test_harmless_differences_give_the_same_answer(tiny_model, clean, tmp_path):
     folders = [edited(clean, tmp_path / name, edit) for name, edit in HARMLESS.items()]
-    with running(tiny_model) as engine:
+    with running(tiny_model, max_num_seqs=32) as engine:
         for answer in generate(engine, mixed(folders)):
             tokens = answer.request.prompt + answer.tokens
             wanted = tiny.reference_logprobs(tiny_model, clean, tokens)
@@ -130,7 +162,8 @@ def test_harmless_differences_give_the_same_answer(tiny_model, clean, tmp_path):
 
 
 @pytest.mark.parametrize("reason", REFUSED)
-def test_anything_else_is_refused_with_its_cause(tiny_model, clean, tmp_path, reason):
+def test_anything_else_is_refused_with_its_cause(tiny_model, clean, tmp_path, reason, monkeypatch):
+    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.2)
     with pytest.raises(AdapterError, match=re.escape(reason)):
         check(edited(clean, tmp_path / "bad", REFUSED[reason]), read_spec(tiny_model), torch.float16)
 

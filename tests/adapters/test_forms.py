@@ -22,6 +22,7 @@ BASES = {
                 "bias on the head",
                 "saved embedding and head",
                 "added with lora",
+                "all biases",
                 "dora on embedding and head",
             )
         },

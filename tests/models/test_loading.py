@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from lorakeet.common.errors import ModelError
 from lorakeet.engine.budget import plan
 from lorakeet.engine.config import EngineConfig
+from lorakeet.models.spec import read_spec
 from tests.support import tiny
 from tests.support.engine import errors, generate, mixed, running
 from tests.support.families import FAMILIES
@@ -20,6 +21,7 @@ from tests.support.families import FAMILIES
         ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}, {}, "'mine' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, {}, "is quantized"),
         ({"hidden_act": "relu2"}, {}, "'relu2', is not supported"),
+        ({"model_type": "qwen2", "layer_types": ["chunked_attention"] * 2}, {}, "'chunked_attention'"),
         ({"head_dim": 320}, {}, "The limit is 256"),
         ({"num_key_value_heads": 4}, {}, "cannot share 4 KV heads"),
         ({"model_type": "deepseek_v2", "q_lora_rank": 1536}, {}, "q_lora_rank=1536"),
@@ -72,3 +74,23 @@ def test_other_forms_of_a_checkpoint_give_the_same_answer(tmp_path, save):
     with running(tmp_path) as engine:
         (answer,) = generate(engine, mixed([None]))
     assert errors(answer, tiny.reference_for(answer, model)).max() < 1e-3
+
+
+def test_a_mistral_config_with_layer_types_is_read_as_ministral(tmp_path):
+    kind, config = FAMILIES["ministral"]
+    file = tiny.save_model(tmp_path, kind, **config) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"model_type": "mistral"}))
+    assert read_spec(tmp_path).windows == (0, 12)
+    with running(tmp_path) as engine:
+        tiny.assert_matches(generate(engine, mixed([None])), tmp_path)
+
+
+def test_a_multimodal_models_own_config_decides_its_lm_head(tmp_path):
+    """It unties the head, and transformers applies no soft cap to its logits."""
+    model = tiny.save_model(tmp_path, "gemma3", head_dim=16, final_logit_softcapping=1.0)
+    config, weights = model / "config.json", model / "model.safetensors"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": False}))
+    head = {"language_model.lm_head.weight": torch.randn(259, 72) * 0.1}
+    save_file(load_file(weights) | head, weights, {"format": "pt"})
+    with running(model) as engine:
+        tiny.assert_matches(generate(engine, mixed([None])), model)

@@ -30,6 +30,10 @@ FAMILIES = {
     "smollm2": ("llama", {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}),
     "biased-llama": ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
     "mistral": ("mistral", {"sliding_window": 12}),
+    "ministral": (
+        "ministral",
+        {"head_dim": 12, "sliding_window": 12, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "nemo": ("mistral", {"head_dim": 32, "sliding_window": None, "vocab_size": 131072}),
     "qwen2": (
         "qwen2",

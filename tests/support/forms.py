@@ -19,6 +19,13 @@ FORMS = {
     "dora on q alone": {"use_dora": True, "target_modules": ["q_proj"], "rank": 3},
     "bias": {"lora_bias": True},
     "embedding and head": EMBEDDING_AND_HEAD,
+    "parameters": {
+        "target_modules": ["v_proj"],
+        "target_parameters": ["q_proj.weight", "embed_tokens.weight"],
+        "alpha_pattern": {"q_proj.weight": 30, "q_proj": 1},
+    },
+    "all biases": {"target_modules": ["v_proj"], "bias": "all"},
+    "dora and its biases": {"target_modules": ["q_proj", "o_proj"], "bias": "lora_only", "use_dora": True},
     "embedding alone": {"target_modules": ["embed_tokens"]},
     "dora on embedding and head": EMBEDDING_AND_HEAD | {"use_dora": True},
     "bias on the head": {"target_modules": ["lm_head"], "lora_bias": True},

@@ -32,6 +32,16 @@ SHAPE = {
 }
 
 
+VISION_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
+}
+
+
 def byte_tokenizer(size=0):
     """One token for each byte, and made-up words to fill a vocabulary of `size`."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -51,11 +61,15 @@ def byte_tokenizer(size=0):
 
 
 def save_model(folder, model_type="llama", seed=0, **config):
-    """Norms and biases are random too, so that leaving one out shows."""
-    config = AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | config))
+    """Norms and biases are random too, so that leaving one out shows. A `gemma3` has a vision tower too."""
+    fields = copy.deepcopy(SHAPE | config)
+    if model_type == "gemma3":
+        fields = {"text_config": fields, "vision_config": VISION_TOWER, "mm_tokens_per_image": 4}
+    whole = AutoConfig.for_model(model_type, **fields)
+    config = whole.get_text_config()
     torch.manual_seed(seed)
     with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_config(whole, dtype=torch.float32)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
@@ -122,7 +136,7 @@ def assert_matches(answers, model_folder, tolerance=1e-3):
     for answer in answers:
         assert errors(answer, reference_for(answer, model_folder)).max() < tolerance, answer.request.adapter
         if answer.request.adapter:
-            size = _base(str(model_folder), torch.float32).config.vocab_size
+            size = _base(str(model_folder), torch.float32).config.get_text_config().vocab_size
             known = [token % size for token in answer.request.prompt + answer.tokens]
             positions, tokens, values = reported(answer)
             plain = reference_logprobs(model_folder, None, known)[positions, tokens % size]

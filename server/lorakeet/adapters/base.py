@@ -1,11 +1,13 @@
 """The parts of the loaded base model that packing an adapter reads."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from lorakeet.adapters.factors import LoraWeights
+from lorakeet.common.errors import AdapterError, ModelError
 from lorakeet.kernels.backend import Linear
 from lorakeet.models.layout import Stack
 from lorakeet.models.weights import Weights, slice_tensor
@@ -22,7 +24,7 @@ class BaseModelView:
     def squared_row_norms(self, stack: Stack, modules: dict[str, LoraWeights]) -> Tensor:
         """DoRA's squared row norms of W + scaling * B @ A, on this rank's shard. 1 for rows with no LoRA."""
         weight = self.linears[stack.entry].weight
-        with torch.cuda.StreamContext(self.stream):
+        with self._on_side_stream():
             rows = (weight.mT if stack.transposed else weight).flatten(0, -2)
             shards = rows.split([len(part.rows) for part in stack.parts])
             squared_norms = []
@@ -37,8 +39,23 @@ class BaseModelView:
 
     def bias(self, stack: Stack) -> Tensor | None:
         bias = self.linears[stack.entry].bias
-        with torch.cuda.StreamContext(self.stream):
+        with self._on_side_stream():
             return None if bias is None else bias.cpu().float()
+
+    def read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Tensor:
+        """From the checkpoint, since a rank holds only its shard of the embedding and the LM head."""
+        try:
+            return self.weights.read_rows(name, shape, rows)
+        except ModelError as error:
+            raise AdapterError(f"it needs {name} from the base model, but {error}") from error
+
+    def _on_side_stream(self) -> AbstractContextManager[object]:
+        if self.stream is None:
+            return nullcontext()
+        # Any of the writer's threads may call this. A new thread's current device is GPU 0, where entering
+        # a stream would create a CUDA context of about 500 MB.
+        torch.cuda.set_device(self.stream.device)
+        return torch.cuda.stream(self.stream)
 
 
 def squared_row_norms(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scaling: float) -> Tensor:

@@ -1,67 +1,89 @@
-"""`adapter_config.json`: the fields that affect an adapter's output, and the variants that are refused."""
+"""Reads `adapter_config.json`, and refuses the variants of LoRA that cannot be served.
+
+Each field of PEFT's `LoraConfig` is in one of three places: `LoraConfig` (it is served), `IGNORED_FIELDS` or
+`REFUSED_FIELDS`. A test fails when PEFT gains a field that is in none.
+"""
 
 import json
-import math
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 
-from lorakeet.adapters.patterns import Patterns
 from lorakeet.common.errors import AdapterError
 
 MAX_CONFIG_BYTES = 16 << 20
 
-# Fields that matter only in training, or whose effect the saved tensors already show.
-_HARMLESS = frozenset(
-    """
-    auto_mapping revision task_type inference_mode peft_version peft_type target_modules target_parameters
-    exclude_modules layers_to_transform layers_pattern lora_dropout fan_in_fan_out megatron_config
-    megatron_core qalora_group_size runtime_config ensure_weight_tying init_lora_weights bias loftq_config
-    eva_config corda_config lora_ga_config astra_config
-    """.split()  # noqa: SIM905
-)
-_INITIALISATIONS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+IGNORED_FIELDS = {
+    "task_type": "the tensors show whether there is a head for another task",
+    "revision": "it describes the base model",
+    "inference_mode": "training only",
+    "lora_dropout": "training only",
+    "runtime_config": "training only",
+    "megatron_config": "training only",
+    "megatron_core": "training only",
+    "velora_config": "training only: a forward pass is plain LoRA",
+    "monteclora_config": "training only: a forward pass is plain LoRA",
+    "bias": "the tensors show which of the base model's biases were trained",
+    "fan_in_fan_out": "PEFT turns it off for nn.Linear",
+    "qalora_group_size": "it counts only with use_qalora",
+    "loftq_config": "it counts only with its init_lora_weights",
+    "eva_config": "it counts only with its init_lora_weights",
+    "corda_config": "it counts only with its init_lora_weights",
+    "astra_config": "it counts only with its init_lora_weights",
+    "lora_ga_config": "it counts only with its init_lora_weights",
+}
+"""With the reason why each cannot change an answer."""
 
-_QUANTIZED = re.compile("bnb|[48][-_]?bit|gptq|awq|gguf|int[48]|fp8|nf4", re.IGNORECASE)
+REFUSED_FIELDS = {
+    "layer_replication": "repeats layers of the base model. Merge the adapter, and serve that as a model",
+    "alora_invocation_tokens": "turns the adapter on only after those tokens (aLoRA)",
+    "use_bdlora": "saves block-diagonal factors (BD-LoRA). Merge the adapter, and serve that as a model",
+    "arrow_config": "routes each token among several adapters (Arrow). Serve them one by one",
+    "kasa_config": "changes the base model's weights (KaSA). Merge the adapter, and serve that as a model",
+}
+"""With what each does when it is set."""
+
+INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "lora_ga", "loftq")
+"""Prefixes, since `pissa_niter_4` is one."""
 
 Rank = Annotated[int, msgspec.Meta(gt=0)]
 
 
-class LoraConfig(msgspec.Struct, dict=True):
+class LoraConfig(msgspec.Struct):
+    """The fields that are served, with the meanings and the defaults that PEFT gives them."""
+
+    peft_type: str = "LORA"
+    peft_version: str = ""
+    base_model_name_or_path: str = ""
+    auto_mapping: dict[str, Any] = {}
     r: Rank = 8
     lora_alpha: float = 8
-    use_rslora: bool = False
-    use_dora: bool = False
-    lora_bias: bool = False
     rank_pattern: dict[str, Rank] = {}
     alpha_pattern: dict[str, float] = {}
+    init_lora_weights: bool | str = True
+    use_rslora: bool = False
+    use_dora: bool = False
+    use_qalora: bool = False
+    lora_bias: bool = False
+    target_modules: list[str] | str | msgspec.UnsetType | None = msgspec.UNSET
+    """Null stands for PEFT's defaults. PEFT always writes the key, so only a hand-written config lacks it."""
+    target_parameters: list[str] = []
+    exclude_modules: list[str] | str = []
+    layers_to_transform: list[int] | int = []
+    layers_pattern: list[str] | str = []
     modules_to_save: list[str] = []
     trainable_token_indices: list[int] | dict[str, list[int]] = []
-    base_model_name_or_path: str = ""
+    ensure_weight_tying: bool = False
+    other_fields: dict[str, Any] = {}
+    """Those that PEFT does not know, and so drops. Trainers leave notes there."""
 
-    def __post_init__(self) -> None:
-        self._ranks, self._alphas = Patterns(self.rank_pattern), Patterns(self.alpha_pattern)
 
-    def rank_and_scaling(self, module: str) -> tuple[int, float]:
-        rank, alpha = self._ranks.get(module, self.r), self._alphas.get(module, self.lora_alpha)
-        scaling = alpha / (math.sqrt(rank) if self.use_rslora else rank)
-        if not abs(scaling) < 1e30:
-            raise AdapterError(f"adapter_config.json gives {module} a lora_alpha of {alpha}")
-        return rank, scaling
-
-    def base_warning(self) -> str | None:
-        """`base_model_name_or_path` is often stale or local, so it can cause a warning but no refusal."""
-        if _QUANTIZED.search(name := self.base_model_name_or_path):
-            return (
-                f"it was trained on {name!r}, which looks quantized, so its answers here may differ slightly"
-            )
-        if name.startswith(("/", ".", "~")) or "\\" in name:
-            return (
-                f"it names its base by a path, {name!r}, so only its shapes can be checked against this model"
-            )
-        return None
+_FLAGS = [field.name for field in msgspec.structs.fields(LoraConfig) if field.type is bool]
+_SERVED_FIELDS = frozenset(LoraConfig.__struct_fields__) - {"other_fields"}
+_KNOWN_FIELDS = _SERVED_FIELDS.union(IGNORED_FIELDS, REFUSED_FIELDS)
+_NULL_IS_NOT_THE_DEFAULT = ("r", "lora_alpha", "target_modules")
 
 
 def read_config(folder: Path) -> LoraConfig:
@@ -70,27 +92,61 @@ def read_config(folder: Path) -> LoraConfig:
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise AdapterError(f"adapter_config.json is larger than {MAX_CONFIG_BYTES >> 20} MiB")
         fields = msgspec.convert(json.loads(path.read_bytes()), dict[str, Any])
-        fields = {key: value for key, value in fields.items() if value is not None}
-        _refuse_unsupported_variants(fields)
-        return msgspec.convert(fields, LoraConfig, strict=False)
+        _refuse_other_methods(fields)
+        served = {
+            key: value
+            for key, value in fields.items()
+            if key in _SERVED_FIELDS and (value is not None or key in _NULL_IS_NOT_THE_DEFAULT)
+        }
+        served["other_fields"] = {key: value for key, value in fields.items() if key not in _KNOWN_FIELDS}
+        config = msgspec.convert(served, LoraConfig, strict=False)
     except (OSError, ValueError, RecursionError) as error:
         raise AdapterError(f"adapter_config.json cannot be read: {error}") from error
+    _refuse_variants(fields, config)
+    return config
 
 
-def _refuse_unsupported_variants(fields: dict[str, Any]) -> None:
-    if (kind := fields.get("peft_type")) != "LORA":
-        raise AdapterError(f"peft_type is {kind!r}, but only 'LORA' adapters can be served")
-    if (bias := fields.get("bias", "none")) != "none":
-        raise AdapterError(f"bias is {bias!r}, which changes the base model's biases. Only 'none' is served")
-    if str(start := fields.get("init_lora_weights", True)).lower() not in _INITIALISATIONS_THAT_KEEP_THE_BASE:
+def _refuse_other_methods(fields: dict[str, Any]) -> None:
+    if (peft_type := fields.get("peft_type")) == "LORA":
+        return
+    if peft_type is not None:
         raise AdapterError(
-            f"init_lora_weights is {start!r}, so the adapter may assume changed base weights. Convert it to "
-            "plain LoRA with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
+            f"peft_type is {peft_type!r:.100}, but only 'LORA' adapters can be served. "
+            "Merge the adapter, and serve that as a model"
         )
-    # A field that we do not know may be a variant newer than this code, so it must be switched off.
-    for key, value in fields.items():
-        if value and key not in _HARMLESS and key not in LoraConfig.__struct_fields__:
+    if "lora_parameters" in fields or "fine_tune_type" in fields:
+        raise AdapterError(
+            "adapter_config.json is in MLX's format, not PEFT's. Convert the adapter to PEFT's, "
+            "or merge it with mlx_lm.fuse and serve that as a model"
+        )
+    if "swift_type" in fields:
+        raise AdapterError("adapter_config.json is in ms-swift's own format. Train with its PEFT back end")
+    raise AdapterError('adapter_config.json has no peft_type. For a LoRA adapter, add "peft_type": "LORA"')
+
+
+def _refuse_variants(fields: dict[str, Any], config: LoraConfig) -> None:
+    for field, effect in REFUSED_FIELDS.items():
+        # PEFT reads {} as a variant's config with its defaults.
+        if fields.get(field) not in (None, False, []):
+            raise AdapterError(f"{field} cannot be served. It {effect}")
+    for field in _FLAGS:
+        if isinstance(value := fields.get(field), str) and not getattr(config, field):
             raise AdapterError(
-                f"adapter_config.json sets {key}, which may be a variant of LoRA that cannot be served. "
-                "If it does not change the arithmetic, delete it"
+                f"{field} is the string {value!r}, which PEFT takes for true. Remove the quotes"
             )
+    init = str(config.init_lora_weights).lower()
+    if init.startswith(INITS_THAT_CHANGE_THE_BASE):
+        way_out = (
+            "Merge it into those weights, and serve that as a model"
+            if init == "loftq"
+            else "Convert it with PEFT's save_pretrained(path_initial_model_for_weight_conversion=...)"
+        )
+        raise AdapterError(
+            f"init_lora_weights is {config.init_lora_weights!r:.100}, so the adapter was trained on changed "
+            f"base weights. {way_out}"
+        )
+    if init not in INITS_THAT_KEEP_THE_BASE:
+        raise AdapterError(
+            f"init_lora_weights is {config.init_lora_weights!r:.100}, which this server does not know. "
+            "If that method leaves the base weights unchanged, set it to true"
+        )

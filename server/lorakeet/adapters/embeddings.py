@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from lorakeet.adapters.config import LoraConfig
-from lorakeet.adapters.factors import LoraWeights, pop_lora_weights
+from lorakeet.adapters.factors import EMBEDDING_KEYS, LoraWeights, pop_lora_weights
+from lorakeet.adapters.targets import Targets
 from lorakeet.adapters.tensors import LazyTensor, Tensors, pop_tensor
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.layout import EMBEDDING, HEAD
@@ -37,28 +37,27 @@ def _saved_keys(module: str, parameter: str) -> list[str]:
     return [f"{module}.{wrapper}{parameter}" for wrapper in ("", "base_layer.", "token_adapter.base_layer.")]
 
 
-def pop_vocabulary(tensors: Tensors, spec: ModelSpec, config: LoraConfig) -> Vocabulary | None:
-    saved = [
-        tensors[name]
-        for module in (EMBEDDING, HEAD)
-        for name in _saved_keys(module, "weight")
-        if name in tensors
-    ]
-    size = saved[0].shape[0] if saved and len(saved[0].shape) == 2 else spec.vocab_size
-    if not spec.vocab_size // 2 < size <= spec.vocab_size + MAX_ADDED_TOKENS:
+def pop_vocabulary(tensors: Tensors, spec: ModelSpec, targets: Targets) -> Vocabulary | None:
+    size = _vocab_size(tensors, spec)
+    embedding, head = (_pop_layer(tensors, module, size, spec, targets) for module in (EMBEDDING, HEAD))
+    if targets.ties_saved_layers:
+        weight = head.weight or embedding.weight
+        embedding, head = replace(embedding, weight=weight), replace(head, weight=weight)
+    for module, layer in (EMBEDDING, embedding), (HEAD, head):
+        if not layer.weight and targets.is_saved_whole(module):
+            raise AdapterError(f"modules_to_save names {module}, but the file does not hold its weight")
+    if targets.ties_lora and bool(embedding.lora) != bool(head.lora):
         raise AdapterError(
-            f"{saved[0].name} has {size:,} tokens, but the base model has {spec.vocab_size:,}. "
-            "Was it trainable_tokens on another model?"
+            f"ensure_weight_tying is set, but the file has LoRA weights for only one of {EMBEDDING} and "
+            f"{HEAD}. If only that one was trained, set ensure_weight_tying to false"
         )
-    embedding, head = (_pop_layer(tensors, module, size, spec, config) for module in (EMBEDDING, HEAD))
     if embedding == head == VocabLayer():
         return None
     if spec.tie_word_embeddings:
-        embedding, head = _tie(embedding, head, config)
+        embedding, head = _tie(embedding, head, targets)
     for module, layer in (EMBEDDING, embedding), (HEAD, head):
-        if size > spec.vocab_size and not (
-            layer.weight and (layer.bias or module != HEAD or "head" not in spec.biased)
-        ):
+        needs_bias = module == HEAD and "head" in spec.biased
+        if size > spec.vocab_size and (not layer.weight or (needs_bias and not layer.bias)):
             raise AdapterError(
                 f"the adapter adds {size - spec.vocab_size} tokens, but has no {module} for them. "
                 "Save it with save_embedding_layers=True"
@@ -66,40 +65,53 @@ def pop_vocabulary(tensors: Tensors, spec: ModelSpec, config: LoraConfig) -> Voc
     return Vocabulary(size, embedding, head)
 
 
-def _pop_layer(tensors: Tensors, module: str, size: int, spec: ModelSpec, config: LoraConfig) -> VocabLayer:
-    weight, bias = pop_tensor(tensors, (size, spec.hidden_size), *_saved_keys(module, "weight")), None
-    if module == EMBEDDING:
-        lora = pop_lora_weights(tensors, module, (spec.hidden_size, size), config, "lora_embedding_{}")
-    else:
-        lora = pop_lora_weights(tensors, module, (size, spec.hidden_size), config)
+def _vocab_size(tensors: Tensors, spec: ModelSpec) -> int:
+    keys = [*_saved_keys(EMBEDDING, "weight"), *_saved_keys(HEAD, "weight")]
+    saved = next((tensors[key] for key in keys if key in tensors), None)
+    if saved is None or len(saved.shape) != 2:
+        return spec.vocab_size
+    if not spec.vocab_size // 2 < saved.shape[0] <= spec.vocab_size + MAX_ADDED_TOKENS:
+        raise AdapterError(
+            f"{saved.name} has {saved.shape[0]:,} tokens, but the base model has {spec.vocab_size:,}. "
+            f"An adapter may add up to {MAX_ADDED_TOKENS:,}, or remove less than half"
+        )
+    return saved.shape[0]
+
+
+def _pop_layer(tensors: Tensors, module: str, size: int, spec: ModelSpec, targets: Targets) -> VocabLayer:
+    shape = size, spec.hidden_size
+    weight, bias = pop_tensor(tensors, shape, *_saved_keys(module, "weight")), None
+    if module == HEAD:
+        lora = pop_lora_weights(tensors, module, shape, targets)
         if "head" in spec.biased:
             bias = pop_tensor(tensors, (size,), *_saved_keys(module, "bias"))
-    indices = config.trainable_token_indices
-    if isinstance(indices, dict):
-        indices = next((listed for name, listed in indices.items() if module.endswith(name)), [])
-    elif module == HEAD and not spec.tie_word_embeddings:
-        indices = []
-    if len(set(indices)) < len(indices) or not all(0 <= token < size for token in indices):
+    elif targets.targets_parameter(f"{targets.saved_name(module)}.weight"):
+        # As a parameter, PEFT adapts the embedding like a linear layer's weight.
+        if lora := pop_lora_weights(tensors, module, shape, targets):
+            lora = LoraWeights(lora.lora_b.transposed(), lora.lora_a.transposed(), lora.scaling)
+    else:
+        lora = pop_lora_weights(tensors, module, shape[::-1], targets, EMBEDDING_KEYS)
+    tokens = targets.trainable_tokens(module) or []
+    if len(set(tokens)) < len(tokens) or not all(0 <= token < size for token in tokens):
         raise AdapterError(f"trainable_token_indices must name each token once, from 0 to {size - 1}")
     name = f"{module}.token_adapter.trainable_tokens_delta"
-    rows = pop_tensor(tensors, (len(indices), spec.hidden_size), name) if indices else None
-    if indices and not rows and not (module == HEAD and spec.tie_word_embeddings):
+    tied_head = module == HEAD and spec.tie_word_embeddings
+    if tied_head and not tokens and name in tensors:
+        # Some versions of PEFT save the rows that a tied head shares with the embedding under both names.
+        tokens = targets.trainable_tokens(EMBEDDING) or []
+    rows = pop_tensor(tensors, (len(tokens), spec.hidden_size), name) if tokens else None
+    if tokens and not rows and not (tied_head and tokens == targets.trainable_tokens(EMBEDDING)):
         raise AdapterError(f"trainable_token_indices is set, but there is no {name}")
-    return VocabLayer(weight, tuple(indices) if rows else (), rows, lora, bias)
+    return VocabLayer(weight, tuple(tokens) if rows else (), rows, lora, bias)
 
 
-def _tie(embedding: VocabLayer, head: VocabLayer, config: LoraConfig) -> tuple[VocabLayer, VocabLayer]:
+def _tie(embedding: VocabLayer, head: VocabLayer, targets: Targets) -> tuple[VocabLayer, VocabLayer]:
     """PEFT loads a saved matrix into the tied weight, unless `modules_to_save` gave the layer a copy."""
-    copied = [any(module.endswith(name) for name in config.modules_to_save) for module in (EMBEDDING, HEAD)]
-    shared = next(
-        (
-            layer.weight
-            for layer, is_copy in zip((embedding, head), copied, strict=True)
-            if layer.weight and not is_copy
-        ),
-        None,
+    head_is_copy = targets.is_saved_whole(HEAD)
+    shared = (None if targets.is_saved_whole(EMBEDDING) else embedding.weight) or (
+        None if head_is_copy else head.weight
     )
-    if not (head.trainable_tokens or copied[1]):
+    if not (head.trainable_tokens or head_is_copy):
         head = replace(
             head, trainable_tokens=embedding.trainable_tokens, trainable_rows=embedding.trainable_rows
         )

@@ -11,11 +11,10 @@ from lorakeet.adapters.base import BaseModelView
 from lorakeet.adapters.match import Adapter
 from lorakeet.adapters.metadata import AdapterMetadata, SquaredNorms
 from lorakeet.adapters.pack_embeddings import pack_vocabulary
-from lorakeet.adapters.tensors import LazyTensor
+from lorakeet.adapters.tensors import LazyTensor, LoadCache
 from lorakeet.adapters.writer import BufferWriter
 from lorakeet.kernels.packed import ENTRY, RANK_ALIGN
 from lorakeet.models.layout import Layout, NormEntry, Shard, Stack
-from lorakeet.models.weights import slice_tensor
 
 
 class AdapterPacker:
@@ -29,7 +28,7 @@ class AdapterPacker:
     ) -> None:
         self._adapter, self._layout, self._dtype, self._base = adapter, layout, dtype, base
         self._table = np.zeros(layout.entries, ENTRY)
-        self._writer = BufferWriter()
+        self._writer, self._loads = BufferWriter(), LoadCache()
         table = torch.from_numpy(self._table.view(np.uint8))
         self._writer.add(LazyTensor("the table", (len(table),), torch.uint8, lambda: table), torch.uint8)
         self._lora_a_offsets: dict[tuple[LazyTensor, range], int] = {}
@@ -39,7 +38,7 @@ class AdapterPacker:
         for stack, index in layout.parts_by_name:
             rank = self._add_lora(stack, index)
             linear_rank = linear_rank if stack.groups else max(linear_rank, rank)
-        if adapter.config.use_dora or adapter.config.lora_bias:
+        if adapter.config.use_dora or adapter.config.lora_bias or adapter.biases:
             for stack in layout.stacks.values():
                 self._add_dora_and_bias(stack)
         for norm in layout.norms.values() if adapter.norms else ():
@@ -55,6 +54,7 @@ class AdapterPacker:
             has_dora_bias_or_norm=bool(self._table["gain"].any() or self._table["shift"].any()),
             needs_norm_reduction=bool(self._row_parallel_dora),
             vocabulary=vocabulary,
+            warnings=adapter.warnings,
         )
 
     def local_squared_norms(self) -> SquaredNorms:
@@ -66,7 +66,7 @@ class AdapterPacker:
         }
 
     def write(self, buffers: list[Tensor], threads: int, squared_norms: SquaredNorms | None = None) -> None:
-        self._squared_norms = squared_norms or {}
+        self._squared_norms.update(squared_norms or {})
         self._writer.write(buffers, threads)
 
     def _add_lora(self, stack: Stack, index: int) -> int:
@@ -95,10 +95,11 @@ class AdapterPacker:
     def _add_b(self, lora_b: LazyTensor) -> int:
         """Columns past the last multiple of RANK_ALIGN follow the others, transposed."""
         rows, rank = range(lora_b.shape[0]), lora_b.shape[1]
-        aligned = rank // RANK_ALIGN * RANK_ALIGN
+        if (aligned := rank // RANK_ALIGN * RANK_ALIGN) == rank:
+            return self._add(lora_b)
+        lora_b = self._loads.cached(lora_b)
         offset = self._add(lora_b.slice(rows, range(aligned)))
-        if aligned < rank:
-            self._add(lora_b.slice(rows, range(aligned, rank)).transposed())
+        self._add(lora_b.slice(rows, range(aligned, rank)).transposed())
         return offset
 
     def _add_vector(self, entry: int, field: str, name: str, size: int, load: Callable[[], Tensor]) -> None:
@@ -106,26 +107,22 @@ class AdapterPacker:
         self._table[field][entry] = ref.offset
 
     def _add_dora_and_bias(self, stack: Stack) -> None:
-        """Folds DoRA and `lora_bias` into two vectors: the kernels compute gain * output + shift.
+        """Folds DoRA, `lora_bias` and trained biases into two vectors, for gain * output + shift.
 
-        PEFT computes gain * (output - base bias + scaling * B's bias) + base bias.
+        The output includes the base's bias. PEFT computes
+        gain * (output - base's bias + scaling * B's bias) + the trained bias, or else the base's.
         """
-        modules, base, parts = self._adapter.modules, self._base, stack.parts
-        if not (adapted := [modules[part.module] for part in parts if part.module in modules]):
-            return
-        magnitude, lora_bias = adapted[0].magnitude, adapted[0].bias
-        size = sum(len(part.rows) for part in parts)
+        # The closures below must not refer to `self`: that cycle would keep the adapter until the next GC.
+        modules, biases, base = self._adapter.modules, self._adapter.biases, self._base
+        reduced_norms, parts = self._squared_norms, stack.parts
+        loras = [modules[part.module] for part in parts if part.module in modules]
+        magnitude, lora_bias = (loras[0].magnitude, loras[0].bias) if loras else (None, None)
+        trained_bias = next((biases[part.module] for part in parts if part.module in biases), None)
+        heights = [len(part.rows) for part in parts]
 
         def magnitude_of(part: Shard) -> Tensor:
             saved = part.module in modules and modules[part.module].magnitude
-            return slice_tensor(saved.load(), part.rows).float() if saved else torch.ones(len(part.rows))
-
-        def lora_bias_of(part: Shard) -> Tensor:
-            # In a row-parallel layer only the first rank adds the bias.
-            saved = part.module in modules and part.columns.start == 0 and modules[part.module].bias
-            if not saved:
-                return torch.zeros(len(part.rows))
-            return slice_tensor(saved.load(), part.rows).float() * modules[part.module].scaling
+            return saved.rows(part.rows).load().float() if saved else torch.ones(len(part.rows))
 
         @cache
         def gain() -> Tensor:
@@ -133,23 +130,31 @@ class AdapterPacker:
             if not (base and magnitude):
                 return magnitudes
             if parts[0].splits_inputs:
-                return magnitudes * torch.from_numpy(self._squared_norms[stack.entry]).rsqrt()
+                return magnitudes * torch.from_numpy(reduced_norms[stack.entry]).rsqrt()
             return magnitudes * base.squared_row_norms(stack, modules).rsqrt()
+
+        def shift_of(part: Shard, part_gain: Tensor, base_bias: Tensor) -> Tensor:
+            if part.columns.start > 0:  # In a row-parallel layer only the first rank adds biases.
+                return torch.zeros(len(part.rows))
+            trained, lora = biases.get(part.module), modules.get(part.module)
+            total = (trained.rows(part.rows).load().float() if trained else base_bias) - part_gain * base_bias
+            if lora and lora.bias:
+                total += part_gain * lora.scaling * lora.bias.rows(part.rows).load().float()
+            return total
 
         def shift() -> Tensor:
             base_bias = base.bias(stack) if base else None
-            return gain() * torch.cat([lora_bias_of(part) for part in parts]) + (
-                0 if base_bias is None else (1 - gain()) * base_bias
-            )
+            base_biases = (torch.zeros(sum(heights)) if base_bias is None else base_bias).split(heights)
+            return torch.cat(list(map(shift_of, parts, gain().split(heights), base_biases)))
 
         if magnitude:
-            self._add_vector(stack.entry, "gain", magnitude.name, size, gain)
+            self._add_vector(stack.entry, "gain", magnitude.name, sum(heights), gain)
             if parts[0].splits_inputs:
                 self._row_parallel_dora.append(stack)
         # A bias on MLA's keys (the transposed stack) adds a constant to a query's scores: softmax ignores it.
-        source = lora_bias or (any(part.bias for part in parts) and magnitude)
+        source = trained_bias or lora_bias or (any(part.bias for part in parts) and magnitude)
         if source and not stack.transposed:
-            self._add_vector(stack.entry, "shift", source.name, size, shift)
+            self._add_vector(stack.entry, "shift", source.name, sum(heights), shift)
 
     def _add_norm(self, norm: NormEntry) -> None:
         if weight := self._adapter.norms.get(f"{norm.module}.weight"):

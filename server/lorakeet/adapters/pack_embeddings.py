@@ -1,10 +1,10 @@
 """Packs an adapter's changes to the embedding and the LM head."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from lorakeet.adapters.base import BaseModelView, squared_row_norms
 from lorakeet.adapters.embeddings import VocabLayer, Vocabulary
@@ -14,7 +14,7 @@ from lorakeet.kernels.packed import TableOverride, TensorRef, VocabOverride
 from lorakeet.models.layout import EMBEDDING, HEAD, Layout
 
 _CHUNK_ROWS = 1024
-"""These matrices are large, so comparisons and norms take this many rows at a time."""
+"""These matrices take gigabytes, so they are read this many rows at a time."""
 
 
 def pack_vocabulary(
@@ -53,11 +53,7 @@ class _VocabLayerPacker:
         if weight is None or self._equals_base(weight):
             return None
         token_ids = range(self.vocab_size)[layout.vocab.start : layout.vocab.stop]
-        shape = layout.vocab_shard_size, weight.shape[1]
-        shard = weight.slice(token_ids, range(shape[1]))
-        if shard.shape != shape:
-            shard = shard.map(shape, lambda rows: functional.pad(rows, (0, 0, 0, shape[0] - len(rows))))
-        return self.writer.add(shard, self.dtype)
+        return self.writer.add(weight.rows(token_ids), self.dtype, padded_rows=layout.vocab_shard_size)
 
     def pack(self, shard: TensorRef | None) -> TableOverride:
         layer, add, spec = self.layer, self.writer.add, self.layout.spec
@@ -85,28 +81,24 @@ class _VocabLayerPacker:
             override = override._replace(bias=add(bias, self.dtype))
         return override
 
-    def _base_weight(self) -> Tensor:
+    def _base_rows(self, rows: range) -> Tensor:
         assert self.base
         spec = self.layout.spec
-        return self.base.weights.get_tensor(
-            f"{EMBEDDING if spec.tie_word_embeddings else self.module}.weight",
-            (spec.vocab_size, spec.hidden_size),
-        )
+        name = f"{EMBEDDING if spec.tie_word_embeddings else self.module}.weight"
+        return self.base.read_rows(name, (spec.vocab_size, spec.hidden_size), rows)
 
     def _equals_base(self, weight: LazyTensor) -> bool:
-        if self.base is None:
-            return False
-        common = min(self.vocab_size, self.layout.spec.vocab_size)
-        chunks = (matrix[:common].split(_CHUNK_ROWS) for matrix in (weight.load(), self._base_weight()))
-        return all(
-            torch.equal(saved.to(self.dtype), base.to(self.dtype))
-            for saved, base in zip(*chunks, strict=True)
+        return self.base is not None and all(
+            torch.equal(weight.rows(rows).load().to(self.dtype), self._base_rows(rows).to(self.dtype))
+            for rows in _chunks(min(self.vocab_size, self.layout.spec.vocab_size))
         )
 
     def _rows(self, ids: Tensor) -> Tensor:
-        """The rows of added and of trainable tokens."""
-        layer, hidden_size = self.layer, self.layout.spec.hidden_size
-        rows = layer.weight.load()[ids].float() if layer.weight else torch.empty(len(ids), hidden_size)
+        """The rows of the trainable tokens and of the added ones. `ids` is sorted, so the added come last."""
+        layer, spec = self.layer, self.layout.spec
+        rows = torch.empty(len(ids), spec.hidden_size)
+        if layer.weight and (added := range(spec.vocab_size, self.vocab_size)):
+            rows[-len(added) :] = layer.weight.rows(added).load()
         if layer.trainable_rows:
             trainable = torch.searchsorted(ids, torch.tensor(layer.trainable_tokens))
             rows[trainable] = layer.trainable_rows.load().float()
@@ -114,21 +106,18 @@ class _VocabLayerPacker:
 
     def _dora_gain(self, magnitude: Tensor) -> Tensor:
         """magnitude / norm. DoRA takes the LM head's norms by row, and the embedding's by column."""
-        lora = self.layer.lora
+        lora, saved = self.layer.lora, self.layer.weight
         if not (self.base and lora):
             return magnitude
-        weight = self.layer.weight.load() if self.layer.weight else self._base_weight()[: self.vocab_size]
-        lora_a, lora_b, chunks = lora.lora_a.load(), lora.lora_b.load(), weight.split(_CHUNK_ROWS)
-        if self.module == EMBEDDING:
-            pairs = zip(chunks, lora_a.split(_CHUNK_ROWS, dim=1), strict=True)
-            squared_norms = torch.stack(
-                [squared_row_norms(rows.float().T, a, lora_b, lora.scaling) for rows, a in pairs]
-            ).sum(0)
-        else:
-            pairs = zip(chunks, lora_b.split(_CHUNK_ROWS), strict=True)
-            squared_norms = torch.cat(
-                [squared_row_norms(rows.float(), lora_a, b, lora.scaling) for rows, b in pairs]
-            )
+        lora_a, lora_b, parts = lora.lora_a.load(), lora.lora_b.load(), []
+        for rows in _chunks(self.vocab_size):
+            weight = (saved.rows(rows).load() if saved else self._base_rows(rows)).float()
+            chunk = slice(rows.start, rows.stop)
+            if self.module == EMBEDDING:
+                parts.append(squared_row_norms(weight.T, lora_a[:, chunk], lora_b, lora.scaling))
+            else:
+                parts.append(squared_row_norms(weight, lora_a, lora_b[chunk], lora.scaling))
+        squared_norms = torch.stack(parts).sum(0) if self.module == EMBEDDING else torch.cat(parts)
         return magnitude.float() * squared_norms.rsqrt()
 
     def _bias(self) -> Tensor:
@@ -137,7 +126,11 @@ class _VocabLayerPacker:
         if layer.bias:
             bias += layer.bias.load()
         elif self.base and "head" in spec.biased:
-            bias += self.base.weights.get_tensor(f"{HEAD}.bias", (spec.vocab_size,))[: self.vocab_size]
+            bias += self.base.read_rows(f"{HEAD}.bias", (spec.vocab_size,), range(self.vocab_size))
         if layer.lora and layer.lora.bias:
             bias += layer.lora.scaling * layer.lora.bias.load().float()
         return bias
+
+
+def _chunks(num_rows: int) -> Iterator[range]:
+    return (range(start, min(start + _CHUNK_ROWS, num_rows)) for start in range(0, num_rows, _CHUNK_ROWS))

@@ -17,6 +17,7 @@ from lorakeet.adapters.match import read_adapter
 from lorakeet.adapters.metadata import AdapterMetadata, SquaredNorms
 from lorakeet.adapters.pack import AdapterPacker
 from lorakeet.adapters.writer import use_one_torch_thread
+from lorakeet.common.errors import AdapterError
 from lorakeet.kernels.packed import UNIT
 from lorakeet.models.layout import Layout
 
@@ -38,30 +39,41 @@ class AdapterMemory:
         self._inspected: dict[str, AdapterPacker] = {}
         """The last adapter inspected, which is usually the next to be packed. Packer thread only."""
         torch.get_num_threads()  # Fixes this thread's count, before the others set theirs.
-        self._packer = ThreadPoolExecutor(1, "pack", use_one_torch_thread)
-        self._uploader = ThreadPoolExecutor(1, "upload", use_one_torch_thread)
+        self._packer = ThreadPoolExecutor(1, "pack", self._init_thread)
+        self._uploader = ThreadPoolExecutor(1, "upload", self._init_thread)
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
         if pool.is_cuda:
             memory.madvise(mmap.MADV_HUGEPAGE)
-        self.pinned = (pinner := ThreadPoolExecutor(1, "pin")).submit(self._pin)
+        self.pinned = (pinner := ThreadPoolExecutor(1, "pin", self._set_device)).submit(self._pin)
         """Pinning gigabytes takes seconds, so it goes on while the model loads."""
         pinner.shutdown(wait=False)
+
+    def _set_device(self) -> None:
+        """A new thread's current device is GPU 0, where its first CUDA call would create a context."""
+        if self._pool.is_cuda:
+            torch.cuda.set_device(self._pool.device)
+
+    def _init_thread(self) -> None:
+        use_one_torch_thread()
+        self._set_device()
 
     def _pin(self) -> None:
         if self._stream:
             # torch's own pinned allocator would round the budget up to a power of two.
             self._host[:: mmap.PAGESIZE].zero_()
-            with torch.cuda.device(self._pool.device):
-                torch.cuda.check_error(
-                    torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), len(self._host), 0)
-                )
+            torch.cuda.check_error(
+                torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), len(self._host), 0)
+            )
 
     def inspect(self, folder: str) -> Future[AdapterMetadata]:
         """Validates the config, and the tensors' names and shapes. `pack` checks their values."""
 
         def run() -> AdapterMetadata:
             self._inspected.clear()
-            return self._packer_for(folder).metadata
+            metadata = self._packer_for(folder).metadata
+            for warning in metadata.warnings if self._layout.tp_rank == 0 else ():
+                logger.warning("Adapter %s: %s", Path(folder).name, warning)
+            return metadata
 
         return self._packer.submit(run)
 
@@ -76,6 +88,8 @@ class AdapterMemory:
         def run() -> None:
             packer = self._packer_for(folder)
             self._inspected.clear()
+            if packer.metadata.units != sum(extent.size for extent in extents):
+                raise AdapterError("its files were modified after the server first read them")
             packer.write(self._host_buffers(extents), threads, squared_norms)
 
         return self._packer.submit(run)
@@ -118,9 +132,7 @@ class AdapterMemory:
 
     def _packer_for(self, folder: str) -> AdapterPacker:
         if folder not in self._inspected:
-            adapter = read_adapter(Path(folder), self._layout)
-            if self._layout.tp_rank == 0 and (base_warning := adapter.config.base_warning()):
-                logger.warning("Adapter %s is served, but %s", Path(folder).name, base_warning)
+            adapter = read_adapter(Path(folder), self._layout, self._base_name)
             self._inspected = {folder: AdapterPacker(adapter, self._layout, self._dtype, self.base)}
         return self._inspected[folder]
 

@@ -13,29 +13,29 @@ from lorakeet.models.layout import EMBEDDING, HEAD, Layout
 from lorakeet.models.spec import ModelSpec
 
 
-def check(folder: Path, spec: ModelSpec, dtype: torch.dtype) -> dict[str, str]:
-    """Reads and packs it as a server would, and raises what a server would."""
-    adapter = read_adapter(folder, layout := Layout(spec))
+def check(folder: Path, spec: ModelSpec, dtype: torch.dtype, base_name: str = "") -> dict[str, str]:
+    """Reads and packs an adapter as a server would, and raises what a server would.
+
+    Returns the report by label. `skipped` and `warning` have one line for each, and are absent if empty.
+    """
+    adapter = read_adapter(folder, layout := Layout(spec), base_name)
     packer = AdapterPacker(adapter, layout, dtype, None)
-    packer.write(
-        [torch.empty(size := packer.metadata.units * UNIT, dtype=torch.uint8)], torch.get_num_threads()
-    )
-    vocab_layers = _vocab_layers(adapter)
-    loras = adapter.modules | {name: layer.lora for name, layer in vocab_layers.items() if layer.lora}
-    ranks = sorted({lora.rank for lora in loras.values()})
-    targets = Counter(name.rpartition(".")[2] for name in loras)
+    size = packer.metadata.units * UNIT
+    packer.write([torch.empty(size, dtype=torch.uint8)], torch.get_num_threads())
+    ranks = sorted({lora.rank for lora in adapter.loras.values()})
+    targets = Counter(name.rpartition(".")[2] for name in adapter.loras)
     memory = f"{size / 2**20:,.2f} MiB in {str(dtype).removeprefix('torch.')}"
-    if any(layer.weight for layer in vocab_layers.values()):
+    if any(layer.weight for layer in _vocab_layers(adapter).values()):
         memory += ", less any saved embedding that equals the base's"
-    facts = {
+    report = {
         "rank": " to ".join(map(str, sorted({*ranks[:1], *ranks[-1:]}))) or "none",
         "targets": ", ".join(f"{name} ({count})" for name, count in targets.items()) or "none",
         "features": ", ".join(_features(adapter, spec)) or "plain LoRA",
         "memory": memory,
+        "skipped": "\n".join(f"{count} tensors of {kind}" for kind, count in adapter.skipped.items()),
+        "warning": "\n".join(adapter.warnings),
     }
-    if base_warning := adapter.config.base_warning():
-        facts["warning"] = base_warning
-    return facts
+    return {label: text for label, text in report.items() if text}
 
 
 def _vocab_layers(adapter: Adapter) -> dict[str, VocabLayer]:
@@ -57,5 +57,6 @@ def _features(adapter: Adapter, spec: ModelSpec) -> list[str]:
         f"{trained:,} trained tokens": trained,
         **{f"saved {name.rpartition('.')[2]}": layer.weight for name, layer in vocab_layers.items()},
         f"{len(adapter.norms)} saved norm tensors": adapter.norms,
+        f"{len(adapter.biases)} trained biases": adapter.biases,
     }
     return [feature for feature, is_present in present.items() if is_present]

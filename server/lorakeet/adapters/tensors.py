@@ -1,137 +1,121 @@
 """An adapter's tensors, under the names that the base model gives its modules."""
 
-import math
-import mmap
-import pickle
-import re
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
-import msgspec
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from lorakeet.adapters.names import strip_wrappers
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.families import canonical_name
+from lorakeet.models.tensor_file import StoredTensor, TensorFile, TensorFileError
 from lorakeet.models.weights import slice_tensor
 
-_WRAPPING = re.compile(r"^base_model\.model\.|\.default(?=\.|$)")
-_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
+FLOAT_DTYPES = frozenset([torch.bfloat16, torch.float16, torch.float32, torch.float64])
 
 
 @dataclass(eq=False, slots=True)
 class LazyTensor:
-    """A tensor that has not been read yet. Checking and sizing an adapter read none."""
+    """A tensor that has not been read yet. It keeps no file open."""
 
     name: str
-    """Its key in the file, for error messages."""
+    """Its key in the file, without wrappers' names. For error messages, and for matching the config."""
     shape: tuple[int, ...]
     dtype: torch.dtype
     load: Callable[[], Tensor]
-    location: tuple[Path, int] | None = None
-    """The file and the offset of its bytes, if they are contiguous there."""
+    location: tuple[TensorFile, StoredTensor] | None = None
+    """Where it lies in a file, unless it is computed from other tensors."""
+
+    @classmethod
+    def stored(cls, name: str, file: TensorFile, stored: StoredTensor) -> "LazyTensor":
+        return cls(name, stored.shape, stored.dtype, partial(_read, file, stored), (file, stored))
 
     def map(self, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> "LazyTensor":
         return LazyTensor(self.name, shape, self.dtype, lambda: change(self.load()))
 
-    def slice(self, rows: range, columns: range) -> "LazyTensor":
-        shape = len(rows), len(columns)
-        if shape == self.shape:
+    def rows(self, rows: range) -> "LazyTensor":
+        """Loading the result reads only these rows from the file."""
+        if len(rows) == self.shape[0]:
             return self
-        part = self.map(shape, lambda values: slice_tensor(values, rows, columns))
-        if self.location and shape[1] == self.shape[1]:
-            part.location = self.location[0], self.location[1] + rows.start * shape[1] * self.dtype.itemsize
-        return part
+        if self.location:
+            file, stored = self.location
+            return LazyTensor.stored(self.name, file, stored.rows(rows))
+        return self.map((len(rows), *self.shape[1:]), lambda values: slice_tensor(values, rows))
+
+    def slice(self, rows: range, columns: range) -> "LazyTensor":
+        part = self.rows(rows)
+        if len(columns) == self.shape[1]:
+            return part
+        return part.map((len(rows), len(columns)), lambda values: values[:, columns.start : columns.stop])
 
     def transposed(self) -> "LazyTensor":
         return self.map(self.shape[::-1], torch.t)
 
 
 Tensors = dict[str, LazyTensor]
+"""By canonical name. Matching pops each tensor that it uses, so what remains is what does not fit."""
 
 
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
+class LoadCache:
+    """Keeps the last few tensors loaded, for those that are packed in several pieces. It is thread-safe."""
+
+    def __init__(self) -> None:
+        # Tensors are packed in order by a few threads, so only a few are in use at a time.
+        self._load: Callable[[LazyTensor], Tensor] = lru_cache(maxsize=8)(lambda tensor: tensor.load())
+
+    def cached(self, tensor: LazyTensor) -> LazyTensor:
+        return LazyTensor(tensor.name, tensor.shape, tensor.dtype, partial(self._load, tensor))
 
 
-def _read_safetensors(path: Path) -> list[LazyTensor]:
-    """safetensors validates the file. We parse the header: its tensors would double a load's time."""
-    safe_open(path, "np")
-    with path.open("rb") as file:
-        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    first = 8 + int.from_bytes(data[:8], "little")
-    header = msgspec.json.decode(data[8:first])
-    header.pop("__metadata__", None)
-
-    def mapped(shape: tuple[int, ...], dtype: torch.dtype, offset: int) -> Tensor:
-        return torch.frombuffer(data, dtype=dtype, count=math.prod(shape), offset=offset).view(shape)
-
-    tensors = []
-    for name, entry in msgspec.convert(header, dict[str, _Entry]).items():
-        if (dtype := _DTYPES.get(entry.dtype)) is None:
-            raise _not_floating(name, entry.dtype)
-        offset = first + entry.data_offsets[0]
-        tensors.append(
-            LazyTensor(name, entry.shape, dtype, partial(mapped, entry.shape, dtype, offset), (path, offset))
-        )
-    return tensors
-
-
-def _read_pickle(path: Path) -> list[LazyTensor]:
-    saved = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    if not isinstance(saved, dict) or not all(isinstance(value, Tensor) for value in saved.values()):
-        raise AdapterError(f"{path.name} is not a mapping of names to tensors")
-    for name, tensor in saved.items():
-        if tensor.dtype not in _DTYPES.values():
-            raise _not_floating(name, tensor.dtype)
-    return [
-        LazyTensor(str(name), tuple(tensor.shape), tensor.dtype, tensor.detach)
-        for name, tensor in saved.items()
-    ]
-
-
-def _not_floating(name: str, dtype: object) -> AdapterError:
-    return AdapterError(f"{name} is {dtype}, but adapters must be float32, float16 or bfloat16")
+def _read(file: TensorFile, stored: StoredTensor) -> Tensor:
+    try:
+        return file.read(stored)
+    except TensorFileError as error:
+        raise AdapterError(str(error)) from error
 
 
 def read_tensors(folder: Path) -> Tensors:
     path = folder / "adapter_model.safetensors"
-    if not path.exists():
+    if not path.exists() and path.with_suffix(".bin").exists():
         path = path.with_suffix(".bin")
     try:
-        saved = _read_pickle(path) if path.suffix == ".bin" else _read_safetensors(path)
-    except pickle.UnpicklingError as error:
-        raise AdapterError(f"{path.name} holds more than tensors. Save it as safetensors") from error
-    except (OSError, SafetensorError, RuntimeError, EOFError) as error:
-        raise AdapterError(f"{path.name} cannot be read. Was it cut short? ({error})") from error
+        saved = _list_tensors(TensorFile(path))
+    except TensorFileError as error:
+        raise AdapterError(str(error)) from error
     if not saved:
         raise AdapterError(f"{path.name} holds no tensor, so it would answer as the base model does")
     tensors: Tensors = {}
     for tensor in saved:
-        tensor.name = _WRAPPING.sub("", tensor.name)
+        key, tensor.name = tensor.name, strip_wrappers(tensor.name)
         if tensors.setdefault(canonical_name(tensor.name), tensor) is not tensor:
-            raise AdapterError(f"{path.name} holds {tensor.name} twice, under different spellings")
-    # With a resized vocabulary, PEFT saves a replaced table twice, and beside it the one that it replaces.
+            raise AdapterError(f"{path.name} holds {tensor.name} twice, once as {key}")
+    # PEFT may save a module of `modules_to_save` three times: under its own name, as the trained copy,
+    # and as the original that the copy replaces.
     for name in [name for name in tensors if ".modules_to_save." in name]:
-        tensors.setdefault(name.replace(".modules_to_save.", "."), tensors.pop(name))
+        tensor = tensors.pop(name)
+        tensor.name = tensor.name.replace(".modules_to_save.", ".")
+        tensors.setdefault(name.replace(".modules_to_save.", "."), tensor)
     for name in [name for name in tensors if ".original_module." in name]:
         if name.replace(".original_module.", ".") in tensors:
             del tensors[name]
     return tensors
 
 
+def _list_tensors(file: TensorFile) -> list[LazyTensor]:
+    if file.is_seekable():
+        return [LazyTensor.stored(name, file, stored) for name, stored in file.index().items()]
+    return [
+        LazyTensor(name, tuple(tensor.shape), tensor.dtype, tensor.detach)
+        for name, tensor in file.unpickle("cpu").items()
+    ]
+
+
 def pop_tensor(tensors: Tensors, shape: tuple[int, ...], *names: str) -> LazyTensor | None:
     """Removes and returns the first of `names` that is present. It must have `shape`."""
     found = next((tensors.pop(name) for name in names if name in tensors), None)
     if found and found.shape != shape:
-        raise AdapterError(
-            f"{found.name} is {list(found.shape)}, but {list(shape)} would fit the base model. "
-            "Was it trained on another model?"
-        )
+        raise AdapterError(f"{found.name} is {list(found.shape)}, but the base model needs {list(shape)}")
     return found

@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from itertools import groupby
 from math import prod
-from pathlib import Path
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from torch import Tensor
 from lorakeet.adapters.tensors import LazyTensor
 from lorakeet.common.errors import AdapterError
 from lorakeet.kernels.packed import UNIT, TensorRef, units
+from lorakeet.models.tensor_file import TensorFile, TensorFileError
 
 MAX_THREADS = 4
 """More threads would only contend for the GIL."""
@@ -27,16 +27,19 @@ _WINDOW_BYTES = 4 << 20
 _INFINITY = {torch.bfloat16: 0x7F80, torch.float16: 0x7C00, torch.float32: 0x7F800000}
 
 
-class _PlacedTensor(NamedTuple):
+class _PlacedTensor(msgspec.Struct):
     tensor: LazyTensor
     ref: TensorRef
     size: int
+    """The bytes of its values."""
+    end: int
+    """The unit after it. Zeros fill the room between its values and there."""
 
 
-class _Span(NamedTuple):
+class _Span(msgspec.Struct):
     """One contiguous read: where it starts in a file, and the byte range of a window that it fills."""
 
-    path: Path
+    file: TensorFile
     offset: int
     dtype: torch.dtype
     start: int
@@ -48,18 +51,21 @@ class BufferWriter:
         self.units = 0
         self._placed: dict[LazyTensor, _PlacedTensor] = {}
 
-    def add(self, tensor: LazyTensor, dtype: torch.dtype) -> TensorRef:
+    def add(self, tensor: LazyTensor, dtype: torch.dtype, padded_rows: int | None = None) -> TensorRef:
         """Reserves room for a tensor. Adding the same one again returns the same reference."""
-        if tensor not in self._placed:
-            size = prod(tensor.shape) * dtype.itemsize
-            self._placed[tensor] = _PlacedTensor(tensor, TensorRef(self.units, tensor.shape, dtype), size)
-            self.units += units(size)
-        return self._placed[tensor].ref
+        if (placed := self._placed.get(tensor)) is None:
+            size = padded_size = prod(shape := tensor.shape) * dtype.itemsize
+            if padded_rows is not None:
+                padded_size = prod(shape := (padded_rows, *shape[1:])) * dtype.itemsize
+            ref = TensorRef(self.units, shape, dtype)
+            self.units += units(padded_size)
+            placed = self._placed[tensor] = _PlacedTensor(tensor, ref, size, self.units)
+        return placed.ref
 
     def write(self, buffers: list[Tensor], threads: int) -> None:
         """Writes the packed bytes across `buffers`, whose sizes add up to the packed size."""
         threads = min(threads, MAX_THREADS)
-        items = (item for item in self._placed.values() if item.size)
+        items = (item for item in self._placed.values() if item.end > item.ref.offset)
         groups = groupby(items, lambda item: (item.ref.offset * UNIT // _WINDOW_BYTES, item.ref.dtype))
         windows = [list(group) for _, group in groups]
 
@@ -88,48 +94,54 @@ _WORKERS = ThreadPoolExecutor(MAX_THREADS - 1, "fill", use_one_torch_thread)
 
 def _fill(buffers: list[Tensor], items: list[_PlacedTensor], scratch: Tensor) -> None:
     first, last = items[0].ref, items[-1]
-    with _window(buffers, first.offset * UNIT, (last.ref.offset + units(last.size)) * UNIT) as window:
+    with _window(buffers, first.offset * UNIT, last.end * UNIT) as window:
+        values = window.view(first.dtype)
         spans: list[_Span] = []
-        for tensor, ref, size in items:
-            start = (ref.offset - first.offset) * UNIT
-            if size % UNIT:
-                window.numpy()[start + size : start + units(size) * UNIT] = 0
-            if not tensor.location:
-                ref.view(window, -first.offset).copy_(tensor.load())
+        for item in items:
+            tensor, ref, size = item.tensor, item.ref, item.size
+            start, stop = (ref.offset - first.offset) * UNIT, (item.end - first.offset) * UNIT
+            if start + size < stop:
+                window.numpy()[start + size : stop] = 0
+            if not tensor.location or tensor.location[1].strides:
+                first_value = start // ref.dtype.itemsize
+                values[first_value : first_value + prod(tensor.shape)].view(tensor.shape).copy_(tensor.load())
                 continue
-            span = _Span(*tensor.location, tensor.dtype, start, start + size)
+            file, stored = tensor.location
+            span = _Span(file, stored.offset, stored.dtype, start, start + size)
             if spans and _is_adjacent(span, spans[-1], first.dtype):
-                span = spans.pop()._replace(end=span.end)
-            spans.append(span)
+                spans[-1].end = span.end
+            else:
+                spans.append(span)
         for span in spans:
             _read(span, window[span.start : span.end].view(first.dtype), scratch)
-        if not _all_finite(window.view(first.dtype)):
+        if not _all_finite(values):
             bad = next(item.tensor for item in items if not _all_finite(item.ref.view(window, -first.offset)))
             if bad.load().isfinite().all():
                 raise AdapterError(f"{bad.name} has values too large for {first.dtype}. Serve in bfloat16")
-            raise AdapterError(f"{bad.name} holds NaN or infinity. Did the training diverge?")
+            raise AdapterError(f"{bad.name} holds NaN or infinity")
 
 
 def _is_adjacent(span: _Span, before: _Span, packed: torch.dtype) -> bool:
     numel = (before.end - before.start) // packed.itemsize
-    return span[:4] == (
-        before.path,
-        before.offset + numel * before.dtype.itemsize,
-        before.dtype,
-        before.end,
-    )
+    return span.offset == before.offset + numel * before.dtype.itemsize and (
+        span.file,
+        span.dtype,
+        span.start,
+    ) == (before.file, before.dtype, before.end)
 
 
 def _read(span: _Span, into: Tensor, scratch: Tensor) -> None:
-    """Faster than copying from the mapped file, which faults on its pages."""
-    with span.path.open("rb") as file:
-        file.seek(span.offset)
-        for part in into.split(len(scratch) // span.dtype.itemsize):
-            raw = part if span.dtype == part.dtype else scratch.view(span.dtype)[: len(part)]
-            if file.readinto(raw.view(torch.uint8).numpy().data) != raw.nbytes:
-                raise AdapterError(f"{span.path.name} is cut short")
-            if raw is not part:
-                part.copy_(raw)
+    """Reads straight into the buffer, or through `scratch` if the dtype must be converted."""
+    try:
+        if span.dtype == into.dtype:
+            span.file.read_into(span.offset, into.view(torch.uint8).numpy().data)
+            return
+        for index, part in enumerate(into.split(len(scratch) // span.dtype.itemsize)):
+            raw = scratch[: len(part) * span.dtype.itemsize]
+            span.file.read_into(span.offset + index * len(scratch), raw.numpy().data)
+            part.copy_(raw.view(span.dtype))
+    except TensorFileError as error:
+        raise AdapterError(str(error)) from error
 
 
 def _all_finite(values: Tensor) -> bool:

@@ -32,6 +32,7 @@ async def _check(args: argparse.Namespace) -> None:
     from lorakeet.adapters.summary import check
     from lorakeet.api.text.config_cache import TextConfigCache
     from lorakeet.common.errors import AdapterError
+    from lorakeet.common.sources import Hub, parse_argument
     from lorakeet.engine.messages import AdapterRef
     from lorakeet.models.spec import read_spec
     from lorakeet.storage.model import open_model
@@ -40,13 +41,15 @@ async def _check(args: argparse.Namespace) -> None:
 
     model = (await open_model(args.model, StoragePaths())).folder
     spec = read_spec(model)
+    base_name = source.repo if isinstance(source := parse_argument(args.model), Hub) else ""
     async with fetch_once(args.source, StoragePaths()) as folder:
         try:
-            facts = check(folder, spec, getattr(torch, args.dtype))
+            facts = check(folder, spec, getattr(torch, args.dtype), base_name)
             if any(model.glob("tokenizer*")):
                 await TextConfigCache(model, 1).of(AdapterRef("", str(folder)))
         except AdapterError as error:
             raise AdapterError(f"{args.source} cannot be served: {error}") from None
     print(f"{args.source} can be served on {args.model}")
     for label, fact in facts.items():
-        print(f"  {label:10}{fact}")
+        for line in fact.splitlines():
+            print(f"  {label:10}{line}")

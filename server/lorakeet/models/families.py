@@ -34,6 +34,12 @@ class Family:
     """Config fields that transformers ignores for this family, with the value that its code hard-wires."""
     required: Mapping[str, object] = field(default_factory=dict)
     """Fields of the config, with the only value that we can serve."""
+    default_lora_targets: tuple[str, ...] = ("q_proj", "v_proj")
+    """What PEFT adapts when a config's `target_modules` is null."""
+    text_prefix: str = "model."
+    """What precedes `layers` in the names of transformers' modules."""
+    non_text_modules: tuple[str, ...] = ()
+    """Parts of a multimodal model that text never runs. An adapter's tensors for them are skipped."""
 
 
 _HEAD_NORMS = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
@@ -43,11 +49,17 @@ _SANDWICH = {
     "after_mlp": "post_feedforward_layernorm",
 }
 _GEMMA = Family(norm_offset=1, scaled_embedding=True, required={"use_bidirectional_attention": False})
-_GEMMA_3 = replace(_GEMMA, modules=_SANDWICH | _HEAD_NORMS, fixed={"attn_logit_softcapping": None})
+_GEMMA_3 = replace(
+    _GEMMA,
+    modules=_SANDWICH | _HEAD_NORMS,
+    fixed={"attn_logit_softcapping": None},
+    non_text_modules=("vision_tower", "multi_modal_projector"),
+)
 
 FAMILIES = {
     "llama": Family(),
     "mistral": Family(),
+    "ministral": Family(),
     "mixtral": Family(fixed={"norm_topk_prob": True}),
     "qwen2": Family(biased=frozenset("qkv")),
     "qwen3": Family(_HEAD_NORMS),
@@ -58,6 +70,7 @@ FAMILIES = {
         biased=frozenset([*"qkvo", "up", "down", "head"]),
         layer_norm=True,
         required={"qk_layernorm": False},
+        default_lora_targets=("q_proj", "v_proj", "fc1", "fc2"),
     ),
     "phi3": Family(
         dict.fromkeys("qkv", "self_attn.qkv_proj") | dict.fromkeys(["gate", "up"], "mlp.gate_up_proj")
@@ -65,7 +78,11 @@ FAMILIES = {
     "gemma": _GEMMA,
     "gemma2": replace(_GEMMA, modules=_SANDWICH),
     "gemma3_text": _GEMMA_3,
-    "gemma3": _GEMMA_3,
+    "gemma3": replace(
+        _GEMMA_3,
+        fixed={"attn_logit_softcapping": None, "final_logit_softcapping": None},
+        text_prefix="model.language_model.",
+    ),
     "deepseek_v2": Family(
         fixed={"norm_topk_prob": False},
         required={"q_lora_rank": None, "topk_method": "greedy", "mlp_bias": False},

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -73,6 +73,8 @@ class ModelSpec:
     """Each layer's rotary embedding."""
     latent: LatentSpec | None
     experts: ExpertsSpec | None
+    folder: Path | None = None
+    """Where `config.json` was read from."""
 
     @property
     def max_positions(self) -> int:
@@ -86,13 +88,18 @@ def read_spec(folder: Path) -> ModelSpec:
         kind = str(fields.pop("model_type", None))
     except (OSError, ValueError, AttributeError, TypeError, RecursionError) as error:
         raise ModelError(f"the model's config.json cannot be read: {error}") from error
+    if kind == "mistral" and "layer_types" in fields:
+        kind = "ministral"  # As AutoConfig.from_pretrained does: Mistral's own code ignores layer_types.
     if kind not in FAMILIES:
         raise ModelError(f"model type {kind!r} is not supported. These are: {', '.join(FAMILIES)}")
     if fields.get("quantization_config") or fields.get("quantization"):
         raise ModelError("the model is quantized, which is not supported. Serve its 16-bit original")
     try:
         whole = AutoConfig.for_model(kind, **fields)
-        return _validated(_build_spec(whole.get_text_config(), FAMILIES[kind]))
+        spec = _validated(_build_spec(whole.get_text_config(), FAMILIES[kind]))
+        # A multimodal model's LM head belongs to the outer model, whose config can untie it.
+        tied = spec.tie_word_embeddings and bool(whole.tie_word_embeddings)
+        return replace(spec, tie_word_embeddings=tied, folder=folder.absolute())
     except ModelError:
         raise
     except Exception as error:  # transformers raises whatever its validators do
@@ -127,6 +134,8 @@ def _build_spec(config: PreTrainedConfig, family: Family) -> ModelSpec:
     modules = {role: name for role, name in {**MODULES, **family.modules}.items() if name}
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     layer_types = field("layer_types", default=["sliding_attention"] * layers)
+    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
+        raise ModelError(f"the model has layers of type {min(unknown)!r}, which is not supported")
     rotaries = {kind: Rotary.of(config, kind, head_dim) for kind in layer_types}
     scale, latent = field("query_pre_attn_scalar", default=head_dim) ** -0.5, None
     if field("kv_lora_rank"):

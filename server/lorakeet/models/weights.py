@@ -14,6 +14,7 @@ from lorakeet.common.errors import ModelError
 from lorakeet.models.families import canonical_name
 from lorakeet.models.layout import EMBEDDING, HEAD
 from lorakeet.models.spec import ModelSpec
+from lorakeet.models.tensor_file import StoredTensor, TensorFile, TensorFileError
 
 
 def slice_tensor(values: Tensor, *shard: range) -> Tensor:
@@ -21,22 +22,29 @@ def slice_tensor(values: Tensor, *shard: range) -> Tensor:
 
 
 class Weights(Protocol):
-    def get_tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """The full tensor, in host memory."""
+    def read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Tensor:
+        """Some rows of a tensor, in host memory. Safe to call while the server runs."""
 
     def read(self, name: str, shape: tuple[int, ...], shard: tuple[range, ...], into: Tensor) -> None:
-        """Copies one shard of a tensor into `into`. The full tensor must have `shape`."""
+        """Copies one shard of a tensor into `into`. For startup only. The full tensor must have `shape`."""
 
 
 class Checkpoint:
-    """The files are mapped, so a rank reads only the pages of its own shard."""
+    """`read` goes through mapped files, so that a rank reads only the pages of its own shard.
+
+    `read_rows` does not, since by then a file may have been overwritten: see `tensor_file`.
+    """
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         try:
+            files = [TensorFile(path, keep_open=True) for path in _weight_files(folder)]
+            self._stored: dict[str, tuple[TensorFile, StoredTensor]] = {
+                canonical_name(key): (file, stored) for file in files for key, stored in file.index().items()
+            }
             self._tensors = {
                 name: values
-                for path in _weight_files(folder)
-                for key, saved in _mmap_tensors(path).items()
+                for file in files
+                for key, saved in _mmap_tensors(file.path).items()
                 for name, values in _split_fused_experts(canonical_name(key), saved)
             }
         except (
@@ -45,6 +53,7 @@ class Checkpoint:
             KeyError,
             RuntimeError,
             SafetensorError,
+            TensorFileError,
             pickle.UnpicklingError,
         ) as error:
             raise ModelError(f"the model's weights cannot be read: {error}") from error
@@ -54,8 +63,17 @@ class Checkpoint:
                 f"the model's {HEAD} differs from its embedding, but its config.json ties the two. "
                 "Set tie_word_embeddings to false there"
             )
+        if head is not None:
+            self._stored.setdefault(f"{EMBEDDING}.weight", self._stored[f"{HEAD}.weight"])
 
-    def get_tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Tensor:
+        file, stored = self._stored[name]
+        try:
+            return file.read(stored.rows(rows))
+        except TensorFileError as error:
+            raise ModelError(f"the model's {error}. Restart the server to load the model anew") from error
+
+    def _mapped(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if (tensor := self._tensors.get(name)) is None:
             raise ModelError(f"the model's weights have no {name}, which its config.json calls for")
         if not (tensor.is_floating_point() and tensor.element_size() > 1):
@@ -67,7 +85,7 @@ class Checkpoint:
         return tensor
 
     def read(self, name: str, shape: tuple[int, ...], shard: tuple[range, ...], into: Tensor) -> None:
-        into.copy_(slice_tensor(self.get_tensor(name, shape), *shard))
+        into.copy_(slice_tensor(self._mapped(name, shape), *shard))
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -101,8 +119,8 @@ def _split_fused_experts(name: str, values: Tensor) -> Iterator[tuple[str, Tenso
 class RandomWeights:
     """For benchmarks. Scaled so that activations stay of order one, as in a trained model."""
 
-    def get_tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        self.read(name, shape, (), values := torch.empty(shape))
+    def read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Tensor:
+        self.read(name, shape, (), values := torch.empty(len(rows), *shape[1:]))
         return values
 
     def read(self, name: str, shape: tuple[int, ...], shard: tuple[range, ...], into: Tensor) -> None:

@@ -1,0 +1,77 @@
+"""Adapters that are served with a warning."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from lorakeet.adapters.match import read_adapter
+from lorakeet.engine.messages import Load, Loaded
+from lorakeet.models.layout import Layout
+from lorakeet.models.spec import read_spec
+from tests.support import tiny
+from tests.support.edits import config, edited, tensors
+from tests.support.engine import drain, errors, generate, mixed, ref, running
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory, tiny_model):
+    return tiny.save_adapter(tmp_path_factory.mktemp("clean"), tiny_model)
+
+
+def zeroed(part):
+    return tensors(lambda saved: {name: tensor * (part not in name) for name, tensor in saved.items()})
+
+
+@pytest.mark.parametrize(
+    ("declared", "served", "warning"),
+    [
+        ("org/model", "org/model", None),
+        ("Org/Model", "org/model", None),
+        (None, "org/model", None),
+        ("org/model-fp8", "org/model-fp8", None),
+        ("/home/me/.cache/huggingface/hub/models--org--model/snapshots/abc", "org/model", None),
+        ("/models/tiny/", "", None),
+        ("org/Tiny", "", None),
+        ("org/model-instruct", "org/model", "but this model is 'org/model'"),
+        ("org/other", "", "name on the hub is not known"),
+        ("/data/model", "org/model", "That is a path"),
+        (r"C:\models\model", "org/model", "That is a path"),
+        ("unsloth/model-bnb-4bit", "org/model", "looks quantized"),
+    ],
+)
+def test_a_declared_base_that_may_be_another_model_is_a_warning(
+    tiny_model, clean, tmp_path, declared, served, warning
+):
+    layout = Layout(replace(read_spec(tiny_model), folder=Path("/models/tiny")))
+    folder = edited(clean, tmp_path / "adapter", config(base_model_name_or_path=declared))
+    warnings = read_adapter(folder, layout, served).warnings
+    assert [warning in text for text in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize(
+    ("edit", "warning"),
+    [
+        (zeroed("lora_A"), "is zero everywhere"),
+        (zeroed("layers.0"), None),
+        (config(use_next_years_variant=True, switched_off=False), "ignores: use_next_years_variant."),
+        (config(unsloth_training_method="lora", lora_B_layout="rank_major"), None),
+    ],
+)
+def test_zero_factors_and_unknown_fields_are_warnings(tiny_model, clean, tmp_path, edit, warning):
+    warnings = read_adapter(edited(clean, tmp_path / "adapter", edit), Layout(read_spec(tiny_model))).warnings
+    assert [warning in text for text in warnings] == ([True] if warning else [])
+
+
+def test_the_engine_serves_an_untrained_adapter_of_another_base_and_reports_both(tiny_model, clean, tmp_path):
+    folder = edited(
+        clean, tmp_path / "adapter", zeroed("lora_B"), config(base_model_name_or_path="org/other")
+    )
+    with running(tiny_model, model_name="org/model") as engine:
+        engine.send(Load(0, ref(folder)))
+        (loaded,) = (event for event in drain(engine) if isinstance(event, Loaded))
+        (answer,) = generate(engine, mixed([folder]))
+    untrained, other_base = loaded.info.warnings
+    assert "is zero everywhere" in untrained
+    assert "'org/other' as its base, but this model is 'org/model'" in other_base
+    assert errors(answer, tiny.reference_for(answer, tiny_model)).max() < 1e-3
