@@ -7,7 +7,6 @@ The real server, with a real tokenizer, runs over an engine that emits 256 token
 import argparse
 import contextlib
 import http.client
-import itertools
 import json
 import os
 import socket
@@ -17,10 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-from transformers import AutoTokenizer
 
 from benchmarks.frontend.paced_engine import PROMPT_TOKEN_SECONDS, STEP_SECONDS
 
@@ -70,12 +66,6 @@ def load_adapters(connection: http.client.HTTPConnection, folder: Path) -> None:
         call(connection, "/v1/load_lora_adapter", {"lora_name": f"tenant-{number}", "lora_path": str(folder)})
 
 
-def save_tokenizer(model: str, folder: Path) -> None:
-    tokenizer = AutoTokenizer.from_pretrained(model)
-    tokenizer.add_tokens(["<think>"])
-    tokenizer.save_pretrained(folder)
-
-
 def cpu_seconds(pid: int) -> float:
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
@@ -104,7 +94,7 @@ def streaming(port: int, server: int, endpoint: str, words: int, output: Path) -
 
 
 def scrapes(connection: http.client.HTTPConnection) -> None:
-    """Each after a request, so that histograms have changed."""
+    """Each scrape follows a request, so that the histograms must be written again."""
     times = []
     for _ in range(200):
         call(connection, "/v1/completions", {"model": "tenant-0", "prompt": "Hello", "max_tokens": 3})
@@ -114,32 +104,6 @@ def scrapes(connection: http.client.HTTPConnection) -> None:
     print(
         f"/metrics with {ADAPTERS:,} adapters, all used: median {statistics.median(times):.1f} ms, "
         f"p99 {statistics.quantiles(times, n=100)[-1]:.1f} ms, {len(text) / 1000:.0f} kB"
-    )
-
-
-def stall(port: int, name: str, path: str, body: object) -> None:
-    """The longest gap in one stream, while another caller sends something huge."""
-    data = json.dumps(body)
-    stream, other = (http.client.HTTPConnection("127.0.0.1", port) for _ in range(2))
-    endless = {"prompt": "Go on", "max_tokens": 8000, "stream": True}
-    stream.request("POST", "/v1/completions", json.dumps(endless), JSON)
-
-    def disturb() -> int:
-        other.request("POST", path, data, JSON)
-        response = other.getresponse()
-        response.read()
-        return response.status
-
-    with contextlib.closing(stream), ThreadPoolExecutor(1) as pool:
-        response, times = stream.getresponse(), [time.perf_counter()]
-        status = pool.submit(disturb)
-        while not status.done():
-            response.read1()
-            times.append(time.perf_counter())
-    longest = max(b - a for a, b in itertools.pairwise(times))
-    seconds = times[-1] - times[0]
-    print(
-        f"{name}: HTTP {status.result()} in {seconds:.2f} s; longest gap in a stream {1000 * longest:.0f} ms"
     )
 
 
@@ -154,16 +118,6 @@ def main() -> None:
         each_once = bench(port, "--requests", ADAPTERS, "--prompt-tokens=8", "--output-tokens=2")
         subprocess.run(each_once, check=True, stdout=subprocess.DEVNULL)
         scrapes(connection)
-        stall(port, "a prompt of 8 MB", "/v1/completions", {"prompt": "word " * 1_600_000})
-        stall(port, "a prompt of 1M token ids", "/v1/completions", {"prompt": [12345] * 1_000_000})
-        parts = [{"role": "user", "content": [{"type": "text", "text": "word"}] * 2}] * 4096
-        stall(port, "a chat of 4,096 messages in 8,192 parts", "/v1/chat/completions", {"messages": parts})
-        lists: object = {"prompt": [[]] * 2_000_000}
-        stall(port, "a body of 2M empty lists", "/v1/completions", lists)
-        stall(port, "/tokenize of 2 MB", "/tokenize", {"prompt": "word " * 400_000})
-        save_tokenizer(model, adapter)
-        own = {"lora_name": "own", "lora_path": str(adapter)}
-        stall(port, "an adapter with an added token", "/v1/load_lora_adapter", own)
         for endpoint, words in (("completions", 512), ("chat", 512), ("completions", 8)):
             streaming(port, server, endpoint, words, Path(name) / "figures.json")
 

@@ -52,7 +52,7 @@ class PacedEngine:
         )
         self._batch = config.max_num_seqs
         self._generations: dict[int, Generate] = {}
-        self._made: dict[int, int] = {}
+        self._generated: dict[int, int] = {}
         self._events: list[Event] = []
         self._due = 0.0
 
@@ -79,13 +79,13 @@ class PacedEngine:
         for each, token in zip(
             running, random.choices(range(self.info.vocab_size), k=len(running)), strict=True
         ):
-            made = self._made[each.id] = self._made.get(each.id, 0) + 1
-            if made == 1:
+            generated = self._generated[each.id] = self._generated.get(each.id, 0) + 1
+            if generated == 1:
                 events.append(Started(each.id, 0.0, 0))
                 self._due += PROMPT_TOKEN_SECONDS * len(each.prompt)
-            events.append(Token(each.id, token, "length" if made == each.sampling.max_tokens else None))
-            if made == each.sampling.max_tokens:
-                del self._generations[each.id], self._made[each.id]
+            events.append(Token(each.id, token, "length" if generated == each.sampling.max_tokens else None))
+            if generated == each.sampling.max_tokens:
+                del self._generations[each.id], self._generated[each.id]
         adapters = sorted({each.adapter.revision for each in running if each.adapter})
         events.append(
             SchedulerStats(len(running), len(self._generations) - len(running), 0.5, adapters, [], 0, 1)

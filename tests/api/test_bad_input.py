@@ -166,6 +166,9 @@ def test_no_generated_request_is_a_server_error(server, path, mode):
             if path in (COMPLETE, CHAT):
                 case.body |= {"max_tokens": 3, "n": 2}
                 case.body.pop("max_completion_tokens", None)
+            if path == COMPLETE and mode == GenerationMode.POSITIVE and 200 not in statuses:
+                # Among all its made-up parameters, one is nearly always refused.
+                case.body = dict(list(case.body.items())[-3:]) | {"prompt": "Hi", "max_tokens": 3}
         response = case.call(base_url=server.url)
         statuses.add(response.status_code)
         assert response.status_code < 500, response.text

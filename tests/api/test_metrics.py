@@ -2,7 +2,7 @@ import time
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from lorakeet.api.metrics.adapters import Usages
+from lorakeet.api.metrics.adapters import UsageByAdapter
 from lorakeet.api.metrics.exposition import Histograms
 from tests.api.script import ENDLESS
 from tests.support.server import wait_until
@@ -84,7 +84,7 @@ def test_the_pickers_gauges_follow_what_runs(server):
 
 def test_adapters_past_the_limit_share_a_label_until_one_is_unloaded():
     served = {"a", "b", "c"}
-    usages = Usages(served.__contains__, most=2)
+    usages = UsageByAdapter(served.__contains__, max_adapters=2)
 
     def counts():
         found = samples(usages.text())

@@ -1,5 +1,6 @@
 """Token ids and text equal transformers', for base models and adapters, streamed and whole."""
 
+import asyncio
 import codecs
 import json
 import pickle
@@ -20,7 +21,8 @@ from lorakeet.api.inference.preprocess import ModelLimits, prepare_request
 from lorakeet.api.text import loading
 from lorakeet.api.text.config_cache import TextConfigCache
 from lorakeet.api.text.tokenizer import Tokenizer
-from lorakeet.engine.messages import Logprobs, Token
+from lorakeet.common.errors import AdapterError
+from lorakeet.engine.messages import AdapterRef, Logprobs, Token
 from lorakeet.engine.structured.tokenizer_json import for_llguidance
 from tests.api.script import REAL_MODEL
 from tests.support.tokenizer_kinds import KINDS, edit_json
@@ -294,3 +296,28 @@ def test_a_grammar_gets_exactly_its_text_whatever_the_tokenizer_normalizes(saved
 def test_structured_output_names_a_decoder_that_it_cannot_use(saved):
     with pytest.raises(ValueError, match="not WordPiece"):
         for_llguidance(read_base(saved["wordpiece"]).to_json())
+
+
+@pytest.mark.parametrize("base", ["byte_level", "llama"])
+@pytest.mark.parametrize("kind", sorted(KINDS))
+def test_the_front_ends_table_of_an_adapters_tokens_decodes_as_its_tokenizer_does(
+    saved, tmp_path, kind, base
+):
+    theirs = AutoTokenizer.from_pretrained(saved[kind])
+    theirs.add_tokens(NEW_TOKENS)
+    theirs.save_pretrained(tmp_path)
+    cache = TextConfigCache(saved[base], threads=1)
+    table = asyncio.run(cache.of(AdapterRef("revision", str(tmp_path)))).tokenizer
+    real, rng = read_adapter(tmp_path, saved[base]), random.Random(0)
+    for _ in range(50):
+        ids = [rng.randrange(len(theirs) + 2) for _ in range(8)]
+        assert streamed(table.pieces, ids, []) == streamed(real.pieces, ids, [])
+        assert streamed(table.without_special(), ids, [9]) == streamed(real.without_special(), ids, [9])
+
+
+@pytest.mark.parametrize("pattern", [{"Regex": "(a+)+b"}, {"String": "a"}])
+def test_an_adapters_decoder_that_could_be_costly_on_the_event_loop_is_refused(saved, tmp_path, pattern):
+    AutoTokenizer.from_pretrained(saved["byte_level"]).save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer.json", decoder={"type": "Replace", "pattern": pattern, "content": "aa"})
+    with pytest.raises(AdapterError, match="may only replace fixed text"):
+        asyncio.run(TextConfigCache(saved["byte_level"], threads=1).of(AdapterRef("", str(tmp_path))))

@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
+from transformers import AutoTokenizer
 
 from lorakeet.engine.structured.manager import GrammarManager
-from tests.support import costly, tiny
+from tests.support import costly, tiny, tokenizer_kinds
 from tests.support.processes import children, descendants, is_gone
 
 SIZE, EOS = 300, 2
@@ -136,7 +137,7 @@ def test_stop_tokens_are_allowed_only_when_the_grammar_accepts(manager):
     assert "cannot be followed" in results(manager, [1])[1]
 
 
-def test_an_adapter_gets_its_own_vocabulary_only_if_its_added_tokens_differ(manager, folder, tmp_path):
+def test_an_adapter_gets_its_own_vocabulary_only_if_its_tokens_differ(manager, folder, tmp_path):
     tokenizer = tiny.byte_tokenizer(SIZE)
     tokenizer.save_pretrained(tmp_path / "same")
     tokenizer.add_tokens(["<tool_call>"], special_tokens=True)
@@ -150,7 +151,20 @@ def test_an_adapter_gets_its_own_vocabulary_only_if_its_added_tokens_differ(mana
     assert allowed(manager.bitmask(3)) == [SIZE]
 
 
-@pytest.mark.parametrize("content", ["{", json.dumps({"added_tokens": [{"id": 2**31, "content": "x"}]})])
+@pytest.mark.parametrize("save", [tokenizer_kinds.sentencepiece_alone, tokenizer_kinds.vocab_and_merges])
+def test_an_adapter_with_another_vocabulary_in_an_older_format_gets_its_own(manager, tmp_path, save):
+    save(tmp_path)
+    tokenizer, tokens = AutoTokenizer.from_pretrained(tmp_path), []
+    manager.add(1, 'start: "Hello world"', str(tmp_path), 1000, ())
+    while results(manager, [1]) == {1: None} and (choices := allowed(manager.bitmask(1))) != [EOS]:
+        tokens.append(choices[-1])
+        manager.advance({1: tokens[-1]})
+    assert tokenizer.decode(tokens) == "Hello world"
+
+
+@pytest.mark.parametrize(
+    "content", ["{", json.dumps({"model": {"vocab": {}}, "added_tokens": [{"id": 2**31, "content": "x"}]})]
+)
 def test_a_broken_tokenizer_fails_only_its_adapter(manager, tmp_path, content):
     (tmp_path / "tokenizer.json").write_text(content)
     manager.add(1, LIST, str(tmp_path), SIZE, ())

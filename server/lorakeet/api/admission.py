@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from lorakeet.api import limits
 from lorakeet.api.errors import ApiError
+from lorakeet.api.metrics.exposition import single
 
 Flow = str | None
 """An adapter's name, "" for the base model, or None for a body that has not been parsed yet."""
@@ -127,6 +128,15 @@ class Admission:
         self.sequences = QueueBudget(max_sequences)
         self.prompt_tokens = QueueBudget(limits.QUEUED_PROMPT_TOKENS)
         self.memory = MemoryBudget(limits.HELD_BYTES)
+
+    def text(self) -> str:
+        """The gauges, in Prometheus's format."""
+        gauges = {
+            "lorakeet_admitted_sequences": ("Sequences of requests that wait or run.", self.sequences),
+            "lorakeet_admitted_prompt_tokens": ("The prompt tokens of those sequences.", self.prompt_tokens),
+            "lorakeet_held_bytes": ("Memory for request bodies and unsent answers.", self.memory),
+        }
+        return "".join(single(name, "gauge", help, budget.used) for name, (help, budget) in gauges.items())
 
     def leave_queue(self, ticket: Ticket) -> None:
         """Call this when the engine has finished a request. Its answer may still wait to be read."""

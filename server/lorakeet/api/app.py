@@ -14,7 +14,7 @@ from lorakeet.common.catalog import Pin
 
 
 def create_app(service: Service) -> FastAPI:
-    # The pages that show the schema load scripts from another host. /openapi.json stays.
+    # Swagger UI and ReDoc load scripts from another host, so only /openapi.json is served.
     app = FastAPI(title="Lorakeet", version=version("lorakeet"), docs_url=None, redoc_url=None)
     app.state.service = service
     errors.install_handlers(app)

@@ -36,7 +36,7 @@ class CheckedTokenIds(list[Any]):
     """Token ids, or lists of them, that the parser has checked. Checking them again would hold the GIL."""
 
 
-def _skip_if_checked(value: object, handler: ValidatorFunctionWrapHandler) -> object:
+def skip_if_checked(value: object, handler: ValidatorFunctionWrapHandler) -> object:
     return value if isinstance(value, CheckedTokenIds) else handler(value)
 
 
@@ -201,7 +201,7 @@ class Completion(Generation):
         | Annotated[Items[Items[TokenId]], Field(max_length=limits.PROMPTS)],
         Field(union_mode="left_to_right"),
         _expecting(f"a string or a list of token ids, or a list of up to {limits.PROMPTS} of either"),
-        WrapValidator(_skip_if_checked),
+        WrapValidator(skip_if_checked),
     ]
     echo: bool = False
     logprobs: TopLogprobs | None = None

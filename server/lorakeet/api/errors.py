@@ -24,9 +24,13 @@ class ApiError(HTTPException):
         self.param = param
         self.code = code
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Workers pickle their errors. A template's error can quote any amount of text."""
+        return ApiError, (self.detail[:2000], self.param, self.status_code, self.code)
+
     def body(self) -> dict[str, object]:
-        usual = "server_error" if self.status_code >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status_code, usual)
+        default = "server_error" if self.status_code >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status_code, default)
         return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
 
 
@@ -37,7 +41,7 @@ def as_api_error(error: BaseException) -> ApiError:
         case HTTPException():
             return ApiError(error.detail, status=error.status_code)
         case RequestValidationError():
-            return _invalid(error.errors(), error.body)
+            return _validation_error(error.errors(), error.body)
         case UnknownAdapterError():
             return ApiError(str(error), "model", 404, "model_not_found")
         case EngineError() | SourceError():
@@ -47,7 +51,7 @@ def as_api_error(error: BaseException) -> ApiError:
     return ApiError("the server has failed; its log says why", status=500)
 
 
-def _invalid(problems: Sequence[Mapping[str, Any]], body: object) -> ApiError:
+def _validation_error(problems: Sequence[Mapping[str, Any]], body: object) -> ApiError:
     if isinstance(body, bytes):
         return ApiError("send the body as JSON, with the header `Content-Type: application/json`")
     problem = problems[0]

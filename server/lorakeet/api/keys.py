@@ -1,4 +1,4 @@
-"""The keys that callers may give."""
+"""API keys, from flags and from a folder that may change."""
 
 import hashlib
 import logging
@@ -14,12 +14,12 @@ _REREAD_SECONDS = 1.0
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are compared, so that the time taken says nothing of a key."""
+    """Comparing digests, not keys, keeps the time of a comparison from leaking a key."""
     return hashlib.sha256(key.strip()).digest()
 
 
 class ApiKeys:
-    """With no key and no folder, anyone may call. An empty or missing folder lets nobody in by itself."""
+    """With no keys and no folder, no key is required. An empty or missing folder still requires one."""
 
     def __init__(self, keys: Sequence[str], folder: Path | None) -> None:
         self._given = {_digest(key.encode()) for key in keys}

@@ -40,3 +40,12 @@ ANSWER_BYTES = 64 << 20
 """The unsent part of one answer, counted at the two rates below."""
 TOKEN_BYTES = 64
 LOGPROB_BYTES = 128
+
+TEXT_CPU_SECONDS = 5.0
+"""To apply the chat template and the tokenizer to one request."""
+TEXT_MEMORY_BYTES = 512 << 20
+TEXT_LOAD_CPU_SECONDS = 10.0
+"""To read an adapter's tokenizer, and to probe its chat templates."""
+TEXT_LOAD_MEMORY_BYTES = 1024 << 20
+TOKEN_CHARACTERS = 1024
+"""Of one token of an adapter's tokenizer."""

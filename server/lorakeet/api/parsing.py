@@ -73,7 +73,11 @@ def _count(body: bytes) -> tuple[int, int, int]:
 def _parse_with_token_ids(body: bytes) -> dict[str, Any]:
     try:
         fields = _decode_fields(body)
-        ids = {name: _token_ids(bytes(fields.pop(name))) for name in _TOKEN_ID_FIELDS if name in fields}
+        ids = {
+            name: _token_ids(bytes(fields.pop(name)), may_nest=name == "prompt")
+            for name in _TOKEN_ID_FIELDS
+            if name in fields
+        }
     except msgspec.ValidationError:
         raise _too_many_values() from None
     rest = msgspec.json.encode(fields)
@@ -83,12 +87,12 @@ def _parse_with_token_ids(body: bytes) -> dict[str, Any]:
     return {**_from_json(rest), **ids}
 
 
-def _token_ids(text: bytes) -> CheckedTokenIds:
+def _token_ids(text: bytes, may_nest: bool) -> CheckedTokenIds:
     """`text` is valid JSON. Raises unless it is a list of token ids, or a list of such lists."""
     if text.translate(None, b"0123456789[], \t\r\n") or not text.startswith(b"["):
         raise _too_many_values()
     inner = text[1:-1].strip()
-    if not (inner.startswith(b"[") and inner.endswith(b"]")):
+    if not (may_nest and inner.startswith(b"[") and inner.endswith(b"]")):
         return CheckedTokenIds(_flat_ids(inner))
     if inner.count(b"[") > limits.PROMPTS:
         raise ApiError(f"prompt: must be a list of up to {limits.PROMPTS} prompts", "prompt")

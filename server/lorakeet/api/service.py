@@ -22,7 +22,7 @@ from lorakeet.engine.messages import AdapterRef
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    """The weights that a request's `model` named when it arrived."""
+    """What a request's `model` referred to when it arrived. A later reload does not change it."""
 
     text_config: TextConfig
     bounds: ModelLimits
@@ -49,7 +49,7 @@ class Service:
 
     def unhealthy(self) -> str | None:
         """Why requests cannot be served, if a restart would help."""
-        return self.client.problem()
+        return self.client.problem() or self.text_configs.problem()
 
     def unready(self) -> str | None:
         """Why requests should go to another replica, if they should."""
@@ -63,9 +63,6 @@ class Service:
     def check_ready(self) -> None:
         if reason := self.unready():
             raise ApiError(reason, status=503)
-
-    def reserve(self, sequences: int, held: ExitStack) -> None:
-        self.check_ready()
 
     def is_base(self, name: str | None) -> bool:
         return name is None or name in self.base_names

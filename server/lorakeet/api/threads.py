@@ -1,4 +1,4 @@
-"""Applies the CPU budget to this process and the engine's, follows a limit that changes, and reports both.
+"""Applies the CPU budget to this process and the engine's, tracks changes of the limit, and reports them.
 
 Make a `ThreadManager` before anything imports torch, numpy or tokenizers: they size their pools at import.
 """
@@ -23,8 +23,8 @@ logger = logging.getLogger(__name__)
 
 # Threads of the two executors mostly wait on files and name look-ups, so a few more do no harm.
 _WAITING_THREADS = 2
-# By default an idle OpenMP thread spins for milliseconds. That spends the quota, and where anything else
-# wants a core it keeps the thread that it waits for from running, at every operation of a step.
+# By default an idle OpenMP thread spins for milliseconds. That uses up the CPU quota, and on a busy machine
+# it takes the core from the very thread that it is waiting for, at every operation of a step.
 _SPINS = "1000"
 
 
@@ -41,7 +41,7 @@ class ThreadManager(Collector):
     async def follow(self, engine: EngineClient, every_seconds: float = 2.0) -> None:
         """Runs until it is cancelled."""
         self._pools["intra_op"] = engine.info.threads
-        engine.subscribe(SchedulerStats, lambda gauges: self._pools.update(intra_op=gauges.threads))
+        engine.subscribe(SchedulerStats, lambda stats: self._pools.update(intra_op=stats.threads))
         self._size_executors()
         while True:
             await asyncio.sleep(every_seconds)

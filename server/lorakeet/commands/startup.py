@@ -24,7 +24,7 @@ from pydantic import ValidationError
 
 from lorakeet.api.threads import ThreadManager
 from lorakeet.commands.flags import read_text
-from lorakeet.common import logs
+from lorakeet.common import logs, sources
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Pin
 from lorakeet.common.cgroup import Cgroup
@@ -34,7 +34,6 @@ from lorakeet.engine.config import EngineConfig, EngineInfo
 from lorakeet.storage.paths import StoragePaths
 
 if TYPE_CHECKING:
-    from lorakeet.api.registry.registry import Registry
     from lorakeet.api.text.config_cache import TextConfigCache
     from lorakeet.storage.model import Model
 
@@ -127,12 +126,14 @@ async def _run(
         await model.fetch_weights()
     client.configure(config)
     text_configs, pin = await _prepare(args, model, template, threads, client)
+    text_configs.start_workers()  # It forks, and no other thread is at work now.
 
     from lorakeet.api import app, http
     from lorakeet.api.admission import Admission
     from lorakeet.api.keys import ApiKeys
     from lorakeet.api.metrics.serving import Metrics
     from lorakeet.api.registry.catalog_file import follow_catalog
+    from lorakeet.api.registry.lora_modules import load_lora_modules
     from lorakeet.api.registry.registry import Registry
     from lorakeet.api.service import Service
     from lorakeet.storage.store import AdapterStore
@@ -146,16 +147,19 @@ async def _run(
         )
         registry = Registry(client, store, names, args.pod_name, token, inspect=text_configs.of)
         stack.push_async_callback(registry.close)
+        admission = Admission(args.max_num_seqs + args.max_queued)
         application = app.create_app(
             Service(
                 client=client,
                 registry=registry,
                 text_configs=text_configs,
-                metrics=Metrics(client, registry, threads, args.max_num_seqs, args.max_adapter_labels),
+                metrics=Metrics(
+                    client, registry, admission, threads, args.max_num_seqs, args.max_adapter_labels
+                ),
                 keys=ApiKeys(keys, args.api_keys_dir),
                 source=args.model,
                 base_names=names,
-                admission=Admission(args.max_num_seqs + args.max_queued),
+                admission=admission,
                 max_body_bytes=args.max_body_size,
                 runtime_adapters=args.allow_runtime_adapters,
                 needs_catalog=bool(args.catalog),
@@ -167,7 +171,7 @@ async def _run(
         _run_in_background(client.watch(args.engine_timeout), stack)
         if args.catalog:
             _run_in_background(follow_catalog(registry, args.catalog), stack)
-        await asyncio.gather(*(_load_adapter(registry, name, source) for name, source in args.lora_modules))
+        await load_lora_modules(registry, args.lora_modules)
         await http.serve(application, listener, stop, args.drain_seconds)
 
 
@@ -217,6 +221,7 @@ async def _prepare(
 def _engine_config(args: argparse.Namespace, folder: Path, threads: ThreadManager) -> EngineConfig:
     return EngineConfig(
         model=str(folder),
+        model_name=sources.hub_repository(args.model),
         device=args.device,
         dtype=args.dtype,
         max_model_len=args.max_model_len,
@@ -254,14 +259,6 @@ def _log_engine_info(info: EngineInfo, ranks: int) -> None:
         *map(gib, (info.adapter_device_bytes, info.adapter_host_bytes)),
     )
     logger.info("Context: %d tokens", info.max_model_len)
-
-
-async def _load_adapter(registry: "Registry", name: str, source: str) -> None:
-    """One bad adapter must not keep the good ones from being served."""
-    try:
-        await registry.load(name, source)
-    except LorakeetError as error:
-        logger.error("'%s' is not served: %s", name, error)
 
 
 def _run_in_background(work: Coroutine[Any, Any, None], stack: AsyncExitStack) -> None:

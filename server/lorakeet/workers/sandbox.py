@@ -29,8 +29,7 @@ def fork(main: Callable[[], object], keep_fds: Collection[int]) -> int:
         return pid
     try:
         die_with_parent(parent)
-        for fd in {int(entry.name) for entry in Path("/proc/self/fd").iterdir()} - {0, 1, 2, *keep_fds}:
-            os.closerange(fd, fd + 1)  # Ignores the descriptor that listed the folder, which is closed.
+        _release_fds(keep={0, 1, 2, *keep_fds})
         main()
     except MemoryError:
         os.abort()
@@ -38,6 +37,13 @@ def fork(main: Callable[[], object], keep_fds: Collection[int]) -> int:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
+
+
+def _release_fds(keep: set[int]) -> None:
+    """Points the others at /dev/null. Their numbers must not be reused: libuv closes its own at each fork."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in {int(entry.name) for entry in Path("/proc/self/fd").iterdir()} - keep - {null}:
+        os.dup2(null, fd, inheritable=False)
 
 
 def die_with_parent(parent: int) -> None:

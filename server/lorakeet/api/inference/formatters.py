@@ -5,7 +5,11 @@ A streamed choice and a whole one are made from the same deltas by the same code
 
 import secrets
 import string
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, Protocol
+
+import msgspec
 
 from lorakeet.api import limits
 from lorakeet.api.bodies import Chat, Completion, Generation
@@ -18,6 +22,7 @@ Json = dict[str, Any]
 
 # JSON has no infinity. This is what OpenAI reports for a token that cannot occur.
 _MIN_LOGPROB = -9999.0
+_SLICE_TOKENS = 16
 
 
 class ResponseFormatter(Protocol):
@@ -36,6 +41,22 @@ def formatter_for(
         if isinstance(body, Completion)
         else _ChatFormatter(body, prepared, pieces)
     )
+
+
+def _in_slices(format: Callable[[list[Scored]], Json], scored: list[Scored]) -> Json:
+    """Like `format(scored)`, with its lists encoded a slice at a time.
+
+    As dictionaries, a long answer's log-probabilities would take hundreds of megabytes.
+    """
+    if len(scored) <= _SLICE_TOKENS:
+        return format(scored)
+    slices: dict[str, list[bytes]] = defaultdict(list)
+    for start in range(0, len(scored), _SLICE_TOKENS):
+        part = format(scored[start : start + _SLICE_TOKENS])
+        for key, value in part.items():
+            if value:
+                slices[key].append(msgspec.json.encode(value)[1:-1])
+    return part | {key: msgspec.Raw(b"[%b]" % b",".join(items)) for key, items in slices.items()}
 
 
 def _finite(logprob: float) -> float:
@@ -62,7 +83,7 @@ class _CompletionFormatter:
     def choice(self, delta: Delta) -> Json | None:
         if not (delta.text or delta.scored or delta.finish):
             return None
-        logprobs = None if self._body.logprobs is None else self._logprobs(delta.scored)
+        logprobs = None if self._body.logprobs is None else _in_slices(self._logprobs, delta.scored)
         return {"index": delta.index, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def _logprobs(self, scored: list[Scored]) -> Json:
@@ -117,7 +138,7 @@ class _ChatFormatter:
         return {
             "index": delta.index,
             "delta" if self._body.stream else "message": message,
-            "logprobs": self._logprobs(delta.scored) if self._body.logprobs else None,
+            "logprobs": _in_slices(self._logprobs, delta.scored) if self._body.logprobs else None,
             "finish_reason": finish,
         }
 

@@ -4,7 +4,6 @@ Nothing is sent before the first token. So every refusal has its true status, an
 another replica.
 """
 
-import asyncio
 import functools
 import time
 import uuid
@@ -15,9 +14,10 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from lorakeet.api import limits
+from lorakeet.api import limits, parsing
 from lorakeet.api.admission import Ticket
 from lorakeet.api.bodies import Chat, Completion
+from lorakeet.api.disconnects import cancel_on_disconnect
 from lorakeet.api.errors import ApiError, as_api_error
 from lorakeet.api.inference.choice import Delta
 from lorakeet.api.inference.formatters import Json, ResponseFormatter, formatter_for
@@ -25,6 +25,7 @@ from lorakeet.api.inference.preprocess import PreparedRequest, count_sequences, 
 from lorakeet.api.inference.request_state import AnswerMemory, RequestState, answer_too_large, token_bytes
 from lorakeet.api.metrics.serving import RequestMetrics
 from lorakeet.api.service import ResolvedModel, Service
+from lorakeet.api.text.text_config import TextConfig
 
 _encode = msgspec.json.Encoder().encode
 
@@ -53,13 +54,10 @@ class RequestHandler(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         metrics = self._service.metrics.for_request(self._adapter_name)
-        work = anyio.CancelScope()
-        ticket = Ticket(self._adapter_name or "", on_evict=work.cancel, priority=self._request.priority)
-        # The body has been read, so the only message left to receive is a disconnect.
-        disconnect = asyncio.ensure_future(receive())
-        disconnect.add_done_callback(lambda _: work.cancel())
+        evictable = anyio.CancelScope()
+        ticket = Ticket(self._adapter_name or "", on_evict=evictable.cancel, priority=self._request.priority)
         try:
-            with work, ExitStack() as held:
+            with cancel_on_disconnect(receive), evictable, ExitStack() as held:
                 await self._handle(metrics, ticket, held, send)
                 return
             if ticket.eviction:
@@ -76,7 +74,6 @@ class RequestHandler(Response):
         finally:
             ticket.release()
             metrics.end("cancelled")
-            disconnect.cancel()
         if self._request.stream:
             await send({"type": "http.response.body", "body": last_event})
 
@@ -98,9 +95,7 @@ class RequestHandler(Response):
         admission.sequences.acquire(ticket, sequences)
         target = target or await service.resolve(body.model, held)
         metrics.set_track(target.track)
-        prepared = await service.text_configs.run(
-            lambda: prepare_request(body, target.text_config, target.bounds)
-        )
+        prepared = await self._prepare(target)
         _check_answer_size(body, prepared)
         admission.prompt_tokens.acquire(ticket, body.n * sum(len(each.tokens) for each in prepared.prompts))
         state = RequestState(
@@ -133,6 +128,21 @@ class RequestHandler(Response):
             if ended:
                 return
             memory.add(-taken_bytes)
+
+    async def _prepare(self, target: ResolvedModel) -> PreparedRequest:
+        body, text_config, text_configs = self._request, target.text_config, self._service.text_configs
+        work = functools.partial(prepare_request, body, bounds=target.bounds)
+        if isinstance(body, Completion) and _is_plain(body, text_config, self._body_bytes):
+            return await text_configs.run_in_thread(functools.partial(work, text_config))
+        flow = self._adapter_name or ""
+        return await text_configs.run_in_worker(work, text_config, flow=flow, body_bytes=self._body_bytes)
+
+
+def _is_plain(body: Completion, text_config: TextConfig, body_bytes: int) -> bool:
+    """Whether preparing it is certain to be quick, and runs nothing that an adapter's author wrote."""
+    if body_bytes <= parsing.SMALL_BYTES and not text_config.tokenizer.digest:
+        return True
+    return not (body.echo or body.form or isinstance(body.prompts[0], str))
 
 
 def _check_answer_size(body: Completion | Chat, prepared: PreparedRequest) -> None:
@@ -201,7 +211,9 @@ class _ResponseWriter:
         options = self._body.stream_options
         usage = self._usage() if options.continuous_usage_stats or not self._body.stream else None
         if deltas[0].scored and sum(len(delta.scored) for delta in deltas) > _SCORED_INLINE:
-            return await self._service.text_configs.run(functools.partial(self._write, deltas, usage))
+            return await self._service.text_configs.run_in_thread(
+                functools.partial(self._write, deltas, usage)
+            )
         return self._write(deltas, usage)
 
     def closing(self) -> bytes:
@@ -216,9 +228,7 @@ class _ResponseWriter:
             self._head | {"usage": usage} if usage or self._body.stream_options.include_usage else self._head
         )
         if not self._body.stream:
-            choices = [
-                self._formatter.choice(delta) for delta in sorted(deltas, key=lambda delta: delta.index)
-            ]
+            choices = [self._formatter.choice(delta) for delta in sorted(deltas, key=lambda d: d.index)]
             return _encode(head | {"choices": choices})
         return b"".join(
             [_event(head | {"choices": [c]}) for delta in deltas if (c := self._formatter.choice(delta))]

@@ -10,20 +10,20 @@ OTHER = "_other"
 
 @dataclass(slots=True)
 class Usage:
-    """Of one track of one adapter."""
+    """The counters of one adapter on one track, stable or canary."""
 
     labels: str
     prompt_tokens: int = 0
     generation_tokens: int = 0
     seconds: float = 0.0
-    """Of the requests that succeeded."""
+    """The total latency of the requests that succeeded."""
     results: dict[str, int] = field(default_factory=lambda: {"success": 0})
 
 
-class Usages:
-    def __init__(self, served: Callable[[str], bool], most: int) -> None:
-        self._served = served
-        self._most = most
+class UsageByAdapter:
+    def __init__(self, is_served: Callable[[str], bool], max_adapters: int) -> None:
+        self._is_served = is_served
+        self._max_adapters = max_adapters
         self._base = Usage(labels(adapter="", track="stable"))
         self._others: dict[str, Usage] = {}
         self._named: dict[str, dict[str, Usage]] = {}
@@ -31,10 +31,10 @@ class Usages:
     def of(self, adapter: str | None, track: str) -> Usage:
         if adapter is None:
             return self._base
-        if adapter not in self._named and self._served(adapter) and adapter != OTHER:
-            if len(self._named) >= self._most:
-                self._named = {name: tracks for name, tracks in self._named.items() if self._served(name)}
-            if len(self._named) < self._most:
+        if adapter not in self._named and self._is_served(adapter) and adapter != OTHER:
+            if len(self._named) >= self._max_adapters:
+                self._named = {name: tracks for name, tracks in self._named.items() if self._is_served(name)}
+            if len(self._named) < self._max_adapters:
                 self._named[adapter] = {}
         name, tracks = (adapter, self._named[adapter]) if adapter in self._named else (OTHER, self._others)
         if track not in tracks:

@@ -1,4 +1,4 @@
-"""Series that write themselves in Prometheus's text format.
+"""Writes metrics in Prometheus's text format.
 
 Gateway API's endpoint picker scrapes every 50 ms, on the loop that streams tokens. prometheus_client escapes
 and sorts every label at every scrape, which for a few hundred adapters takes longer than a decode step.

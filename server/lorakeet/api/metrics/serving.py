@@ -6,9 +6,10 @@ from typing import Literal
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.registry import Collector
 
-from lorakeet.api.metrics.adapters import Usage, Usages
+from lorakeet.api.admission import Admission
+from lorakeet.api.metrics.adapters import Usage, UsageByAdapter
 from lorakeet.api.metrics.exposition import Histograms
-from lorakeet.api.metrics.vllm import LoadGauges
+from lorakeet.api.metrics.vllm import SchedulerGauges
 from lorakeet.api.registry.registry import Registry
 from lorakeet.engine.client import EngineClient
 from lorakeet.engine.messages import SchedulerStats, StepStats
@@ -16,9 +17,11 @@ from lorakeet.engine.messages import SchedulerStats, StepStats
 Result = Literal["success", "cancelled", "rejected", "error"]
 
 _LORA = ("false", "true")
-_STEP = (0.002, 0.004, 0.006, 0.008, 0.01, 0.0125, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5, 10)
-_WAIT = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_REQUEST = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 5, 10, 15, 30, 60, 120, 300, 900)
+_STEP_BUCKETS = (
+    0.002, 0.004, 0.006, 0.008, 0.01, 0.0125, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5, 10,
+)  # fmt: skip
+_WAIT_BUCKETS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_REQUEST_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2.5, 5, 10, 15, 30, 60, 120, 300, 900)
 
 
 class Metrics:
@@ -26,37 +29,46 @@ class Metrics:
         self,
         client: EngineClient,
         registry: Registry,
+        admission: Admission,
         threads: Collector,
         max_sequences: int,
         max_adapters: int,
     ) -> None:
-        self.usages = Usages(lambda name: name in registry, max_adapters)
+        self.usages = UsageByAdapter(lambda name: name in registry, max_adapters)
         self.first_token = Histograms(
             "lorakeet_time_to_first_token_seconds",
             "From arrival to a sequence's first token.",
-            _WAIT,
+            _WAIT_BUCKETS,
             lora=_LORA,
         )
         self.inter_token = Histograms(
-            "lorakeet_inter_token_seconds", "Between two tokens of a sequence.", _STEP, lora=_LORA
+            "lorakeet_inter_token_seconds", "Between two tokens of a sequence.", _STEP_BUCKETS, lora=_LORA
         )
         self.request = Histograms(
             "lorakeet_request_seconds",
             "From arrival to the end, of requests that succeeded.",
-            _REQUEST,
+            _REQUEST_BUCKETS,
             lora=_LORA,
         )
         self.queue = Histograms(
-            "lorakeet_queue_seconds", "A sequence's wait in the engine for its first step.", _WAIT, lora=_LORA
+            "lorakeet_queue_seconds",
+            "A sequence's wait in the engine for its first step.",
+            _WAIT_BUCKETS,
+            lora=_LORA,
         )
         self._step = Histograms(
-            "lorakeet_step_seconds", "One step of the engine.", _STEP, phase=("prefill", "decode"), lora=_LORA
+            "lorakeet_step_seconds",
+            "One step of the engine.",
+            _STEP_BUCKETS,
+            phase=("prefill", "decode"),
+            lora=_LORA,
         )
-        self._load = LoadGauges(client.info, registry, max_sequences)
+        self._scheduler_gauges = SchedulerGauges(client.info, registry, max_sequences)
+        self._admission = admission
         self._collectors = CollectorRegistry()
         self._collectors.register(registry.metrics)
         self._collectors.register(threads)
-        client.subscribe(SchedulerStats, self._load.update)
+        client.subscribe(SchedulerStats, self._scheduler_gauges.update)
         client.subscribe(
             StepStats, lambda step: self._step.of(step.phase, _LORA[step.lora]).observe(step.seconds)
         )
@@ -66,7 +78,8 @@ class Metrics:
 
     def text(self) -> bytes:
         parts = (
-            self._load,
+            self._scheduler_gauges,
+            self._admission,
             self.first_token,
             self.inter_token,
             self.request,

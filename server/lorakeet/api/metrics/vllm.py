@@ -8,31 +8,31 @@ from lorakeet.engine.config import EngineInfo
 from lorakeet.engine.messages import SchedulerStats
 
 
-class LoadGauges:
+class SchedulerGauges:
     def __init__(self, info: EngineInfo, registry: Registry, max_sequences: int) -> None:
         self._info = info
         self._registry = registry
         self._max_sequences = max_sequences
-        self._gauges = SchedulerStats(0, 0, 0.0, [], [], 0, info.threads)
+        self._stats = SchedulerStats(0, 0, 0.0, [], [], 0, info.threads)
         self._adapters_changed_at = time.time()
 
-    def update(self, gauges: SchedulerStats) -> None:
-        old, self._gauges = self._gauges, gauges
-        if (old.running_adapters, old.waiting_adapters) != (gauges.running_adapters, gauges.waiting_adapters):
+    def update(self, stats: SchedulerStats) -> None:
+        old, self._stats = self._stats, stats
+        if (old.running_adapters, old.waiting_adapters) != (stats.running_adapters, stats.waiting_adapters):
             self._adapters_changed_at = time.time()
 
     def text(self) -> str:
-        gauges, info, registry = self._gauges, self._info, self._registry
+        stats, info, registry = self._stats, self._info, self._registry
         mean = registry.mean_adapter_bytes
         adapters = labels(
             max_lora=max(1, int(info.adapter_device_bytes // mean)) if mean else self._max_sequences,
-            running_lora_adapters=self._names(gauges.running_adapters),
-            waiting_lora_adapters=self._names(gauges.waiting_adapters),
+            running_lora_adapters=self._names(stats.running_adapters),
+            waiting_lora_adapters=self._names(stats.waiting_adapters),
         )
         cache = labels(block_size=info.block_size, num_gpu_blocks=info.num_blocks)
-        waiting = gauges.waiting + registry.waiting
+        waiting = stats.waiting + registry.waiting
         series = [
-            ("vllm:num_requests_running", "gauge", "Sequences in the batch.", gauges.running, ""),
+            ("vllm:num_requests_running", "gauge", "Sequences in the batch.", stats.running, ""),
             (
                 "vllm:num_requests_waiting",
                 "gauge",
@@ -44,7 +44,7 @@ class LoadGauges:
                 "vllm:kv_cache_usage_perc",
                 "gauge",
                 "Share of the KV cache in use, 0 to 1.",
-                gauges.kv_usage,
+                stats.kv_usage,
                 "",
             ),
             ("vllm:cache_config_info", "gauge", "The shape of the KV cache.", 1, cache),
@@ -58,8 +58,8 @@ class LoadGauges:
             (
                 "lorakeet_preemptions_total",
                 "counter",
-                "Sequences put back for want of KV cache.",
-                gauges.preemptions,
+                "Sequences preempted because the KV cache was full.",
+                stats.preemptions,
                 "",
             ),
         ]

@@ -19,7 +19,7 @@ class Load(Unload):
     load_inplace: bool = False
 
 
-def _cards(service: Service) -> list[dict[str, object]]:
+def _model_cards(service: Service) -> list[dict[str, object]]:
     models: list[tuple[str, str, str | None]] = [(name, service.source, None) for name in service.base_names]
     models += [(name, source, service.base_names[0]) for name, source in service.registry.sources().items()]
     shared = {
@@ -33,12 +33,12 @@ def _cards(service: Service) -> list[dict[str, object]]:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    return JSONResponse({"object": "list", "data": _cards(service_of(request))})
+    return JSONResponse({"object": "list", "data": _model_cards(service_of(request))})
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(name: str, request: Request) -> Response:
-    for card in _cards(service_of(request)):
+    for card in _model_cards(service_of(request)):
         if card["id"] == name:
             return JSONResponse(card)
     raise ApiError(
@@ -46,7 +46,7 @@ async def get_model(name: str, request: Request) -> Response:
     )
 
 
-def _allowed(request: Request) -> Service:
+def _require_runtime_adapters(request: Request) -> Service:
     service = service_of(request)
     if not service.runtime_adapters:
         raise ApiError("loading and unloading are off: serve with --allow-runtime-adapters", status=404)
@@ -56,7 +56,9 @@ def _allowed(request: Request) -> Service:
 @router.post("/v1/load_lora_adapter")
 async def load_adapter(body: Load, request: Request) -> Response:
     try:
-        await _allowed(request).registry.load(body.lora_name, body.lora_path, replace=body.load_inplace)
+        await _require_runtime_adapters(request).registry.load(
+            body.lora_name, body.lora_path, replace=body.load_inplace
+        )
     except SourceNotFoundError as error:
         raise ApiError(str(error), "lora_path", 404) from None
     except SourceDeniedError as error:
@@ -66,5 +68,5 @@ async def load_adapter(body: Load, request: Request) -> Response:
 
 @router.post("/v1/unload_lora_adapter")
 async def unload_adapter(body: Unload, request: Request) -> Response:
-    _allowed(request).registry.unload(body.lora_name)
+    _require_runtime_adapters(request).registry.unload(body.lora_name)
     return PlainTextResponse(f"Success: adapter '{body.lora_name}' is unloaded.\n")

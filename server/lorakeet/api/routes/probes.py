@@ -1,4 +1,4 @@
-"""What the kubelet and Prometheus ask. None of it needs a key."""
+"""Probes and metrics, for the kubelet and Prometheus. They need no API key."""
 
 from fastapi import APIRouter, Request, Response
 

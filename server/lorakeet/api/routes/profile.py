@@ -14,7 +14,7 @@ from lorakeet.api.service import service_of
 router = APIRouter()
 
 
-async def _left(request: Request) -> None:
+async def _wait_for_disconnect(request: Request) -> None:
     while (await request.receive())["type"] != "http.disconnect":
         pass
 
@@ -27,12 +27,16 @@ async def profile(
     service = service_of(request)
     with tempfile.TemporaryDirectory(prefix="lorakeet-profile-") as folder:
         trace = Path(folder) / "trace.json"
-        taken = asyncio.create_task(service.client.profile(steps, str(trace)))
-        ends = [taken, asyncio.create_task(_left(request)), asyncio.create_task(service.draining.wait())]
+        tracing = asyncio.create_task(service.client.profile(steps, str(trace)))
+        ends = [
+            tracing,
+            asyncio.create_task(_wait_for_disconnect(request)),
+            asyncio.create_task(service.draining.wait()),
+        ]
         done, pending = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
             task.cancel()
-        if taken not in done:
+        if tracing not in done:
             raise ApiError("the server is shutting down", status=503)
-        taken.result()
+        tracing.result()
         return Response(await asyncio.to_thread(trace.read_bytes), media_type="application/json")

@@ -1,18 +1,20 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Self
+from typing import Annotated, Self
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from pydantic import Field, model_validator
+from pydantic import Field, WrapValidator, model_validator
 
 from lorakeet.api import limits
-from lorakeet.api.bodies import Body, Conversation, Items, Messages, Name, TokenId
+from lorakeet.api.bodies import Body, Conversation, Items, Messages, Name, TokenId, skip_if_checked
+from lorakeet.api.disconnects import cancel_on_disconnect
 from lorakeet.api.errors import ApiError
 from lorakeet.api.guard import GuardedRoute
-from lorakeet.api.inference.preprocess import check_encodable, check_tokens
-from lorakeet.api.service import ResolvedModel, service_of
+from lorakeet.api.inference.preprocess import ModelLimits, check_encodable, check_tokens
+from lorakeet.api.service import service_of
+from lorakeet.api.text.text_config import TextConfig
 
 router = APIRouter(route_class=GuardedRoute)
 
@@ -34,17 +36,18 @@ class Tokenize(Conversation):
 
 class Detokenize(Body):
     model: Name | None = None
-    tokens: Items[TokenId] = Field(max_length=limits.TOKENIZE_CHARACTERS)
+    tokens: Annotated[Items[TokenId], WrapValidator(skip_if_checked)]
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if len(self.tokens) > limits.TOKENIZE_CHARACTERS:
+            raise ValueError(f"tokens must have at most {limits.TOKENIZE_CHARACTERS:,} items")
+        return self
 
 
-def _json(value: object) -> Response:
-    """Uses msgspec, because the json module would hold the GIL ten times as long."""
-    return Response(msgspec.json.encode(value), media_type="application/json")
-
-
-def _tokenize(body: Tokenize, target: ResolvedModel) -> Response:
-    tokenizer = target.text_config.tokenizer
-    text = target.text_config.render(body) if body.prompt is None else body.prompt
+def _tokenize(body: Tokenize, text_config: TextConfig, bounds: ModelLimits) -> bytes:
+    tokenizer = text_config.tokenizer
+    text = text_config.render(body) if body.prompt is None else body.prompt
     if len(text) > limits.TOKENIZE_CHARACTERS:
         raise ApiError(
             f"the text has more than {limits.TOKENIZE_CHARACTERS:,} characters. Split it", "prompt"
@@ -52,36 +55,41 @@ def _tokenize(body: Tokenize, target: ResolvedModel) -> Response:
     check_encodable(text, tokenizer, "prompt")
     tokens = tokenizer.encode(text, body.add_special_tokens)
     strings = tokenizer.ids_to_tokens(tokens) if body.return_token_strs else None
-    return _json(
+    return msgspec.json.encode(
         {
             "count": len(tokens),
-            "max_model_len": target.bounds.context,
+            "max_model_len": bounds.context,
             "tokens": tokens,
             "token_strs": strings,
         }
     )
 
 
-def _detokenize(body: Detokenize, target: ResolvedModel) -> Response:
-    check_tokens(body.tokens, target.bounds, "tokens")
-    return _json({"prompt": target.text_config.tokenizer.decode(body.tokens)})
+def _detokenize(body: Detokenize, text_config: TextConfig, bounds: ModelLimits) -> bytes:
+    check_tokens(body.tokens, bounds, "tokens")
+    return msgspec.json.encode({"prompt": text_config.tokenizer.decode(body.tokens)})
 
 
-async def _respond(
-    request: Request, model: str | None, work: Callable[[ResolvedModel], Response]
-) -> Response:
-    service = service_of(request)
-    with ExitStack() as held:
-        service.reserve(1, held)
-        target = await service.resolve(model, held)
-        return await service.text_configs.run(lambda: work(target))
+async def _respond(request: Request, body: Tokenize | Detokenize, work: Callable[..., bytes]) -> Response:
+    """These take no place in the engine's queue, so a full queue does not refuse them."""
+    service, body_bytes = service_of(request), len(await request.body())
+    service.check_ready()
+    with cancel_on_disconnect(request.receive), ExitStack() as held:
+        target = await service.resolve(body.model, held)
+        job = partial(work, body, bounds=target.bounds)
+        flow = "" if service.is_base(body.model) else body.model or ""
+        data = await service.text_configs.run_in_worker(
+            job, target.text_config, flow=flow, body_bytes=body_bytes
+        )
+        return Response(data, media_type="application/json")
+    return Response(status_code=499)  # The caller has left, so this is never sent.
 
 
 @router.post("/tokenize")
 async def tokenize(body: Tokenize, request: Request) -> Response:
-    return await _respond(request, body.model, partial(_tokenize, body))
+    return await _respond(request, body, _tokenize)
 
 
 @router.post("/detokenize")
 async def detokenize(body: Detokenize, request: Request) -> Response:
-    return await _respond(request, body.model, partial(_detokenize, body))
+    return await _respond(request, body, _detokenize)

@@ -51,6 +51,8 @@ def _syntax_error(source: str) -> str | None:
         return "the chat template is empty"
     try:
         render_template(source, [_turn("user")], [], {})
+    except MemoryError:
+        raise
     except Exception as error:  # any other error is about this conversation
         if isinstance(error, TemplateSyntaxError):
             return f"the chat template has an error in line {error.lineno}: {error.message}"
@@ -154,6 +156,8 @@ class _Prober:
         rewritten, marked_tools = rewrite(marked.messages, marked.tools, can or self.can)
         try:
             prompt = render_template(self._source, rewritten, marked_tools or self._tools, self._variables)
+        except MemoryError:
+            raise
         except Exception:  # a template is a program, and may raise anything
             return None
         return None if marked.missing_from(prompt) or "{'city': 'Oslo'" in prompt else prompt

@@ -1,9 +1,11 @@
 """Finds the chat templates in a folder, and renders them with transformers."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from lorakeet.api.text.files import parse_json, read_existing
@@ -49,6 +51,12 @@ def _from_config(config: _Config) -> dict[str, str]:
     if isinstance(found, list):
         return {each.name: each.template for each in found}
     return {"default": found} if isinstance(found, str) else found
+
+
+def compile_template(source: str) -> None:
+    """Fills transformers' cache of compiled templates. Rendering reports any error."""
+    with contextlib.suppress(TemplateError, SyntaxError, RecursionError):
+        render_jinja_template(conversations=[], chat_template=source)
 
 
 def render_template(source: str, messages: list[Json], tools: list[Json], variables: Json) -> str:

@@ -32,48 +32,50 @@ class Tokenizer:
         self.spec = spec
         self.digest = digest
         """Identifies the tokenizer within this server. The base model's is empty."""
-        self._backend: tokenizers.Tokenizer = spec.backend
+        self.pickled_spec: bytes | None = None
+        """Set where `backend` is only a TokenTable: the spec from which a worker builds the real one."""
+        self.backend: tokenizers.Tokenizer = spec.backend
         if spec.shares_vocabulary:
             assert base
-            self._backend = _with_vocabulary(spec.backend, base._backend.model)
-        self._backend.encode_special_tokens = spec.split_special_tokens
-        self.pieces = TokenBytes(self._backend, hidden=frozenset(), clean_up=spec.clean_up_spaces)
+            self.backend = _with_vocabulary(spec.backend, base.backend.model)
+        self.backend.encode_special_tokens = spec.split_special_tokens
+        self.pieces = TokenBytes(self.backend, hidden=frozenset(), clean_up=spec.clean_up_spaces)
         self._without_special: dict[str, TokenBytes] = {}
 
     def without_special(self, keep: str = "") -> TokenBytes:
         """Like `pieces`, for `skip_special_tokens`: every special token except `keep` is empty."""
         if keep not in self._without_special:
             skipped = self.spec.skipped_tokens - {keep}
-            added = self._backend.get_added_tokens_decoder()
+            added = self.backend.get_added_tokens_decoder()
             hidden = frozenset(id for id, token in added.items() if token.content in skipped)
-            self._without_special[keep] = TokenBytes(self._backend, hidden, self.spec.clean_up_spaces)
+            self._without_special[keep] = TokenBytes(self.backend, hidden, self.spec.clean_up_spaces)
         return self._without_special[keep]
 
     def token_id(self, text: str) -> int | None:
         """None unless the vocabulary has the text as one token."""
-        id: int | None = self._backend.token_to_id(text)
+        id: int | None = self.backend.token_to_id(text)
         return id
 
     def ids_to_tokens(self, ids: list[int]) -> list[str]:
-        return [self._backend.id_to_token(id) or "" for id in ids]
+        return [self.backend.id_to_token(id) or "" for id in ids]
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch methods release the GIL. `encode` and `decode` do not.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        ids: list[int] = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """The index in the text at which each of its tokens starts."""
-        encoding = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        encoding = self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return [start for start, _ in encoding.offsets]
 
     def decode(self, ids: list[int]) -> str:
-        text: str = self._backend.decode_batch([ids], skip_special_tokens=False)[0]
+        text: str = self.backend.decode_batch([ids], skip_special_tokens=False)[0]
         return clean_up_spaces(text) if self.spec.clean_up_spaces else text
 
     def to_json(self) -> str:
         """As a tokenizer.json, with all that the folder's other files added or changed."""
-        text: str = self._backend.to_str()
+        text: str = self.backend.to_str()
         return text
 
 

@@ -47,7 +47,9 @@ class ForkServers:
             if each not in self._fingerprints:
                 self._raise_error(each)
                 if not self._identifying:
-                    main = functools.partial(vocabulary.identify, folder=each)
+                    main = functools.partial(
+                        vocabulary.identify, folder=each, model_folder=self._model_folder
+                    )
                     self._identifying = each, TokenizerProcess(main)
                 return None
         key = self._fingerprints[folder], vocab_size
@@ -60,6 +62,7 @@ class ForkServers:
                 functools.partial(
                     vocabulary.serve,
                     folder=self._model_folder if key[0] == self._fingerprints[self._model_folder] else folder,
+                    model_folder=self._model_folder,
                     vocab_size=vocab_size,
                     eos_token_id=self._settings.eos_token_id,
                     memory=self._memory.map,

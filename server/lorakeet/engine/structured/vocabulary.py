@@ -2,7 +2,7 @@
 
 Indexing a vocabulary takes about a second and tens of megabytes. So a fork server does it once, and workers
 forked from it share the index and start in milliseconds. Adapters share the base model's fork server unless
-their added tokens differ.
+their tokens differ.
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,11 +22,23 @@ import msgspec
 from llguidance import LLTokenizer
 
 from lorakeet.engine.structured import limits
+from lorakeet.engine.structured.tokenizer_json import for_llguidance
 from lorakeet.engine.structured.worker import Worker
 from lorakeet.workers import sandbox
 
 PACKET_BYTES = 4096
 """These processes talk to the supervisor over SOCK_SEQPACKET sockets, one msgpack value in each packet."""
+
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "tekken.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
+_SETTINGS_FILES = ("config.json", "tokenizer_config.json")
 
 
 class Outcome(msgspec.Struct):
@@ -54,27 +67,39 @@ class _AddedToken(msgspec.Struct):
     special: bool = False
 
 
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
 class _TokenizerFile(msgspec.Struct):
+    model: _Model
     added_tokens: list[_AddedToken] = []
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.json").exists() or (folder / "tokenizer.model").exists()
+    return any((folder / name).exists() for name in _VOCABULARY_FILES)
 
 
-def identify(sock: socket.socket, folder: Path) -> None:
-    """Reports a fingerprint that is equal for tokenizers with the same added tokens."""
+def identify(sock: socket.socket, folder: Path, model_folder: Path) -> None:
+    """Reports a fingerprint that is equal for tokenizers with the same tokens, however they were saved."""
     with _limited(sock):
-        added = msgspec.json.encode(_added_tokens(_tokenizer_json(folder)))
-        sock.send(msgspec.msgpack.encode(Outcome(fingerprint=hashlib.sha256(added).hexdigest())))
+        tokens = msgspec.json.decode(_tokenizer_json(folder, model_folder), type=_TokenizerFile)
+        fingerprint = hashlib.sha256(msgspec.json.encode(tokens, order="deterministic")).hexdigest()
+        sock.send(msgspec.msgpack.encode(Outcome(fingerprint=fingerprint)))
 
 
 def serve(
-    sock: socket.socket, folder: Path, vocab_size: int, eos_token_id: int | None, memory: mmap.mmap
+    sock: socket.socket,
+    *,
+    folder: Path,
+    model_folder: Path,
+    vocab_size: int,
+    eos_token_id: int | None,
+    memory: mmap.mmap,
 ) -> None:
     """Indexes the vocabulary, then forks and reaps workers until the supervisor closes the socket."""
     with _limited(sock):
-        tokenizer = _index(folder, vocab_size, eos_token_id)
+        tokenizer = _index(_tokenizer_json(folder, model_folder), vocab_size, eos_token_id)
     sandbox.release_free_memory()
     gc.freeze()  # A collection in a worker would otherwise copy every page that holds an object.
     sock.send(msgspec.msgpack.encode(Outcome()))
@@ -114,23 +139,28 @@ def _limited(sock: socket.socket) -> Iterator[None]:
     sandbox.limit_cpu_time(0)
 
 
-def _index(folder: Path, vocab_size: int, eos_token_id: int | None) -> LLTokenizer:
-    text = _tokenizer_json(folder)
+def _index(tokenizer_json: str, vocab_size: int, eos_token_id: int | None) -> LLTokenizer:
     # A tokenizer may know more tokens than its model, or fewer.
-    size = max([vocab_size, *(token.id + 1 for token in _added_tokens(text))])
-    return LLTokenizer(text, n_vocab=size, eos_token=eos_token_id)
+    tokens = msgspec.json.decode(tokenizer_json, type=_TokenizerFile)
+    size = max([vocab_size, len(tokens.model.vocab), *(token.id + 1 for token in tokens.added_tokens)])
+    del tokens
+    return LLTokenizer(for_llguidance(tokenizer_json), n_vocab=size, eos_token=eos_token_id)
 
 
-def _added_tokens(tokenizer_json: str) -> list[_AddedToken]:
-    return msgspec.json.decode(tokenizer_json, type=_TokenizerFile).added_tokens
-
-
-def _tokenizer_json(folder: Path) -> str:
+def _tokenizer_json(folder: Path, model_folder: Path) -> str:
+    """Tokens that only tokenizer_config.json adds are left out, so no grammar's text is written with them."""
     if (file := folder / "tokenizer.json").exists():
-        # llguidance takes text that does not start with a brace for the name of a file.
-        return file.read_text("utf-8-sig").lstrip()
-    # Older formats need transformers, which would import torch if it could.
+        return file.read_text("utf-8-sig")
+    # Other formats need transformers, which would import torch if it could.
     sys.modules["torch"] = None  # type: ignore[assignment]
     from transformers import AutoTokenizer
 
-    return str(AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer.to_str())
+    with tempfile.TemporaryDirectory() as merged:
+        # These formats do not say which class reads them. The base model's settings do.
+        files = {name: model_folder / name for name in _SETTINGS_FILES} | {
+            f.name: f for f in folder.iterdir()
+        }
+        for name, path in files.items():
+            Path(merged, name).symlink_to(path.absolute())
+        tokenizer = AutoTokenizer.from_pretrained(merged, trust_remote_code=False, local_files_only=True)
+    return str(tokenizer.backend_tokenizer.to_str())
