@@ -92,6 +92,12 @@ REFUSED = {
         )
     ],
     "with different tokens": config(trainable_token_indices={"embed_tokens": [5], "model.embed_tokens": [6]}),
+    "a key of more than 1,000": with_tensor(".base_layer" * 100, torch.ones(1)),
+    "adds 4 tokens, but has no lm_head": tensors(
+        lambda saved: (
+            saved | {"lm_head.lora_A.weight": torch.ones(4, 72), "lm_head.lora_B.weight": torch.ones(263, 4)}
+        )
+    ),
     "lora_alpha is 0": config(lora_alpha=0),
     "alpha_pattern is 0": config(alpha_pattern={".*": 0}),
     "$.lora_alpha": config(lora_alpha=None),

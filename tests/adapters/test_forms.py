@@ -104,3 +104,10 @@ def test_a_saved_embedding_that_equals_the_bases_takes_no_memory(tmp_path):
         sizes = [event.info.size_bytes for event in drain(engine) if isinstance(event, Loaded)]
     assert sizes[0] < table / 20
     assert sizes[1] > table
+
+
+def test_trained_biases_of_modules_with_no_lora_match_peft_in_one_layer_of_triton_kernels(tmp_path):
+    model = tiny.save_model(tmp_path, "qwen2", num_hidden_layers=1, num_attention_heads=2)
+    adapter = tiny.save_adapter(model / "adapter", model, target_modules=["down_proj"], bias="all")
+    with running(model, **TRITON) as engine:
+        tiny.assert_matches(generate(engine, mixed([adapter], (3,), max_tokens=2)), model)

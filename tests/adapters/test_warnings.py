@@ -54,7 +54,7 @@ def test_a_declared_base_that_may_be_another_model_is_a_warning(
     [
         (zeroed("lora_A"), "is zero everywhere"),
         (zeroed("layers.0"), None),
-        (config(use_next_years_variant=True, switched_off=False), "ignores: use_next_years_variant."),
+        (config(use_next_years_variant=True, switched_off=False), "ignores: 'use_next_years_variant'."),
         (config(unsloth_training_method="lora", lora_B_layout="rank_major"), None),
     ],
 )

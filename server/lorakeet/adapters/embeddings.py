@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from lorakeet.adapters.factors import EMBEDDING_KEYS, LoraWeights, pop_lora_weights
+from lorakeet.adapters.factors import EMBEDDING_KEYS, LINEAR_KEYS, LoraWeights, pop_lora_weights
 from lorakeet.adapters.targets import Targets
 from lorakeet.adapters.tensors import LazyTensor, Tensors, pop_tensor
 from lorakeet.common.errors import AdapterError
@@ -58,16 +58,15 @@ def pop_vocabulary(tensors: Tensors, spec: ModelSpec, targets: Targets) -> Vocab
     for module, layer in (EMBEDDING, embedding), (HEAD, head):
         needs_bias = module == HEAD and "head" in spec.biased
         if size > spec.vocab_size and (not layer.weight or (needs_bias and not layer.bias)):
-            raise AdapterError(
-                f"the adapter adds {size - spec.vocab_size} tokens, but has no {module} for them. "
-                "Save it with save_embedding_layers=True"
-            )
+            raise _missing_rows_error(module, added=size - spec.vocab_size)
     return Vocabulary(size, embedding, head)
 
 
 def _vocab_size(tensors: Tensors, spec: ModelSpec) -> int:
     keys = [*_saved_keys(EMBEDDING, "weight"), *_saved_keys(HEAD, "weight")]
     saved = next((tensors[key] for key in keys if key in tensors), None)
+    if saved is None:
+        _refuse_lora_of_a_resized_layer(tensors, spec)
     if saved is None or len(saved.shape) != 2:
         return spec.vocab_size
     if not spec.vocab_size // 2 < saved.shape[0] <= spec.vocab_size + MAX_ADDED_TOKENS:
@@ -76,6 +75,23 @@ def _vocab_size(tensors: Tensors, spec: ModelSpec) -> int:
             f"An adapter may add up to {MAX_ADDED_TOKENS:,}, or remove less than half"
         )
     return saved.shape[0]
+
+
+def _refuse_lora_of_a_resized_layer(tensors: Tensors, spec: ModelSpec) -> None:
+    for module, (a_key, b_key) in (EMBEDDING, EMBEDDING_KEYS), (HEAD, LINEAR_KEYS):
+        lora_a, lora_b = tensors.get(module + a_key), tensors.get(module + b_key)
+        if lora_a and lora_b and len(lora_a.shape) == len(lora_b.shape) == 2:
+            inputs, outputs = lora_a.shape[1], lora_b.shape[0]
+            tokens, hidden_size = (inputs, outputs) if module == EMBEDDING else (outputs, inputs)
+            if hidden_size == spec.hidden_size and tokens > spec.vocab_size:
+                raise _missing_rows_error(module, added=tokens - spec.vocab_size)
+
+
+def _missing_rows_error(module: str, *, added: int) -> AdapterError:
+    return AdapterError(
+        f"the adapter adds {added} tokens, but has no {module} for them. "
+        "Save it with save_embedding_layers=True"
+    )
 
 
 def _pop_layer(tensors: Tensors, module: str, size: int, spec: ModelSpec, targets: Targets) -> VocabLayer:

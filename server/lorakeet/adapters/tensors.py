@@ -14,6 +14,7 @@ from lorakeet.models.families import canonical_name
 from lorakeet.models.tensor_file import StoredTensor, TensorFile, TensorFileError
 from lorakeet.models.weights import slice_tensor
 
+MAX_KEY_LENGTH = 1000
 FLOAT_DTYPES = frozenset([torch.bfloat16, torch.float16, torch.float32, torch.float64])
 
 
@@ -89,6 +90,8 @@ def read_tensors(folder: Path) -> Tensors:
         raise AdapterError(f"{path.name} holds no tensor, so it would answer as the base model does")
     tensors: Tensors = {}
     for tensor in saved:
+        if len(tensor.name) > MAX_KEY_LENGTH:
+            raise AdapterError(f"{path.name} has a key of more than {MAX_KEY_LENGTH:,} characters")
         key, tensor.name = tensor.name, strip_wrappers(tensor.name)
         if tensors.setdefault(canonical_name(tensor.name), tensor) is not tensor:
             raise AdapterError(f"{path.name} holds {tensor.name} twice, once as {key}")

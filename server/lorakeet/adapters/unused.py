@@ -41,7 +41,7 @@ def unused_tensor_error(tensors: Tensors, layout: Layout, config: LoraConfig) ->
     name = min(tensors, key=lambda name: ("lora_A" not in name, name))
     others = f" (and {len(tensors) - 1} more tensors)" if len(tensors) > 1 else ""
     cause = _cause(name, dimensions=len(tensors[name].shape), layout=layout, config=config)
-    return AdapterError(f"{tensors[name].name:.300}{others} cannot be served: {cause}")
+    return AdapterError(f"{tensors[name].name}{others} cannot be served: {cause}")
 
 
 def _cause(name: str, *, dimensions: int, layout: Layout, config: LoraConfig) -> str:
@@ -59,7 +59,7 @@ def _cause(name: str, *, dimensions: int, layout: Layout, config: LoraConfig) ->
         return "its name lacks 'model.', so it was trained on the model without its LM head (AutoModel)"
     if not is_adaptable:
         kind = spec.config.model_type
-        return f"the base model ({kind}) has no module {module:.300} to adapt" + _declared_base(config)
+        return f"the base model ({kind}) has no module {module} to adapt" + _declared_base(config)
     for part, field in _UNDECLARED.items():
         if part in name:
             return f"adapter_config.json has no {field} for it"

@@ -55,7 +55,7 @@ def unknown_fields_warning(config: LoraConfig) -> str | None:
     ]
     if not unknown:
         return None
-    names = ", ".join(f"{key:.60}" for key in unknown[:_FIELDS_SHOWN])
+    names = ", ".join(f"{key!r:.60}" for key in unknown[:_FIELDS_SHOWN])
     if len(unknown) > _FIELDS_SHOWN:
         names += f" and {len(unknown) - _FIELDS_SHOWN} more"
     return f"The adapter's config sets fields that this server does not know, and ignores: {names}."
