@@ -9,6 +9,7 @@ from pathlib import Path
 from threading import Event
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from lorakeet.common.catalog import Admission, Catalog, Entry, Report, Version
 from lorakeet.common.routing import Occupancy
@@ -150,6 +151,17 @@ def test_a_refusal_is_an_answer_with_its_reason(pod, root, tmp_path):
     tiny.save_adapter(root / "claim/misfit", other)
     reasons = [pod.admit(f"pvc://claim/{name}").refusal.reason for name in ("misfit", "absent")]
     assert reasons == ["InvalidAdapter", "SourceNotFound"]
+
+
+def test_an_admission_carries_the_adapters_warnings(pod, root):
+    weights = shutil.copytree(root / "claim/small", root / "claim/untrained") / "adapter_model.safetensors"
+    tensors = load_file(root / "claim/small" / weights.name)
+    save_file({name: tensor * ("lora_B" not in name) for name, tensor in tensors.items()}, weights)
+    assert pod.admit("pvc://claim/small").admitted.warnings == []
+    assert "zero" in pod.admit("pvc://claim/untrained").admitted.warnings[0]
+    # Naming them in a catalog ends their wait for one, so that the next catalog frees them.
+    pod.put(*(Entry(name=name, stable=pod.version(f"pvc://claim/{name}")) for name in ("small", "untrained")))
+    pod.put()
 
 
 def test_a_warm_adapter_shows_in_the_report_and_to_gateways(pod):
