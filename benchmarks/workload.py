@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 from safetensors.torch import save_file
 
 from lorakeet.engine.engine import Engine
@@ -27,6 +28,21 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "vocab_size": 128256,
         "max_position_embeddings": 131072,
+    },
+    "qwen2.5-7b": {
+        "model_type": "qwen2",
+        "num_hidden_layers": 28,
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        "vocab_size": 152064,
+    },
+    "qwen3-30b-a3b": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 48,
+        "head_dim": 128,
+        "norm_topk_prob": True,
     },
     "phi-3-mini": {"model_type": "phi3", "sliding_window": 2047},
     "mistral-nemo": {
@@ -64,6 +80,10 @@ PROMPT_TOKENS = 512
 Adapters = Sequence[AdapterRef | None]
 """Dealt to requests in turn."""
 BASE: Adapters = [None]
+
+GREEDY = SamplingParams()
+SAMPLED = SamplingParams(temperature=0.7, top_p=0.8, top_k=20, repetition_penalty=1.05)
+"""The defaults that Qwen 2.5 ships in its generation_config.json."""
 
 
 def write_model(folder: Path, shape: str, **changes: Any) -> Path:
@@ -130,7 +150,7 @@ class Driver:
     """All times are wall clock, with scheduling and sampling included."""
 
     def __init__(self, engine: Engine, prompt_tokens: int = PROMPT_TOKENS) -> None:
-        self.engine, self._prompt_tokens = engine, prompt_tokens
+        self.engine, self.prompt_tokens = engine, prompt_tokens
         self.events: list[Event] = []
         """All but the tokens."""
         self.ids = itertools.count()
@@ -165,28 +185,39 @@ class Driver:
             self.engine.send(Drop(adapter.revision))
         self.drain()
 
-    def requests(self, count: int, new_tokens: int, adapters: Adapters) -> list[Generate]:
+    def requests(
+        self, count: int, new_tokens: int, adapters: Adapters, sampling: SamplingParams = GREEDY
+    ) -> list[Generate]:
         prompts = self._random.integers(
-            self.engine.info.vocab_size, size=(count, self._prompt_tokens)
+            self.engine.info.vocab_size, size=(count, self.prompt_tokens)
         ).tolist()
         return [
-            Generate(next(self.ids), prompt, SamplingParams(max_tokens=new_tokens), adapter)
+            Generate(next(self.ids), prompt, structs.replace(sampling, max_tokens=new_tokens), adapter)
             for prompt, adapter in zip(prompts, itertools.cycle(adapters))
         ]
 
-    def seconds(self, count: int, new_tokens: int, adapters: Adapters) -> float:
-        requests = self.requests(count, new_tokens, adapters)
+    def run(self, requests: Sequence[Generate]) -> float:
+        """Sends them all at once, and returns the seconds until the last has finished."""
         start = time.perf_counter()
         for request in requests:
             self.engine.send(request)
         self.drain()
         return time.perf_counter() - start
 
-    def decode_ms(self, batch: int, adapters: Adapters, repeats: int = 1) -> float:
+    def seconds(
+        self, count: int, new_tokens: int, adapters: Adapters, sampling: SamplingParams = GREEDY
+    ) -> float:
+        return self.run(self.requests(count, new_tokens, adapters, sampling))
+
+    def decode_ms(
+        self, batch: int, adapters: Adapters, repeats: int = 1, sampling: SamplingParams = GREEDY
+    ) -> float:
         """The difference between a long and a short run leaves the prefill out."""
-        self.seconds(batch, 4, adapters)
+        self.seconds(batch, 4, adapters, sampling)
         return statistics.median(
-            (self.seconds(batch, 136, adapters) - self.seconds(batch, 8, adapters)) / 128 * 1e3
+            (self.seconds(batch, 136, adapters, sampling) - self.seconds(batch, 8, adapters, sampling))
+            / 128
+            * 1e3
             for _ in range(repeats)
         )
 

@@ -1,6 +1,6 @@
 """The engine's benchmarks. Each section prints a Markdown table.
 
-python -m benchmarks.engine table adapters    # on a GPU
+python -m benchmarks.engine chat table        # on a GPU
 python -m benchmarks.engine cpu
 """
 
@@ -12,7 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-SECTIONS = ["table", "adapters", "loading", "http", "zipf", "churn", "families", "attention", "lora", "cpu"]
+SECTIONS = [
+    *("chat", "table", "sampling", "schema", "fairness", "adapters", "loading", "http", "zipf", "churn"),
+    *("families", "moe", "attention", "lora", "cpu"),
+]
 
 
 def main() -> None:
@@ -22,6 +25,11 @@ def main() -> None:
     parser.add_argument("sections", nargs="+", choices=SECTIONS)
     parser.add_argument("--output", type=Path, help="also write the tables here, as JSON")
     parser.add_argument("--plot", type=Path, help="where `adapters` draws step time against adapters, as SVG")
+    parser.add_argument(
+        "--tokenizer",
+        default="ibm-granite/granite-4.0-350m",
+        help="for `schema`: a folder, or a model on the hub",
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         # Start-up is measured with nothing compiled, unless a cache is named.
@@ -29,7 +37,7 @@ def main() -> None:
         start = time.perf_counter()
         from benchmarks.engine.session import Session
 
-        session = Session(Path(folder), time.perf_counter() - start, args.plot)
+        session = Session(Path(folder), time.perf_counter() - start, args.plot, args.tokenizer)
         for section in args.sections:
             importlib.import_module(f"benchmarks.engine.{section}").run(session)
             if args.output:

@@ -1,77 +1,127 @@
-"""The attention kernels alone, against their floors and against the PyTorch back end."""
+"""The attention kernels alone, against their floors, cuDNN and the PyTorch back end."""
 
-import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.engine.floors import BYTES_PER_SECOND, FLOPS
 from benchmarks.engine.session import Session
-from lorakeet.engine.tuning.bench import replay_ms
-from lorakeet.kernels.backend import AttentionHeads, BackendConfig
-from lorakeet.kernels.batch import BLOCK_SIZE, NO_ADAPTER, Batch
+from lorakeet.engine.tuning.step_bench import replay_ms
+from lorakeet.kernels.backend import BackendConfig
+from lorakeet.kernels.batch import NO_ADAPTER, Batch, BlockTables, exclusive_cumsum
+from lorakeet.kernels.kv_cache import BLOCK_SIZE, AttentionHeads, CacheSpec
 from lorakeet.kernels.pytorch.attention import PagedAttention
 from lorakeet.kernels.triton.backend import TritonBackend
+from lorakeet.kernels.triton.gpu import Gpu
 
 LLAMA = AttentionHeads(32, 8, 128, 128**-0.5)
+MLA = AttentionHeads(16, 1, 576, 0.1, latent_dim=512)
 _COLD_BYTES = 256 << 20
 """Small cases are run on this much different memory in turn, so that none is found in L2."""
+_LARGE_BYTES = 2 << 30
 
 
 def run(session: Session) -> None:
     session.stop()
     row = session.table("Decode attention", "batch", "context", "MB", "µs", "of bandwidth", "PyTorch µs")
     for batch in 1, 8, 32, 256:
-        for context in 512, 2048, 8192, 32768:
-            size = _bytes(LLAMA, batch, context)
-            us, plain = _measure(LLAMA, batch, context, 1, yardstick=size < 2 << 30)
-            row(batch, context, size / 1e6, us, f"{size / us * 1e6 / BYTES_PER_SECOND:.0%}", plain)
-    row = session.table("Extend attention", "prompts", "tokens", "µs", "of peak FLOPs", "PyTorch µs")
-    for batch, context in (16, 512), (4, 2048), (1, 8192), (1, 32768):
-        us, plain = _measure(LLAMA, batch, context, context, yardstick=context <= 8192)
-        row(batch, context, us, f"{2 * batch * context**2 * 32 * 128 / us * 1e6 / FLOPS:.0%}", plain)
-    row = session.table("Head sizes, µs", "size", "decode, 32 x 2,048", "of bandwidth", "extend, 4 x 2,048")
-    for heads in [
-        *(AttentionHeads(32, 8, size, size**-0.5) for size in (64, 80, 96, 128, 256)),
-        AttentionHeads(16, 1, 576, 0.1, 0, 512),
-    ]:
-        decode, extend = (_measure(heads, batch, 2048, new)[0] for batch, new in ((32, 1), (4, 2048)))
-        row(
-            heads.head_dim, decode, f"{_bytes(heads, 32, 2048) / decode * 1e6 / BYTES_PER_SECOND:.0%}", extend
-        )
+        chat_lens = np.random.default_rng(0).lognormal(6.6, 0.9, batch).clip(16, 8000).astype(int) + 100
+        contexts = {str(length): [length] * batch for length in (512, 2048, 8192, 32768)}
+        for context, seq_lens in (
+            contexts | ({"as in chat": chat_lens.tolist()} if batch > 1 else {})
+        ).items():
+            case = Case.of(LLAMA, seq_lens, decode=True)
+            us, pytorch_us = case.triton_us(), case.pytorch_us() if case.cache_bytes < _LARGE_BYTES else None
+            row(batch, context, case.cache_bytes / 1e6, us, case.share_of_bandwidth(us), pytorch_us)
+    row = session.table("Prefill attention", "prompts", "tokens", "µs", "of peak FLOPs", "cuDNN µs")
+    for batch, length in (16, 512), (4, 2048), (1, 8192), (1, 32768):
+        us = Case.of(LLAMA, [length] * batch, decode=False).triton_us()
+        share = 2 * batch * length**2 * LLAMA.num_heads * LLAMA.head_dim / us * 1e6 / FLOPS
+        row(batch, length, us, f"{share:.0%}", _cudnn_us(batch, length))
+    row = session.table("Head sizes, µs", "size", "decode, 32 x 2,048", "of bandwidth", "prefill, 4 x 2,048")
+    for heads in [*(AttentionHeads(32, 8, size, size**-0.5) for size in (64, 80, 96, 128, 256)), MLA]:
+        decode, prefill = Case.of(heads, [2048] * 32, decode=True), Case.of(heads, [2048] * 4, decode=False)
+        row(heads.head_dim, us := decode.triton_us(), decode.share_of_bandwidth(us), prefill.triton_us())
 
 
-def _bytes(heads: AttentionHeads, batch: int, context: int) -> int:
-    return 2 * math.prod(heads.cache_shape(batch * context // BLOCK_SIZE))
-
-
-def _measure(
-    heads: AttentionHeads, sequences: int, context: int, new: int, yardstick: bool = False
-) -> tuple[float, float | None]:
-    device, pages = torch.device("cuda"), sequences * context // BLOCK_SIZE
-    counts = np.full(sequences, new, np.int32)
-    shuffled = np.random.default_rng(0).permutation(pages).astype(np.int32)
-    nobody = np.full_like(counts, NO_ADAPTER)
-    batch = Batch(np.zeros(counts.sum(), np.int32), counts, context - counts, nobody, 0 * counts, shuffled)
-    turns = -(-_COLD_BYTES // _bytes(heads, sequences, context)) if new == 1 else 1
-    caches = torch.randn(turns, *heads.cache_shape(pages), dtype=torch.bfloat16, device=device)
-    whole = caches.new_empty(len(batch.token_ids), heads.num_heads, heads.head_dim).normal_()
-    queries, tails = (part.contiguous() for part in whole.tensor_split([heads.v_head_dim], dim=2))
-    step = TritonBackend(
-        BackendConfig(device, caches.dtype, heads, frozenset([0]), sequences, pages, 1, 64)
-    ).begin(batch)
-
-    def microseconds(attend: Callable[[torch.Tensor], object]) -> float:
-        rounds = 4 if new == 1 and _bytes(heads, sequences, context) < 2 << 30 else 1
-        return replay_ms(lambda: [attend(cache) for cache in [*caches] * rounds], 3) * 1e3 / turns / rounds
-
-    ours = microseconds(
-        lambda cache: step.attention.attend(
-            queries, tails if heads.latent_dim else None, cache, 0, step.tables
-        )
+def _cudnn_us(batch: int, length: int) -> float:
+    """On contiguous keys and values, which a paged cache does not have."""
+    q, k, v = (
+        torch.randn(batch, length, heads, LLAMA.head_dim, dtype=torch.bfloat16, device="cuda").transpose(1, 2)
+        for heads in (LLAMA.num_heads, LLAMA.num_kv_heads, LLAMA.num_kv_heads)
     )
-    if not yardstick:
-        return ours, None
-    plain = PagedAttention(batch, heads, 0, device)
-    return ours, microseconds(lambda cache: plain.attend(whole, cache))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return (
+            replay_ms(lambda: scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True), 3) * 1e3
+        )
+
+
+@dataclass(frozen=True)
+class Case:
+    """One layer's attention for a batch whose blocks are shuffled."""
+
+    spec: CacheSpec
+    batch: Batch
+    queries: torch.Tensor
+    caches: torch.Tensor
+
+    @classmethod
+    def of(cls, heads: AttentionHeads, lengths: list[int], *, decode: bool) -> "Case":
+        spec, seq_lens = CacheSpec(heads, torch.bfloat16), np.array(lengths, np.int32)
+        query_lens, num_blocks = np.ones_like(seq_lens) if decode else seq_lens, -(-seq_lens // BLOCK_SIZE)
+        blocks = np.random.default_rng(0).permutation(num_blocks.sum()).astype(np.int32)
+        batch = Batch(
+            token_ids=np.zeros(query_lens.sum(), np.int32),
+            query_lens=query_lens,
+            context_lens=seq_lens - query_lens,
+            adapters=np.full_like(seq_lens, NO_ADAPTER),
+            lora_ranks=np.zeros_like(seq_lens),
+            block_tables=(BlockTables(blocks, exclusive_cumsum(num_blocks)),),
+        )
+        copies = -(-_COLD_BYTES // (len(blocks) * spec.block_bytes)) if decode else 1
+        caches = torch.randn(copies, *spec.shape(len(blocks)), dtype=spec.dtype, device="cuda")
+        return cls(
+            spec,
+            batch,
+            caches.new_empty(len(batch.token_ids), heads.num_heads, heads.head_dim).normal_(),
+            caches,
+        )
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.caches[0].nbytes
+
+    def share_of_bandwidth(self, us: float) -> str:
+        return f"{self.cache_bytes / us * 1e6 / BYTES_PER_SECOND:.0%}"
+
+    def triton(self, gpu: Gpu | None = None) -> Callable[[torch.Tensor], torch.Tensor]:
+        heads = self.spec.heads
+        config = BackendConfig(
+            device=self.caches.device,
+            dtype=self.spec.dtype,
+            cache_specs=(self.spec,),
+            max_num_seqs=len(self.batch.seq_lens),
+            max_model_len=int(self.batch.seq_lens.max()),
+            num_modules=1,
+            pool_bytes=64,
+        )
+        ops = TritonBackend(config, gpu).prepare(self.batch)
+        q, q_rope = (part.contiguous() for part in self.queries.tensor_split([heads.v_head_dim], dim=2))
+        return lambda cache: ops.attention_groups[0].forward(
+            q, q_rope if heads.latent_dim else None, cache, ops.tables
+        )
+
+    def triton_us(self, gpu: Gpu | None = None) -> float:
+        return self._microseconds(self.triton(gpu))
+
+    def pytorch_us(self) -> float:
+        attention = PagedAttention(self.batch, 0, self.spec, self.caches.device)
+        return self._microseconds(lambda cache: attention.forward(self.queries, cache))
+
+    def _microseconds(self, attend: Callable[[torch.Tensor], object]) -> float:
+        caches = [*self.caches] * (1 if self.batch.has_prefill or self.cache_bytes >= _LARGE_BYTES else 4)
+        return replay_ms(lambda: [attend(cache) for cache in caches], 3) * 1e3 / len(caches)

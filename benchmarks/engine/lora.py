@@ -7,13 +7,15 @@ import torch
 
 from benchmarks.engine.floors import BYTES_PER_SECOND
 from benchmarks.engine.session import Session
-from lorakeet.engine.tuning.bench import random_adapter, replay_ms
+from lorakeet.engine.tuning.step_bench import random_adapter, replay_ms
 from lorakeet.engine.warmup import dummy_batch
 from lorakeet.kernels.backend import BackendConfig, Linear
+from lorakeet.kernels.kv_cache import CacheSpec
 from lorakeet.kernels.packed import UNIT
-from lorakeet.kernels.pytorch.lora import RowAdapters
-from lorakeet.kernels.triton import lora
+from lorakeet.kernels.pytorch.lora import BatchAdapters
+from lorakeet.kernels.triton import lora, lora_high_rank
 from lorakeet.kernels.triton.backend import TritonBackend
+from lorakeet.kernels.triton.lora_plan import HIGH_RANK
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
 
@@ -34,37 +36,43 @@ def run(session: Session) -> None:
 
 
 def _measure(
-    layout: Layout, one: torch.Tensor, rank: int, adapters: int, rows: int
+    layout: Layout, packed: torch.Tensor, rank: int, adapters: int, rows: int
 ) -> tuple[float, float, float]:
-    pool, dtype, addresses = one.repeat(adapters), torch.bfloat16, np.arange(adapters, dtype=np.int32)
-    batch = replace(
-        dummy_batch([rows] * adapters),
-        adapters=addresses * (len(one) // UNIT),
-        lora_ranks=0 * addresses + rank,
+    pool, dtype = packed.repeat(adapters), torch.bfloat16
+    addresses = np.arange(adapters, dtype=np.int32) * (len(packed) // UNIT)
+    batch = replace(dummy_batch([rows] * adapters, lora_rank=rank), adapters=addresses)
+    config = BackendConfig(
+        device=pool.device,
+        dtype=dtype,
+        cache_specs=(CacheSpec(layout.heads, dtype),),
+        max_num_seqs=256,
+        max_model_len=rows,
+        num_modules=layout.entries,
+        pool_bytes=0,
     )
-    capacity = BackendConfig(pool.device, dtype, layout.heads, frozenset([0]), 256, 1024, layout.entries, 0)
-    step, plain = (
-        TritonBackend(capacity, pool=pool).begin(batch),
-        RowAdapters(batch, pool, dtype, layout.entries),
+    ops, reference = (
+        TritonBackend(config, pool=pool).prepare(batch),
+        BatchAdapters(batch, pool, dtype, layout.entries),
     )
-    products = []
+    matmuls = []
     for stack in layout.stacks.values():
-        widths = tuple(len(part.rows) for part in stack.parts)
+        sizes = tuple(len(part.rows) for part in stack.parts)
         x = torch.randn(adapters * rows, len(stack.parts[0].columns), dtype=dtype, device=pool.device)
-        products.append((x, Linear(x, None, widths, stack.entry), x.new_zeros(len(x), sum(widths))))
+        matmuls.append((x, Linear(x, None, sizes, stack.entry), x.new_zeros(len(x), sum(sizes))))
 
     def kernels() -> None:
-        assert step.lora
-        for x, linear, out in products:
-            lora.shrink(step.gpu, step.lora, x, linear)
-            lora.expand(step.gpu, step.lora, out, linear, add=True)
+        assert ops.lora
+        module = lora_high_rank if ops.lora.tiling == HIGH_RANK else lora
+        for x, linear, out in matmuls:
+            module.shrink(ops.gpu, ops.lora, x, linear)
+            module.expand(ops.gpu, ops.lora, out, linear)
 
     def pytorch() -> None:
-        for product in products:
-            plain.add(*product)
+        for x, linear, out in matmuls:
+            reference.add(x, linear, out)
 
     # The adapters and the inputs are read once; the outputs are read and written.
-    moved = len(pool) + sum(x.nbytes + 2 * out.nbytes for x, _, out in products)
+    moved = len(pool) + sum(x.nbytes + 2 * out.nbytes for x, _, out in matmuls)
     milliseconds = replay_ms(kernels, 3), moved / BYTES_PER_SECOND * 1e3, replay_ms(pytorch, 3)
     triton_us, floor_us, pytorch_us = (ms * 1e3 / LAYERS for ms in milliseconds)
     return triton_us, floor_us, pytorch_us

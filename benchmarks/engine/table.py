@@ -1,8 +1,10 @@
-"""The headline figures, for the shape of Llama 3.1 8B."""
+"""Fixed batches of equal prompts, for the shape of Llama 3.1 8B."""
+
+import statistics
 
 from benchmarks.engine import floors
 from benchmarks.engine.session import Session
-from benchmarks.workload import BASE
+from benchmarks.workload import BASE, Adapters, Driver
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
 
@@ -20,12 +22,18 @@ PEER_DECODE = {
     (128, 32): (None, 23.94, 22.97),
 }
 PEER_PREFILL = {0: (196, 198, 219), 16: (None, 307, 372)}
+PEER_LONG_PREFILL = ("1,075", "1,400", None)
 PEER_THROUGHPUT = {0: ("6,549", "6,515", "5,882"), 32: (None, "3,673", None)}
 PEER_LOAD, PEER_START = (None, 110, 130), (69, 85, 124)
 
 
 def _mix(count: int) -> str:
     return {0: "base", 1: "1 adapter"}.get(count, f"{count} adapters")
+
+
+def _long_prefill_ms(driver: Driver, adapters: Adapters) -> float:
+    long = Driver(driver.engine, prompt_tokens=30_000)
+    return statistics.median(long.seconds(1, 1, adapters) for _ in range(3)) * 1e3
 
 
 def run(session: Session) -> None:
@@ -41,6 +49,12 @@ def run(session: Session) -> None:
     for count, peer in PEER_PREFILL.items():
         ms = driver.prefill_ms(adapters[:count] or BASE)
         row(f"prefill ms, {_mix(count)}", ms, floors.prefill_ms(layout, 16, bool(count)), *peer)
+    row(
+        "prefill ms, one prompt of 30,000, 1 adapter",
+        _long_prefill_ms(driver, adapters),
+        None,
+        *PEER_LONG_PREFILL,
+    )
     for count, rates in PEER_THROUGHPUT.items():
         rate = driver.tokens_per_second(adapters[:count] or BASE)
         row(f"output tokens/s, {_mix(count)}", rate, floors.tokens_per_second(layout, count), *rates)

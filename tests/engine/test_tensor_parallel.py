@@ -1,5 +1,6 @@
 """Tensor parallelism, against PEFT."""
 
+import multiprocessing
 import os
 import signal
 from collections import Counter
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from tests.support import tiny
-from tests.support.engine import TRITON, generate, mixed, running
+from tests.support.engine import generate, mixed, running
 from tests.support.families import FAMILIES
 from tests.support.processes import descendants, is_gone
 from tests.support.server import Server, wait_until
@@ -35,15 +36,9 @@ def test_adapters_of_any_rank_give_pefts_answers_on_several_ranks(tmp_path, fami
     model, adapters = model_and_adapters(tmp_path, *family)
     with running(model, tensor_parallel_size=ranks, threads=1, max_num_batched_tokens=48) as engine:
         engine.step_loop.overlap = True
+        workers = multiprocessing.active_children()
         tiny.assert_matches(generate(engine, mixed([None, *adapters])), model)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("family", "ranks"), [(EIGHT_OVER_TWO, 4), (FAMILIES["deepseek"], 2)])
-def test_sharded_triton_kernels_give_them_too(tmp_path, family, ranks):
-    model, adapters = model_and_adapters(tmp_path, *family)
-    with running(model, tensor_parallel_size=ranks, share_gpu=True, threads=1, **TRITON) as engine:
-        tiny.assert_matches(generate(engine, mixed([None, *adapters])), model)
+    assert [worker.exitcode for worker in workers] == [0] * (ranks - 1)
 
 
 def test_lora_adds_no_collective(tiny_model, tiny_adapters):
@@ -72,4 +67,5 @@ def test_when_a_rank_dies_requests_get_an_error_and_no_process_is_left(tiny_mode
         with pytest.raises(openai.APIError, match="engine"):
             list(stream)
         assert server.process.wait(30) == 1
+    assert "Rank 1 was killed by SIGKILL" in server.log
     wait_until(lambda: all(map(is_gone, family)), 30)

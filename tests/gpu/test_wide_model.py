@@ -68,7 +68,11 @@ def test_no_kernel_compiles_once_the_engine_is_up(wide_model, wide_adapters, mon
                 generate(
                     engine, [request(prompt(count), next(iter(adapters), None), temperature=0.7, top_k=5)]
                 )
-        generate(engine, [request([5], temperature=1, top_p=0.5, logit_bias={7: 1.0})])
+        generate(
+            engine, [request([5], temperature=1, top_p=0.5, logit_bias={7: 1.0}, repetition_penalty=1.1)]
+        )
+        for adapter in wide_adapters:
+            generate(engine, [request(prompt(1500), adapter, max_tokens=1)])
     assert compiled == []
 
 

@@ -2,77 +2,119 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 
-from lorakeet.kernels.backend import AttentionHeads
-from lorakeet.kernels.batch import BLOCK_SIZE
+from lorakeet.kernels.kv_cache import BLOCK_SIZE, AttentionHeads, CacheSpec, first_visible_block
 from lorakeet.kernels.pytorch.attention import PagedAttention
+from lorakeet.kernels.triton import attention_prefill_tma
+from lorakeet.kernels.triton.attention_decode import END, ROW, START, DecodeAttention
 from lorakeet.kernels.triton.backend import TritonBackend
 from lorakeet.kernels.triton.gpu import Gpu
-from tests.support.kernels import DEVICE, capacity, ragged_batch
+from lorakeet.kernels.triton.launch_config import LaunchConfig, table_for
+from tests.support.kernels import DEVICE, backend_config, ragged_batch
 
 GPU = DEVICE.type == "cuda"
-BATCH = (
-    ragged_batch([1, 1, 1, 1, 2, 70, 300], [0, 15, 700, 9000, 0, 33, 1000])
-    if GPU
-    else ragged_batch([1, 1, 2, 19], [0, 99, 0, 53])
+LENGTHS = (
+    ([1, 1, 1, 1, 2, 70, 300], [0, 15, 700, 9000, 0, 33, 1000]) if GPU else ([1, 1, 2, 19], [0, 99, 0, 53])
 )
 
 
-def case(heads, dtype):
-    """What no sequence holds is NaN, so that reading it shows."""
+def inputs(batch, spec):
+    """The cache is NaN wherever no sequence has written, so that reading there shows."""
+    heads, (table,) = spec.heads, batch.block_tables
     torch.manual_seed(heads.head_dim)
-    cache = torch.full(heads.cache_shape(2 * len(BATCH.block_tables)), torch.nan, dtype=dtype, device=DEVICE)
-    held = []
-    for first, length in zip(BATCH.first_pages, BATCH.seq_lens, strict=True):
-        positions = torch.arange(length)
-        pages = torch.from_numpy(BATCH.block_tables)[first + positions // BLOCK_SIZE].long()
-        held.append(torch.randn(length, len(cache), heads.num_kv_heads, heads.head_dim).to(cache))
-        cache[:, pages, :, positions % BLOCK_SIZE] = held[-1]
-    return torch.randn(len(BATCH.token_ids), heads.num_heads, heads.head_dim).to(cache), cache, held
+    cache = torch.full(spec.shape(2 * len(table.blocks)), torch.nan, dtype=spec.dtype, device=DEVICE)
+    kvs = []
+    for index, (context_len, seq_len) in enumerate(zip(batch.context_lens, batch.seq_lens, strict=True)):
+        kvs.append(torch.randn(seq_len, len(cache), heads.num_kv_heads, heads.head_dim).to(cache))
+        first = first_visible_block(context_len, spec.window) * BLOCK_SIZE
+        slots = torch.from_numpy(table.slots(index, np.arange(first, seq_len))).long()
+        cache[:, slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = kvs[-1][first:]
+    return torch.randn(len(batch.token_ids), heads.num_heads, heads.head_dim).to(cache), cache, kvs
 
 
-def exact(heads, queries, held, window):
-    answers = []
-    for own, both in zip(queries.float().split(BATCH.query_lens.tolist()), held, strict=True):
-        both = both.float().repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=2)
-        scores = torch.einsum("qhd,khd->hqk", own, both[:, 0]) * heads.scale
+def exact(batch, spec, queries, kvs):
+    heads, outputs = spec.heads, []
+    for q, kv in zip(queries.float().split(batch.query_lens.tolist()), kvs, strict=True):
+        kv = kv.float().repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=2)
+        scores = torch.einsum("qhd,khd->hqk", q, kv[:, 0]) * heads.scale
         if heads.softcap:
             scores = (scores / heads.softcap).tanh() * heads.softcap
-        keys = torch.arange(len(both), device=DEVICE)
-        ages = keys[-len(own) :, None] - keys
-        weights = scores.masked_fill((ages < 0) | (ages >= (window or len(keys))), -torch.inf).softmax(-1)
-        answers.append(torch.einsum("hqk,khd->qhd", weights, both[:, -1, :, : heads.v_head_dim]))
-    return torch.cat(answers)
+        keys = torch.arange(len(kv), device=DEVICE)
+        distances = keys[-len(q) :, None] - keys
+        hidden = (distances < 0) | (distances >= (spec.window or len(keys)))
+        probs = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        outputs.append(torch.einsum("hqk,khd->qhd", probs, kv[:, -1, :, : heads.v_head_dim]))
+    return torch.cat(outputs)
 
 
-def errors(heads, dtype, window=0):
-    queries, cache, held = case(heads, dtype)
-    # The interpreter's card is given room for several pieces of one sequence.
-    gpu = Gpu.of(DEVICE, dtype) if GPU else dataclasses.replace(Gpu.of(DEVICE, dtype), num_sms=3)
-    step = TritonBackend(capacity(heads, dtype, [window]), gpu).begin(BATCH)
-    main, tails = (part.contiguous() for part in queries.tensor_split([heads.v_head_dim], dim=2))
-    ours = step.attention.attend(main, tails if heads.latent_dim else None, cache, window, step.tables)
-    twin = PagedAttention(BATCH, heads, window, DEVICE).attend(queries, cache)
-    wanted = exact(heads, queries, held, window)
-    return [(answer - wanted).abs().max().item() for answer in (ours, twin)]
+def errors(heads, dtype, window=0, tma=None):
+    """Of the Triton kernels, and of the PyTorch back end."""
+    batch, spec = ragged_batch(*LENGTHS, window=window), CacheSpec(heads, dtype, window)
+    queries, cache, kvs = inputs(batch, spec)
+    gpu = Gpu.of(DEVICE, dtype)
+    # In the interpreter, three SMs make decode split one sequence.
+    gpu = dataclasses.replace(
+        gpu, num_sms=max(gpu.num_sms, 3), configs=gpu.configs | {f"prefill_tma/{heads.head_dim}": tma}
+    )
+    ops = TritonBackend(backend_config(heads, dtype, window), gpu).prepare(batch)
+    assert ("gather/0" in ops.tables) == bool(tma)
+    q, q_rope = (part.contiguous() for part in queries.tensor_split([heads.v_head_dim], dim=2))
+    triton = ops.attention_groups[0].forward(q, q_rope if heads.latent_dim else None, cache, ops.tables)
+    pytorch = PagedAttention(batch, 0, spec, DEVICE).forward(queries, cache)
+    wanted = exact(batch, spec, queries, kvs)
+    return [(out - wanted).abs().nan_to_num(torch.inf).max().item() for out in (triton, pytorch)]
 
 
 @pytest.mark.parametrize("size", [13, 32, 64, 80, 96, 128, 256, 576])
 def test_any_head_size_is_right_in_float16(size, record_property):
     kv = 2 if GPU and size < 576 else 1
     heads = AttentionHeads(3 * kv if GPU else 2, kv, size, size**-0.5, latent_dim=512 * (size == 576))
-    ours, twin = errors(heads, torch.float16)
-    record_property("largest error", ours)
-    # Answers reach 4, where neighbouring float16 numbers are 0.002 apart.
-    assert max(ours, twin) < 2e-3
+    triton, pytorch = errors(heads, torch.float16)
+    record_property("largest error", triton)
+    # Outputs reach 4, where neighbouring float16 numbers are 0.002 apart.
+    assert max(triton, pytorch) < 2e-3
 
 
-@pytest.mark.parametrize(("window", "cap"), [(0, 0), (40, 0), (7, 1.5)])
-def test_windows_caps_and_shared_heads_are_right_in_float32(window, cap):
-    assert max(errors(AttentionHeads(6, 2, 24, 0.3, float(cap)), torch.float32, window)) < 1e-5
+@pytest.mark.parametrize(("window", "softcap"), [(0, 0), (40, 0), (7, 1.5)])
+def test_windows_softcaps_and_shared_heads_are_right_in_float32(window, softcap):
+    assert max(errors(AttentionHeads(6, 2, 24, 0.3, float(softcap)), torch.float32, window)) < 1e-5
 
 
 def test_more_heads_than_a_tile_holds_can_share_one_kv_head():
     assert max(errors(AttentionHeads(36, 2, 16, 0.3), torch.float32)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("size", "window", "softcap"), [(128, 0, 0), (64, 50, 0), (256, 7, 1.5), (128, 500, 0)]
+)
+def test_prefill_over_gathered_keys_is_right_in_float16(size, window, softcap, monkeypatch):
+    monkeypatch.setattr(attention_prefill_tma, "MIN_QUERIES_PER_KEY", 0)
+    monkeypatch.setattr(attention_prefill_tma, "L2_BYTES", 0 if window else 1 << 30)
+    config = (
+        table_for(90)[f"prefill_tma/{size}"]
+        if GPU
+        else LaunchConfig(block_m=32, block_n=16 if window else 32)
+    )
+    assert (
+        max(errors(AttentionHeads(6, 2, size, size**-0.5, float(softcap)), torch.float16, window, config))
+        < 2e-3
+    )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_decode_splits_cover_each_sequence_once_and_fit_a_graphs_table(seed):
+    rng = np.random.default_rng(seed)
+    count, window = int(rng.choice([1, 3, 32, 70, 256])), int(rng.choice([0, 0, 1000]))
+    context_lens = rng.lognormal(rng.uniform(3, 8), rng.uniform(0, 2), count).clip(0, 100_000).astype(int)
+    batch = ragged_batch([1] * count, context_lens, window=window)
+    spec = CacheSpec(AttentionHeads(32, 8, 128, 1.0), torch.bfloat16, window)
+    decode = DecodeAttention(Gpu(90, 132, table_for(90)), spec, count, torch.device("meta"))
+    splits = decode.plan(batch, batch.block_tables[0].offsets)
+    assert len(splits) <= decode.max_splits(count)
+    for row, seq_len in enumerate(batch.seq_lens):
+        starts, ends = splits[splits[:, ROW.value] == row][:, [START.value, END.value]].T.tolist()
+        assert [*starts, seq_len] == [max(seq_len - window, 0) if window else 0, *ends]
+        assert all(start < end for start, end in zip(starts, ends, strict=True))

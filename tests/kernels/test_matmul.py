@@ -1,4 +1,4 @@
-"""Every way in which the Triton back end multiplies, against the PyTorch one."""
+"""Every way in which the Triton back end multiplies and applies LoRA, against the PyTorch back end."""
 
 import dataclasses
 import json
@@ -6,69 +6,119 @@ import json
 import pytest
 import torch
 
-from lorakeet.engine.tuning.bench import random_adapter
-from lorakeet.kernels.backend import GraphKey, Linear
+from lorakeet.engine.tuning.step_bench import random_adapter
+from lorakeet.kernels.backend import Activation, GraphKey, Linear, Routing
 from lorakeet.kernels.batch import NO_ADAPTER
 from lorakeet.kernels.packed import UNIT
 from lorakeet.kernels.pytorch.ops import TorchOps
+from lorakeet.kernels.triton import lora_plan
 from lorakeet.kernels.triton.backend import TritonBackend
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.launch_config import LaunchConfig
-from lorakeet.kernels.triton.matmul import shape_name
+from lorakeet.kernels.triton.matmul import config_name
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
-from tests.support.kernels import DEVICE, capacity, ragged_batch
+from tests.support.kernels import DEVICE, backend_config, ragged_batch
 
 GPU = DEVICE.type == "cuda"
 HIDDEN, RANKS = (3424, [1, 8, 13, 16, 72, 256]) if GPU else (168, [3, 16, 77])
 GAIN = (3424 / HIDDEN) ** 0.5
 """Inputs are this much larger and base weights smaller, so that adapters of a narrow layer matter as much."""
+DTYPE = torch.float16
 
 
-@pytest.fixture(scope="module")
-def layout(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("config")
+def layout_of(folder, **config):
     shape = {"hidden_size": HIDDEN, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24}
-    (folder / "config.json").write_text(
-        json.dumps({"model_type": "llama", "num_hidden_layers": 1, "intermediate_size": 8} | shape)
-    )
+    fields = {"model_type": "llama", "num_hidden_layers": 1, "intermediate_size": 1000 if GPU else 72} | shape
+    (folder / "config.json").write_text(json.dumps(fields | config))
     return Layout(read_spec(folder))
 
 
-@pytest.mark.parametrize("way", ["in line", "prefill", "side by side", "riding", "own product alone"])
-def test_a_product_with_adapters_of_mixed_ranks_is_right(layout, way):
+def pool_of(layout, ranks):
+    """The pool, and each adapter's address and rank."""
     torch.manual_seed(0)
-    dtype, stack = torch.float16, layout.stacks[0, "qkv"]
-    packed = [random_adapter(layout, rank, dtype) for rank in RANKS]
-    addresses = [sum(map(len, packed[:n])) // UNIT for n in range(len(packed))]
-    pool = torch.cat(packed).to(DEVICE)
-    owners = (
-        [(NO_ADAPTER, 0)] * 2 + [(addresses[0], RANKS[0])] * 18 + list(zip(addresses, RANKS, strict=True))[1:]
-    )
-    if way == "own product alone":
-        owners = owners[:2]
-    counts = [1] * (len(owners) - 1) + [250 if way == "prefill" else 1]
-    batch = ragged_batch(counts, [0] * len(counts), *map(list, zip(*owners, strict=True)))
-    widths = tuple(len(part.rows) for part in stack.parts)
-    weight = (torch.randn(sum(widths), HIDDEN) * 0.02 / GAIN).to(DEVICE, dtype)
-    linear = Linear(weight, torch.randn_like(weight[:, 0]).contiguous(), widths, stack.entry)
+    packed = [random_adapter(layout, rank, DTYPE) for rank in ranks]
+    return torch.cat(packed).to(DEVICE), [
+        (sum(map(len, packed[:n])) // UNIT, rank) for n, rank in enumerate(ranks)
+    ]
 
-    graph = (
-        None
-        if way in ("in line", "prefill")
-        else GraphKey(32, "many" if batch.has_adapter else "base", False)
-    )
-    gpu = Gpu.of(DEVICE, dtype)
-    if graph:
-        shape = None if way == "side by side" else LaunchConfig(columns=64, depth=32, programs=8)
-        gpu = dataclasses.replace(gpu, shapes=gpu.shapes | {shape_name(gpu, graph, linear): shape})
-    room = capacity(layout.heads, dtype, modules=layout.entries)
-    backend = TritonBackend(room, gpu, pool)
-    x = torch.randn(32 if graph else sum(counts), HIDDEN).to(weight) * GAIN
 
-    terms = backend.begin(batch, graph).linear(x, linear)[:, : sum(counts)]
-    wanted = TorchOps(batch, room, backend.sampled_tokens, pool).linear(x[: sum(counts)], linear)[0]
-    assert (len(terms) > 1) == bool(graph)
-    torch.testing.assert_close(terms.float().sum(0), wanted.float(), atol=8e-3, rtol=2e-3)
-    if batch.has_adapter:
-        assert (wanted - torch.addmm(linear.bias, x[: sum(counts)], weight.T))[2:].abs().amax(1).min() > 0.012
+def linear_of(stack):
+    sizes = tuple(len(part.rows) for part in stack.parts)
+    weight = (torch.randn(sum(sizes), HIDDEN) * 0.02 / GAIN).to(DEVICE, DTYPE)
+    if stack.groups:
+        return Linear(
+            weight.unflatten(0, (stack.groups, -1)), None, sizes[: len(sizes) // stack.groups], stack.entry
+        )
+    return Linear(weight, torch.randn_like(weight[:, 0]).contiguous(), sizes, stack.entry)
+
+
+def both_ops(layout, pool, adapters, query_lens, graph=None, configs=None):
+    batch = ragged_batch(query_lens, [0] * len(query_lens), *map(list, zip(*adapters, strict=True)))
+    gpu, config = Gpu.of(DEVICE, DTYPE), backend_config(layout.heads, DTYPE, num_modules=layout.entries)
+    backend = TritonBackend(config, dataclasses.replace(gpu, configs=gpu.configs | (configs or {})), pool)
+    return backend.prepare(batch, graph), TorchOps(batch, config, backend.sampled_tokens, pool)
+
+
+@pytest.mark.parametrize(
+    "way", ["eager", "prefill", "high rank", "two streams", "fused", "fused, few", "no LoRA"]
+)
+def test_a_matmul_with_adapters_of_mixed_ranks_is_right(tmp_path, way, monkeypatch):
+    monkeypatch.setattr(lora_plan, "HIGH_RANK_MIN_ROWS", 0 if way == "high rank" else 1 << 20)
+    layout = layout_of(tmp_path)
+    pool, adapters = pool_of(layout, [*RANKS, 139] if way == "high rank" else RANKS)
+    adapters = [(NO_ADAPTER, 0)] * 2 + ([] if way == "no LoRA" else [adapters[0]] * 18 + adapters[1:])
+    query_lens = [1] * (len(adapters) - 1) + [250 if way in ("prefill", "high rank") else 1]
+    linear, num_rows, graph, configs = linear_of(layout.stacks[0, "qkv"]), sum(query_lens), None, None
+    if load := {"two streams": "many", "fused": "many", "fused, few": "few", "no LoRA": "base"}.get(way):
+        graph = GraphKey(32, load, False)
+        config = None if way == "two streams" else LaunchConfig(block_n=64, block_k=32, programs_per_sm=8)
+        configs = {config_name(Gpu.of(DEVICE, DTYPE), graph, linear): config}
+    triton, pytorch = both_ops(layout, pool, adapters, query_lens, graph, configs)
+    x = torch.randn(32 if graph else num_rows, HIDDEN).to(linear.weight) * GAIN
+
+    partials, wanted = triton.linear(x, linear)[:, :num_rows], pytorch.linear(x[:num_rows], linear)[0]
+    assert (len(partials) > 1) == bool(graph)
+    assert (way == "high rank") == bool(triton.lora and triton.lora.tiling == lora_plan.HIGH_RANK)
+    torch.testing.assert_close(partials.float().sum(0), wanted.float(), atol=8e-3, rtol=2e-3)
+    if way != "no LoRA":
+        assert (wanted - torch.addmm(linear.bias, x[:num_rows], linear.weight.T))[2:].abs().amax(
+            1
+        ).min() > 0.012
+
+
+@pytest.mark.parametrize(("ranks", "function"), [([3, 16, 13], "silu"), ([8, 64, 43], "gelu_tanh")])
+def test_expand_fused_with_the_activation_is_right(tmp_path, ranks, function):
+    layout, activation = layout_of(tmp_path), Activation(function, gated=True)
+    pool, adapters = pool_of(layout, ranks)
+    triton, pytorch = both_ops(layout, pool, [adapters[0], (NO_ADAPTER, 0), *adapters[1:]], [1, 70, 130, 60])
+    linear = linear_of(layout.stacks[0, "up"])
+    x = torch.randn(261, HIDDEN).to(linear.weight) * GAIN
+    wanted = pytorch.linear_activation(x, linear, activation)
+    torch.testing.assert_close(triton.linear_activation(x, linear, activation), wanted, atol=3e-2, rtol=6e-3)
+    without_lora = pytorch.activate(torch.addmm(linear.bias, x, linear.weight.T)[None], activation)
+    assert (wanted - without_lora)[[0, 100, 260]].abs().amax(1).min() > 0.06
+
+
+@pytest.mark.parametrize(("num_rows", "is_sorted"), [(1, False), (2, False), (5, True)])
+def test_experts_with_adapters_are_right_sorted_or_not(tmp_path, num_rows, is_sorted):
+    experts = {
+        "model_type": "qwen3_moe",
+        "num_experts": 16,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 40,
+    }
+    layout = layout_of(tmp_path, **experts)
+    pool, adapters = pool_of(layout, [19, 8])
+    adapters = [adapters[0], adapters[1], adapters[1], adapters[1], (NO_ADAPTER, 0)][:num_rows]
+    triton, pytorch = both_ops(layout, pool, adapters, [1] * num_rows)
+    linear, logits = linear_of(layout.stacks[0, "experts_up"]), torch.randn(1, num_rows, 16).to(DEVICE, DTYPE)
+    x = torch.randn(num_rows, HIDDEN).to(linear.weight) * GAIN
+    (groups, weights), (wanted_groups, wanted_weights) = (
+        ops.route(logits, Routing(2, True, 1.0)) for ops in (triton, pytorch)
+    )
+    assert (groups.sorted_pairs is not None) == is_sorted
+    torch.testing.assert_close(weights, wanted_weights)
+    wanted = pytorch.grouped_linear(x, linear, wanted_groups)
+    torch.testing.assert_close(triton.grouped_linear(x, linear, groups), wanted, atol=8e-3, rtol=2e-3)
+    assert (wanted[0] - linear.weight[groups.group_ids[0]] @ x[0]).abs().max() > 0.03

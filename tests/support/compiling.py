@@ -1,4 +1,4 @@
-"""Compiles a model's kernels for a card that is not here, and prints the shared memory that each needs.
+"""Compiles a model's kernels for a GPU that is not here, and prints the shared memory that each needs.
 
     python -m tests.support.compiling ARCHITECTURE DTYPE CONFIG_FOLDER...
 
@@ -13,21 +13,21 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lorakeet.engine.warmup import dummy_batch
-from lorakeet.kernels.backend import BackendConfig, GraphKey, SamplingMetadata
+from lorakeet.engine.warmup import dummy_batch, dummy_sampling
+from lorakeet.kernels.backend import BackendConfig, GraphKey
 from lorakeet.kernels.triton.backend import TritonBackend
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.launch_config import table_for
-from lorakeet.kernels.triton.transfer import read_from_host
+from lorakeet.kernels.triton.transfer import copy_from_host
 from lorakeet.models.layout import Layout
-from lorakeet.models.loading import load_decoder, windows
+from lorakeet.models.loading import load_decoder
 from lorakeet.models.spec import read_spec
 from lorakeet.models.weights import RandomWeights
 
 META = torch.device("meta")
 
 
-class _AbsentCard:
+class _AbsentGpu:
     def __init__(self, architecture):
         self._architecture = architecture
 
@@ -43,27 +43,43 @@ class _AbsentCard:
 
 def _run(gpu, folder, dtype):
     layout = Layout(read_spec(folder))
-    capacity = BackendConfig(
-        META, dtype, layout.heads, frozenset(windows(layout, 8192)), 256, 4096, layout.entries, 64
+    (cache_spec,) = set(layout.cache_specs(dtype, 8192))
+    config = BackendConfig(
+        device=META,
+        dtype=dtype,
+        cache_specs=(cache_spec,),
+        max_num_seqs=256,
+        max_model_len=8192,
+        num_modules=layout.entries,
+        pool_bytes=64,
     )
-    backend = TritonBackend(capacity, gpu)
+    backend = TritonBackend(config, gpu)
     model = load_decoder(layout, RandomWeights(), 8192, dtype, META)
-    cache = torch.empty(layout.spec.num_layers, *layout.heads.cache_shape(16), dtype=dtype, device=META)
-    cases = [(dummy_batch([2048], 0, True), None), (dummy_batch([1]), GraphKey(256, "many", True))]
-    if not layout.spec.experts and not layout.spec.family.scaled_embedding:
-        cases += [(dummy_batch([1]), GraphKey(32, load, False)) for load in ("base", "few", "many")]
+    caches, decode = model.allocate_caches({cache_spec: 16}), dummy_batch([1])
+    cases = [
+        (dummy_batch([2048], lora_rank=16, has_dora_bias_or_norm=True), None),
+        (dummy_batch([2]), None),
+        (decode, GraphKey(256, "many", True)),
+    ]
+    if layout.spec.experts:
+        cases.append((dummy_batch([1], lora_rank=16), None))
+    elif not layout.spec.family.scaled_embedding:
+        cases += [(decode, GraphKey(32, load, False)) for load in ("base", "few", "many")]
+        cases += [(dummy_batch([2048], lora_rank=rank), None) for rank in (16, 64, 256)]
     for batch, graph in cases:
-        step = backend.begin(batch, graph)
-        x = cache.new_empty(graph.rows if graph else len(batch.token_ids), layout.spec.hidden_size)
-        step.embed(model.embedding, 0, x)
-        model.forward(step, x, cache)
-    ones = torch.ones(len(x), device=META)
-    backend.sample(x @ model.head.T, SamplingMetadata(ones, ones, ones, ones.long()))
-    gpu.launch(read_from_host, 1, ones.int(), ones.int(), 1, 256)
+        ops = backend.prepare(batch, graph)
+        x = model.embedding.new_empty(
+            graph.batch_size if graph else len(batch.token_ids), layout.spec.hidden_size
+        )
+        ops.embed(model.embedding, 0, x)
+        model.forward(ops, x, caches)
+    words = torch.empty(1, 1 << 18, dtype=torch.int32, device=META)
+    backend.sample(x.new_empty(1, 1 << 17), dummy_sampling(), words)
+    gpu.launch(copy_from_host, 1, source_ptr=words, target_ptr=words, num_words=1, BLOCK=256)
 
 
 def main(architecture, dtype, *folders):
-    triton.runtime.driver.set_active(_AbsentCard(int(architecture)))
+    triton.runtime.driver.set_active(_AbsentGpu(int(architecture)))
     gpu, needs, run = (
         Gpu(int(architecture), 132, table_for(int(architecture)), compiled=[]),
         {},

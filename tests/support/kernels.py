@@ -1,27 +1,38 @@
-"""The two back ends side by side, on made-up batches."""
+"""Made-up batches, for running the two back ends side by side."""
 
 import numpy as np
 import torch
 
 from lorakeet.kernels.backend import BackendConfig
-from lorakeet.kernels.batch import BLOCK_SIZE, NO_ADAPTER, Batch
+from lorakeet.kernels.batch import NO_ADAPTER, Batch, BlockTables, exclusive_cumsum
+from lorakeet.kernels.kv_cache import BLOCK_SIZE, CacheSpec, first_visible_block
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def capacity(heads, dtype, windows=(0,), modules=1):
-    return BackendConfig(DEVICE, dtype, heads, frozenset(windows), 128, 4096, modules, 64)
+def backend_config(heads, dtype, window=0, num_modules=1, max_num_seqs=128):
+    return BackendConfig(
+        device=DEVICE,
+        dtype=dtype,
+        cache_specs=(CacheSpec(heads, dtype, window),),
+        max_num_seqs=max_num_seqs,
+        max_model_len=512,
+        num_modules=num_modules,
+        pool_bytes=64,
+    )
 
 
-def ragged_batch(counts, cached, adapters=None, ranks=None):
-    """Its pages are out of order, and half of those in the cache are not its own."""
-    counts, cached = np.array(counts, np.int32), np.array(cached, np.int32)
-    held = (-(-(counts + cached) // BLOCK_SIZE)).sum()
+def ragged_batch(query_lens, context_lens, adapters=None, lora_ranks=None, window=0):
+    """Its blocks are shuffled among twice as many, and those behind the window are left out."""
+    query_lens, context_lens = np.array(query_lens, np.int32), np.array(context_lens, np.int32)
+    first_blocks = np.array([first_visible_block(position, window) for position in context_lens], np.int32)
+    num_blocks = -(-(query_lens + context_lens) // BLOCK_SIZE) - first_blocks
+    blocks = np.random.default_rng(0).permutation(2 * num_blocks.sum())[: num_blocks.sum()].astype(np.int32)
     return Batch(
-        token_ids=np.zeros(counts.sum(), np.int32),
-        query_lens=counts,
-        context_lens=cached,
-        adapters=np.array(adapters or [NO_ADAPTER] * len(counts), np.int32),
-        lora_ranks=np.array(ranks or [0] * len(counts), np.int32),
-        block_tables=np.random.default_rng(0).permutation(2 * held)[:held].astype(np.int32),
+        token_ids=np.zeros(query_lens.sum(), np.int32),
+        query_lens=query_lens,
+        context_lens=context_lens,
+        adapters=np.array(adapters or [NO_ADAPTER] * len(query_lens), np.int32),
+        lora_ranks=np.array(lora_ranks or [0] * len(query_lens), np.int32),
+        block_tables=(BlockTables(blocks, exclusive_cumsum(num_blocks) - first_blocks),),
     )

@@ -1,4 +1,4 @@
-"""`lorakeet tune`: measures launch shapes on this GPU, and saves them for the server."""
+"""`lorakeet tune`: times launch configs on this GPU, and saves them for the server."""
 
 import argparse
 from pathlib import Path
@@ -9,7 +9,7 @@ from lorakeet.common.errors import LorakeetError
 
 
 def add_parser(commands: Commands) -> None:
-    summary = "measure the kernels' launch shapes on this GPU, and save the best for the server"
+    summary = "time the kernels' launch configs on this GPU, and save the best for the server"
     parser = commands.add_parser("tune", help=summary, description=summary)
     parser.set_defaults(run=run)
     add = parser.add_argument
@@ -17,7 +17,7 @@ def add_parser(commands: Commands) -> None:
     add(
         "--tensor-parallel-size", "-tp", type=positive, default=1, metavar="N", help="tune for one of N ranks"
     )
-    add("--only", nargs="+", default=[], metavar="PREFIX", help="only the shapes whose names start so")
+    add("--only", nargs="+", default=[], metavar="PREFIX", help="only the configs whose names start so")
     add("--shapes-dir", type=Path, metavar="DIR", help="where the table goes. The server reads the variable")
 
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     import torch
 
     from lorakeet.kernels.triton.gpu import Gpu
-    from lorakeet.kernels.triton.launch_config import read_table, tuned_file, write_table
+    from lorakeet.kernels.triton.launch_config import current_name, read_table, tuned_file, write_table
     from lorakeet.models.layout import Layout
     from lorakeet.models.spec import read_spec
     from lorakeet.storage.model import open_model
@@ -35,8 +35,8 @@ def run(args: argparse.Namespace) -> None:
 
     if not torch.cuda.is_available():
         raise LorakeetError(f"tuning needs a CUDA device, and torch {torch.__version__} sees none")
-    from lorakeet.engine.tuning.bench import Bench
     from lorakeet.engine.tuning.search import Search
+    from lorakeet.engine.tuning.step_bench import StepBench
 
     layout = Layout(
         read_spec(asyncio.run(open_model(args.model, StoragePaths())).folder), 0, args.tensor_parallel_size
@@ -45,18 +45,20 @@ def run(args: argparse.Namespace) -> None:
     dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     table = read_table(path := tuned_file(name, args.shapes_dir))
     gpu = Gpu.of(device, dtype)
-    gpu.shapes |= table
+    gpu.configs |= table
     print(f"Tuning on the {name}, which nothing else should be using. Times are of a few layers.", flush=True)
     with torch.no_grad():
-        search = Search(Bench(layout, dtype, device), gpu, tuple(args.only))
-        if not search.trials:
-            raise LorakeetError("--only names no shape that this model uses. Try product, decode or extend")
-        for done, found in enumerate(search.run(), 1):
-            table[found.name] = found.shape
+        search = Search(StepBench(layout, dtype, device), gpu, tuple(map(current_name, args.only)))
+        if not search.workloads:
+            raise LorakeetError("--only names no config that this model uses. Try matmul, decode or prefill")
+        for done, result in enumerate(search.run(), 1):
+            table[result.name] = result.config
             try:
                 write_table(path, table)
             except OSError as error:
                 raise LorakeetError(f"cannot write {path}: {error.strerror}. See --shapes-dir") from None
-            progress = f"{done:2}/{len(search.trials)}"
-            print(f"{progress}  {found.name:24}{found.before_ms:8.3f} -> {found.after_ms:.3f} ms", flush=True)
+            progress = f"{done:2}/{len(search.workloads)}"
+            print(
+                f"{progress}  {result.name:24}{result.before_ms:8.3f} -> {result.after_ms:.3f} ms", flush=True
+            )
     print(f"Saved {path}")

@@ -1,1 +1,1 @@
-"""The step loop: scheduling, the KV cache, sampling, CUDA graphs and ranks."""
+"""The engine: scheduling, the KV cache, adapter memory, sampling, CUDA graphs and tensor parallelism."""

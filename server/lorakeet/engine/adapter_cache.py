@@ -1,8 +1,8 @@
-"""Decides which adapters are in host and in device memory. It touches no tensor, and never waits.
+"""Decides which adapters are in host memory and which on the device. It never waits, and loads no torch.
 
-Requests stand in one line, in the order of their arrival. A request takes a hold on its adapter as soon as
-all held adapters fit the device budget together; while it cannot, nobody behind it can either. So a request
-waits for room only until requests that came before it have ended, however busy the warm adapters are.
+An adapter passes three stages, which `AdapterStore` runs in other threads: it is inspected, packed into host
+memory, and uploaded. The scheduler pins the adapters of the sequences that it runs. Pinned adapters always
+fit the device budget together, and the others are evicted least recently used first.
 """
 
 import logging
@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from lorakeet.adapters.allocator import Extent, Move, PoolAllocator
 from lorakeet.adapters.metadata import AdapterMetadata, SquaredNorms
@@ -30,10 +30,12 @@ from lorakeet.kernels.packed import UNIT
 
 logger = logging.getLogger(__name__)
 
-_NOT_INSPECTED = AdapterMetadata(0, 0, 0, False, False, None)
+_NOT_INSPECTED = AdapterMetadata(
+    units=0, rank=0, linear_rank=0, has_dora_bias_or_norm=False, needs_norm_reduction=False, vocabulary=None
+)
 
 
-class Store(Protocol):
+class AdapterStore(Protocol):
     """`AdapterMemory`, on all ranks at once."""
 
     def inspect(self, folder: str) -> Future[AdapterMetadata]: ...
@@ -45,9 +47,14 @@ class Store(Protocol):
     def compact(self, moves: list[Move]) -> None: ...
 
 
+class _Task(NamedTuple):
+    future: Future[Any]
+    on_done: Callable[["CachedAdapter", Any], None]
+
+
 @dataclass(eq=False)
 class CachedAdapter:
-    """One revision. `host` and `device` are set from when their memory is taken, before it is filled."""
+    """One revision."""
 
     revision: str
     folder: str
@@ -55,253 +62,284 @@ class CachedAdapter:
     squared_norms: SquaredNorms | None = None
     host: list[Extent] | None = None
     device: Extent | None = None
+    """`host` and `device` are set when the memory is allocated, before it is filled."""
     on_device: bool = False
-    task: tuple[Future[Any], Callable[["CachedAdapter", Any], None]] | None = None
-    since: float = 0.0
-    queued: set[int] = field(default_factory=set)
-    holders: set[int] = field(default_factory=set)
+    """The upload has finished."""
+    task: _Task | None = None
+    task_started: float = 0.0
+    requests: set[int] = field(default_factory=set)
+    """All unfinished requests that use it."""
+    pins: set[int] = field(default_factory=set)
+    """Those of them that keep it on the device."""
     loads: list[int] = field(default_factory=list)
+    """The `Load` commands that wait for it."""
     dropped: bool = False
 
     @property
     def units(self) -> int:
+        """0 until it has been inspected."""
         return self.metadata.units
 
 
 class AdapterCache:
     def __init__(
         self,
-        store: Store,
+        store: AdapterStore,
+        emit: Callable[[Event], None],
+        *,
         host_bytes: int,
         device_bytes: int,
-        ranks: int,
-        vocab: int,
-        emit: Callable[[Event], None],
+        tp_size: int,
+        vocab_size: int,
     ) -> None:
         """The budgets are those of one rank."""
-        self._store, self._ranks, self._vocab, self._emit = store, ranks, vocab, emit
-        self._spaces = {
+        self._store, self._emit, self._tp_size, self._vocab_size = store, emit, tp_size, vocab_size
+        self._pools = {
             "device": PoolAllocator(device_bytes // UNIT),
             "host": PoolAllocator(host_bytes // UNIT),
         }
-        self._slots: OrderedDict[str, CachedAdapter] = OrderedDict()
-        """The least recently used first."""
-        self._requests: dict[int, CachedAdapter] = {}
-        self._line: dict[int, CachedAdapter] = {}
-        self._held_units = 0
-        self._unsettled: dict[CachedAdapter, None] = {}
-        """Those with something still to happen, in the order in which they asked."""
-        self._ready: list[int] = []
-        self._refused: list[int] = []
-        self.warm: frozenset[str] = frozenset()
+        self._adapters: OrderedDict[str, CachedAdapter] = OrderedDict()
+        """By revision, least recently used first."""
+        self._by_request: dict[int, CachedAdapter] = {}
+        self._pinned_units = 0
+        self._pending: dict[CachedAdapter, None] = {}
+        """Those that may have a stage to start or to finish, in the order in which they were asked for."""
+        self._inspected_requests: list[int] = []
+        self._failed_requests: list[int] = []
+        self.keep_warm: frozenset[str] = frozenset()
+        """Revisions that are evicted last."""
 
     @property
     def busy(self) -> bool:
-        return bool(self._unsettled or self._line or self._ready)
+        return bool(self._pending)
 
     @property
-    def tasks(self) -> list[Future[Any]]:
-        return [slot.task[0] for slot in self._unsettled if slot.task]
+    def futures(self) -> list[Future[Any]]:
+        return [adapter.task.future for adapter in self._pending if adapter.task]
 
     @property
-    def wanted(self) -> set[CachedAdapter]:
-        return set(self._requests.values())
+    def requested(self) -> set[CachedAdapter]:
+        return {adapter for adapter in self._adapters.values() if adapter.requests}
 
-    def vocab_size(self, slot: CachedAdapter | None) -> int:
-        return slot.metadata.vocabulary.size if slot and slot.metadata.vocabulary else self._vocab
+    def vocab_size(self, adapter: CachedAdapter | None) -> int:
+        return (
+            adapter.metadata.vocabulary.size if adapter and adapter.metadata.vocabulary else self._vocab_size
+        )
 
-    def request(self, request: int, ref: AdapterRef) -> CachedAdapter:
-        """`advance` returns the request once its adapter is on the device, where it stays until `release`."""
-        slot = self._requests[request] = self._line[request] = self._slot(ref)
-        slot.queued.add(request)
-        return slot
+    def add_request(self, request_id: int, ref: AdapterRef) -> CachedAdapter:
+        """`poll` returns the request once its adapter has been inspected. From then on it can be pinned."""
+        adapter = self._by_request[request_id] = self._get(ref)
+        adapter.requests.add(request_id)
+        if adapter.units:
+            self._inspected_requests.append(request_id)
+        return adapter
 
-    def load(self, command: int, ref: AdapterRef) -> None:
+    def pin(self, request_id: int) -> bool:
+        """Reserves device memory for the request's adapter, and loads it.
+
+        False if pinned ones leave no room.
+        """
+        adapter = self._by_request[request_id]
+        if not adapter.pins:
+            if self._pinned_units + adapter.units > self._pools["device"].capacity:
+                return False
+            self._pinned_units += adapter.units
+        adapter.pins.add(request_id)
+        if not adapter.on_device:
+            self._pending[adapter] = None
+        return True
+
+    def unpin(self, request_id: int) -> None:
+        """A request that has no pin is ignored."""
+        if (adapter := self._by_request.get(request_id)) and request_id in adapter.pins:
+            adapter.pins.remove(request_id)
+            self._pinned_units -= 0 if adapter.pins else adapter.units
+            self._adapters.move_to_end(adapter.revision)
+
+    def remove_request(self, request_id: int) -> None:
+        self.unpin(request_id)
+        if adapter := self._by_request.pop(request_id, None):
+            adapter.requests.remove(request_id)
+            if adapter.dropped:
+                self._pending[adapter] = None
+            self._forget_if_unused(adapter)
+
+    def load(self, command_id: int, ref: AdapterRef) -> None:
         """Brings it to host memory, and on to the device if that evicts nothing."""
-        self._slot(ref).loads.append(command)
-
-    def release(self, request: int) -> None:
-        if slot := self._requests.pop(request, None):
-            self._line.pop(request, None)
-            slot.queued.discard(request)
-            if slot.holders == {request}:
-                self._held_units -= slot.units
-            slot.holders.discard(request)
-            self._slots.move_to_end(slot.revision)
-            if slot.dropped:
-                self._unsettled[slot] = None
+        self._get(ref).loads.append(command_id)
 
     def drop(self, revision: str) -> None:
-        if slot := self._slots.get(revision):
-            slot.dropped = True
-            self._unsettled[slot] = None
+        """Frees its memory once its last request has finished."""
+        if adapter := self._adapters.get(revision):
+            adapter.dropped = True
+            self._pending[adapter] = None
 
-    def advance(self) -> tuple[list[int], list[int]]:
-        """Returns the requests that can run now, and those that have been told that they never will."""
-        for slot in [slot for slot in self._unsettled if slot.task and slot.task[0].done()]:
-            self._end_task(slot)
-        self._grant_holds()
-        for slot in list(self._unsettled):
-            if not slot.task and self._next_stage(slot):
-                self._settle(slot)
-        ready = [request for request in self._ready if request in self._requests]
-        refused, self._ready, self._refused = self._refused, [], []
-        return ready, refused
+    def poll(self) -> tuple[list[int], list[int]]:
+        """Advances the loads. Returns the requests whose adapter has been inspected, and the failed ones."""
+        for adapter in [adapter for adapter in self._pending if adapter.task and adapter.task.future.done()]:
+            self._finish_task(adapter)
+        for adapter in list(self._pending):
+            if not adapter.task and self._start_next_stage(adapter):
+                self._settle(adapter)
+        inspected = [request_id for request_id in self._inspected_requests if request_id in self._by_request]
+        failed, self._inspected_requests, self._failed_requests = self._failed_requests, [], []
+        return inspected, failed
 
-    def _slot(self, ref: AdapterRef) -> CachedAdapter:
-        slot = self._slots.setdefault(ref.revision, CachedAdapter(ref.revision, ref.folder))
-        self._slots.move_to_end(ref.revision)
-        slot.folder, slot.dropped = ref.folder, False
-        self._unsettled[slot] = None
-        return slot
+    def _get(self, ref: AdapterRef) -> CachedAdapter:
+        adapter = self._adapters.setdefault(ref.revision, CachedAdapter(ref.revision, ref.folder))
+        self._adapters.move_to_end(ref.revision)
+        adapter.folder, adapter.dropped = ref.folder, False
+        self._pending[adapter] = None
+        return adapter
 
-    def _grant_holds(self) -> None:
-        granted = []
-        for request, slot in self._line.items():
-            if not slot.units:
-                continue
-            if not slot.holders:
-                if self._held_units + slot.units > self._spaces["device"].capacity:
-                    break
-                self._held_units += slot.units
-            granted.append(request)
-            slot.queued.remove(request)
-            slot.holders.add(request)
-            if slot.on_device:
-                self._ready.append(request)
-            else:
-                self._unsettled[slot] = None
-        for request in granted:
-            del self._line[request]
+    def _start_next_stage(self, adapter: CachedAdapter) -> bool:
+        """Starts the stage that the adapter needs next, if there is memory for it. True if it needs none.
 
-    def _next_stage(self, slot: CachedAdapter) -> bool:
-        """Starts what the slot needs next, if it can. True when it needs nothing."""
-        if slot.on_device or not (slot.holders or slot.loads or (slot.queued and not slot.units)):
+        For a request that is still queued, and for a `Load` on its way to the device, it evicts nothing.
+        """
+        if adapter.on_device or not (adapter.requests or adapter.loads):
             return True
-        if not slot.units:
-            self._start(slot, self._store.inspect(slot.folder), self._inspected)
-        elif slot.host is None and slot.metadata.needs_norm_reduction and not slot.squared_norms:
-            self._start(slot, self._store.squared_norms(slot.folder), self._summed)
-        elif slot.host is None:
-            if self._evict("host", slot.units):
-                slot.host = self._spaces["host"].allocate_scattered(slot.units)
-                self._start(slot, self._store.pack(slot.folder, slot.host, slot.squared_norms), self._packed)
-                slot.squared_norms = None
-        elif not slot.holders and self._spaces["device"].free < slot.units:
+        if not adapter.units:
+            self._start_task(adapter, self._store.inspect(adapter.folder), self._on_inspected)
+        elif adapter.host is None:
+            if not (adapter.pins or adapter.loads) and self._pools["host"].free < adapter.units:
+                return True
+            self._start_packing(adapter)
+        elif not adapter.pins and self._pools["device"].free < adapter.units:
             return True
-        elif self._evict("device", slot.units) and (extent := self._place(slot.units)):
-            slot.device = extent
-            self._start(slot, self._store.upload(slot.host, extent), self._uploaded)
+        elif self._evict("device", adapter.units) and (extent := self._allocate_on_device(adapter.units)):
+            adapter.device = extent
+            self._start_task(adapter, self._store.upload(adapter.host, extent), self._on_uploaded)
         return False
 
-    def _place(self, units: int) -> Extent | None:
-        space = self._spaces["device"]
-        if extent := space.take(units):
+    def _start_packing(self, adapter: CachedAdapter) -> None:
+        if adapter.metadata.needs_norm_reduction and not adapter.squared_norms:
+            self._start_task(adapter, self._store.squared_norms(adapter.folder), self._on_squared_norms)
+        elif self._evict("host", adapter.units):
+            adapter.host = self._pools["host"].allocate_scattered(adapter.units)
+            packing = self._store.pack(adapter.folder, adapter.host, adapter.squared_norms)
+            self._start_task(adapter, packing, self._on_packed)
+            adapter.squared_norms = None
+
+    def _allocate_on_device(self, units: int) -> Extent | None:
+        pool = self._pools["device"]
+        if extent := pool.take(units):
             return extent
-        if any(slot.device and not slot.on_device for slot in self._unsettled):
-            return None  # What is being uploaded cannot be moved.
-        self._store.compact(space.compact_for(units))
-        return space.take(units)
+        if any(adapter.device and not adapter.on_device for adapter in self._pending):
+            return None  # Compaction cannot move an adapter that is being uploaded.
+        self._store.compact(pool.compact_for(units))
+        return pool.take(units)
 
     def _evict(self, tier: Tier, units: int) -> bool:
-        """Frees that much, least recently used first and warm ones last; or frees nothing."""
-        missing = units - self._spaces[tier].free
+        """Makes that much free, or frees nothing.
+
+        Warm adapters go last, and before them those with requests.
+        """
+        missing = units - self._pools[tier].free
         if missing <= 0:
             return True
         if tier == "device":
-            idle = [slot for slot in self._slots.values() if slot.on_device and not slot.holders]
+            evictable = [
+                adapter for adapter in self._adapters.values() if adapter.on_device and not adapter.pins
+            ]
         else:
-            awaited = {slot for slot in self._unsettled if not slot.on_device}
-            idle = [slot for slot in self._slots.values() if slot.host and slot not in awaited]
-        if sum(slot.units for slot in idle) < missing:
+            loading = {adapter for adapter in self._pending if not adapter.on_device}
+            evictable = [
+                adapter for adapter in self._adapters.values() if adapter.host and adapter not in loading
+            ]
+        if sum(adapter.units for adapter in evictable) < missing:
             return False
-        for slot in sorted(idle, key=lambda slot: (slot.revision in self.warm, bool(slot.queued))):
-            if self._spaces[tier].free >= units:
+        for adapter in sorted(
+            evictable, key=lambda one: (one.revision in self.keep_warm, bool(one.requests))
+        ):
+            if self._pools[tier].free >= units:
                 break
-            self._free(slot, tier)
-            self._forget_if_idle(slot)
+            self._free(adapter, tier)
+            self._forget_if_unused(adapter)
         return True
 
-    def _free(self, slot: CachedAdapter, tier: Tier) -> None:
+    def _free(self, adapter: CachedAdapter, tier: Tier) -> None:
         if tier == "host":
-            extents, slot.host = slot.host or [], None
+            extents, adapter.host = adapter.host or [], None
         else:
-            extents, slot.device, slot.on_device = [slot.device] if slot.device else [], None, False
-        for extent in extents:
-            self._spaces[tier].release(extent)
-        if extents:
-            self._emit(Residency(slot.revision, tier, 0))
-
-    def _forget_if_idle(self, slot: CachedAdapter) -> None:
-        if not (slot.host or slot.device or slot.queued or slot.holders or slot in self._unsettled):
-            del self._slots[slot.revision]
-
-    def _settle(self, slot: CachedAdapter) -> None:
-        del self._unsettled[slot]
-        for command in slot.loads:
-            self._emit(
-                Loaded(
-                    command,
-                    AdapterInfo(
-                        slot.metadata.rank, self._size(slot), self.vocab_size(slot), slot.metadata.warnings
-                    ),
-                )
+            extents, adapter.device, adapter.on_device = (
+                [adapter.device] if adapter.device else [],
+                None,
+                False,
             )
-        slot.loads.clear()
-        if slot.dropped and not (slot.holders or slot.queued):
-            self._free(slot, "host")
-            self._free(slot, "device")
-        self._forget_if_idle(slot)
+        for extent in extents:
+            self._pools[tier].release(extent)
+        if extents:
+            self._emit(Residency(adapter.revision, tier, 0))
 
-    def _start(
-        self, slot: CachedAdapter, task: Future[Any], then: Callable[[CachedAdapter, Any], None]
+    def _forget_if_unused(self, adapter: CachedAdapter) -> None:
+        if not (adapter.host or adapter.device or adapter.requests or adapter in self._pending):
+            del self._adapters[adapter.revision]
+
+    def _settle(self, adapter: CachedAdapter) -> None:
+        """For an adapter that needs no further stage: answers its `Load`s, and carries out a `Drop`."""
+        del self._pending[adapter]
+        metadata = adapter.metadata
+        for command_id in adapter.loads:
+            info = AdapterInfo(
+                metadata.rank, self._size_bytes(adapter), self.vocab_size(adapter), metadata.warnings
+            )
+            self._emit(Loaded(command_id, info))
+        adapter.loads.clear()
+        if adapter.dropped and not adapter.requests:
+            self._free(adapter, "host")
+            self._free(adapter, "device")
+        self._forget_if_unused(adapter)
+
+    def _start_task(
+        self, adapter: CachedAdapter, future: Future[Any], on_done: Callable[[CachedAdapter, Any], None]
     ) -> None:
-        slot.task, slot.since = (task, then), time.perf_counter()
+        adapter.task, adapter.task_started = _Task(future, on_done), time.perf_counter()
 
-    def _end_task(self, slot: CachedAdapter) -> None:
-        assert slot.task
-        (task, then), slot.task = slot.task, None
+    def _finish_task(self, adapter: CachedAdapter) -> None:
+        assert adapter.task
+        task, adapter.task = adapter.task, None
         try:
-            then(slot, task.result())
+            task.on_done(adapter, task.future.result())
         except AdapterError as error:
-            self._fail(slot, str(error))
+            self._fail(adapter, str(error))
         except Exception as error:
-            logger.exception("Loading adapter %s has failed", slot.revision)
-            self._fail(slot, f"it cannot be loaded: {error!r}")
+            logger.exception("Loading adapter %s has failed", adapter.revision)
+            self._fail(adapter, f"it cannot be loaded: {error!r}")
 
-    def _inspected(self, slot: CachedAdapter, metadata: AdapterMetadata) -> None:
-        units = metadata.units
-        for tier, space in self._spaces.items():
-            if units > space.capacity:
+    def _on_inspected(self, adapter: CachedAdapter, metadata: AdapterMetadata) -> None:
+        for tier, pool in self._pools.items():
+            if metadata.units > pool.capacity:
                 raise AdapterError(
-                    f"it needs {units * UNIT / 2**20:,.1f} MiB on each rank, but the {tier} budget for "
-                    f"adapters is {space.capacity * UNIT / 2**20:,.1f} MiB. Raise --adapter-{tier}-memory "
-                    f"(spec.adapters.{tier}Memory)"
+                    f"it needs {metadata.units * UNIT / 2**20:,.1f} MiB on each rank, but the {tier} "
+                    f"budget for adapters is {pool.capacity * UNIT / 2**20:,.1f} MiB. "
+                    f"Raise --adapter-{tier}-memory (spec.adapters.{tier}Memory)"
                 )
-        slot.metadata = metadata
+        adapter.metadata = metadata
+        self._inspected_requests += sorted(adapter.requests)
 
-    def _summed(self, slot: CachedAdapter, squared_norms: SquaredNorms) -> None:
-        slot.squared_norms = squared_norms
+    def _on_squared_norms(self, adapter: CachedAdapter, squared_norms: SquaredNorms) -> None:
+        adapter.squared_norms = squared_norms
 
-    def _packed(self, slot: CachedAdapter, _: None) -> None:
-        self._emit(LoadStageDone(slot.revision, "pack", time.perf_counter() - slot.since))
-        self._emit(Residency(slot.revision, "host", self._size(slot)))
+    def _on_packed(self, adapter: CachedAdapter, _: None) -> None:
+        self._emit(LoadStageDone(adapter.revision, "pack", time.perf_counter() - adapter.task_started))
+        self._emit(Residency(adapter.revision, "host", self._size_bytes(adapter)))
 
-    def _uploaded(self, slot: CachedAdapter, _: None) -> None:
-        slot.on_device = True
-        self._ready += slot.holders
-        self._emit(LoadStageDone(slot.revision, "upload", time.perf_counter() - slot.since))
-        self._emit(Residency(slot.revision, "device", self._size(slot)))
+    def _on_uploaded(self, adapter: CachedAdapter, _: None) -> None:
+        adapter.on_device = True
+        self._emit(LoadStageDone(adapter.revision, "upload", time.perf_counter() - adapter.task_started))
+        self._emit(Residency(adapter.revision, "device", self._size_bytes(adapter)))
 
-    def _fail(self, slot: CachedAdapter, message: str) -> None:
-        requests = [*slot.queued, *slot.holders]
-        for waiter in requests + slot.loads:
+    def _fail(self, adapter: CachedAdapter, message: str) -> None:
+        """Its memory is freed and it is forgotten, so a later request tries its files again."""
+        requests = sorted(adapter.requests)
+        for waiter in requests + adapter.loads:
             self._emit(Failed(waiter, "adapter", message))
-        for request in requests:
-            self.release(request)
-        self._refused += requests
-        slot.loads.clear()
-        slot.dropped = True
+        for request_id in requests:
+            self.remove_request(request_id)
+        self._failed_requests += requests
+        adapter.loads.clear()
+        adapter.dropped = True
 
-    def _size(self, slot: CachedAdapter) -> int:
-        return slot.units * UNIT * self._ranks
+    def _size_bytes(self, adapter: CachedAdapter) -> int:
+        return adapter.units * UNIT * self._tp_size

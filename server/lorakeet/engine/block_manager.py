@@ -1,81 +1,136 @@
-"""Who holds which page of the KV cache, and which pages can be found again by their content."""
+"""Gives sequences their blocks of the KV cache, in every cache group. Importing this loads no torch.
+
+A group with full attention holds blocks for all of a sequence's tokens. A group with a sliding window holds
+only the window and the next chunk: a block is freed as soon as no later token can attend to it.
+"""
 
 from array import array
-from collections import OrderedDict
+from collections.abc import Iterable
 from hashlib import blake2b
 
-from lorakeet.engine.sequence import Sequence
-from lorakeet.kernels.batch import BLOCK_SIZE
+from lorakeet.engine.block_pool import BlockPool
+from lorakeet.engine.sequence import BlockTable, Sequence
+from lorakeet.kernels.kv_cache import BLOCK_SIZE, blocks_for, first_visible_block
 
 
-def _next_key(sequence: Sequence) -> bytes:
-    start = len(sequence.keys) * BLOCK_SIZE
-    earlier = sequence.keys[-1] if sequence.keys else sequence.scope
-    return blake2b(earlier + array("i", sequence.tokens[start : start + BLOCK_SIZE]), digest_size=16).digest()
+def sliding_window_blocks(window: int, chunk_size: int) -> int:
+    """The most blocks that one sequence needs at once, to compute a chunk behind a full window."""
+    return blocks_for(window - 1 + chunk_size) + 1
+
+
+def _block_hash(sequence: Sequence, index: int) -> bytes:
+    """Each block is hashed once in a sequence's life, however often it is looked up."""
+    hashes = sequence.block_hashes
+    while len(hashes) <= index:
+        start = len(hashes) * BLOCK_SIZE
+        tokens = array("i", sequence.token_ids[start : start + BLOCK_SIZE])
+        hashes.append(
+            blake2b((hashes[-1] if hashes else sequence.cache_scope) + tokens, digest_size=16).digest()
+        )
+    return hashes[index]
 
 
 class BlockManager:
-    def __init__(self, count: int, prefix_cache: bool) -> None:
-        self.count = count
+    def __init__(self, pools: Iterable[BlockPool], max_num_batched_tokens: int, prefix_cache: bool) -> None:
+        self.pools = list(pools)
         self._prefix_cache = prefix_cache
-        self._users = [0] * count
-        self._blank = list(reversed(range(count)))
-        self._idle: OrderedDict[int, None] = OrderedDict()
-        """Unused pages that still hold a prefix, the least recently used first."""
-        self._by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        # A pool that cannot hold a window and a block sets max_model_len, so its window is never left.
+        room = [
+            (pool.num_blocks - 1) * BLOCK_SIZE - (pool.window - 1)
+            for pool in self.pools
+            if pool.window and pool.num_blocks >= sliding_window_blocks(pool.window, BLOCK_SIZE)
+        ]
+        self.max_chunk_size = min([max_num_batched_tokens, *room])
+        """The most tokens of one sequence in one step."""
 
     @property
-    def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def usage(self) -> float:
+        """Of the fullest pool."""
+        return max(1 - pool.num_free / pool.num_blocks for pool in self.pools)
 
-    def reuse(self, sequence: Sequence) -> None:
-        """Gives a sequence with no pages the longest cached prefix that leaves it a token to compute."""
-        if not self._prefix_cache or sequence.sampling.prompt_logprobs is not None:
-            return
-        while sequence.computed + BLOCK_SIZE < len(sequence.tokens):
-            if (page := self._by_key.get(key := _next_key(sequence))) is None:
-                break
-            self._idle.pop(page, None)
-            self._users[page] += 1
-            sequence.block_table.append(page)
-            sequence.keys.append(key)
-            sequence.computed += BLOCK_SIZE
+    def admit(self, sequence: Sequence) -> bool:
+        """Gives a sequence with no blocks its longest cached prefix, and room for the rest; or nothing.
 
-    def grow(self, sequence: Sequence, length: int) -> bool:
-        """Gives it room for that many tokens, or nothing."""
-        missing = -(-length // BLOCK_SIZE) - len(sequence.block_table)
-        if missing > self.free:
-            return False
-        for _ in range(missing):
-            if self._blank:
-                page = self._blank.pop()
-            else:
-                page, _ = self._idle.popitem(last=False)
-                del self._by_key[self._keys.pop(page)]
-            self._users[page] = 1
-            sequence.block_table.append(page)
+        Room is taken for the whole prompt at once: one that fitted only in part would soon be preempted.
+        """
+        num_hits = self._longest_cached_prefix(sequence)
+        num_computed, tables = num_hits * BLOCK_SIZE, []
+        for pool in self.pools:
+            first = first_visible_block(num_computed, pool.window)
+            hits = [pool.lookup(block_hash) or 0 for block_hash in sequence.block_hashes[first:num_hits]]
+            num_new = self._end_block(pool, sequence, num_computed) - num_hits
+            if num_new + len(hits) - sum(map(pool.is_used, hits)) > pool.num_free:
+                return False
+            tables.append(BlockTable(array("i", hits), first))
+        for pool, table in zip(self.pools, tables, strict=True):
+            for block in table.blocks:
+                pool.share(block)
+        sequence.block_tables, sequence.num_registered_blocks = tables, num_hits
+        sequence.num_computed_tokens = num_computed
+        return self.extend(sequence)
+
+    def extend(self, sequence: Sequence) -> bool:
+        """Frees the blocks that have left a window, and makes room for the next chunk.
+
+        False if there is none.
+        """
+        num_computed = sequence.num_computed_tokens
+        for pool, table in zip(self.pools, sequence.block_tables, strict=True):
+            if pool.window and (passed := first_visible_block(num_computed, pool.window) - table.first) > 0:
+                for block in table.blocks[:passed]:
+                    pool.free(block)
+                del table.blocks[:passed]
+                table.first += passed
+            if (missing := self._end_block(pool, sequence, num_computed) - table.end) > 0:
+                if missing > pool.num_free:
+                    return False
+                table.blocks.extend(pool.allocate() for _ in range(missing))
         return True
 
-    def publish(self, sequence: Sequence) -> None:
-        """Offers its full pages to others. A step stores all keys before it attends, so the same step can."""
+    def register_full_blocks(self, sequence: Sequence) -> None:
+        """Offers its computed blocks to the prefix cache.
+
+        This is done as soon as they are scheduled. A layer stores all of a step's keys before it attends, so
+        even a sequence in the same step can share them.
+        """
         if not self._prefix_cache:
             return
-        for index in range(len(sequence.keys), min(sequence.computed, len(sequence.tokens)) // BLOCK_SIZE):
-            sequence.keys.append(key := _next_key(sequence))
-            if key not in self._by_key:
-                self._by_key[key] = sequence.block_table[index]
-                self._keys[sequence.block_table[index]] = key
+        num_full = min(sequence.num_computed_tokens, len(sequence.token_ids)) // BLOCK_SIZE
+        for index in range(sequence.num_registered_blocks, num_full):
+            for pool, table in zip(self.pools, sequence.block_tables, strict=True):
+                if index >= table.first:
+                    pool.register(table.blocks[index - table.first], _block_hash(sequence, index))
+            sequence.num_registered_blocks = index + 1
 
-    def release(self, sequence: Sequence) -> None:
-        # The tail goes first, since a page is of use only while all before it remain.
-        for page in reversed(sequence.block_table):
-            self._users[page] -= 1
-            if self._users[page]:
-                continue
-            if page in self._keys:
-                self._idle[page] = None
-            else:
-                self._blank.append(page)
-        del sequence.block_table[:], sequence.keys[:]
-        sequence.computed = 0
+    def free(self, sequence: Sequence) -> None:
+        # The last block is evicted first, since a cached block is of use only while those before it remain.
+        for pool, table in zip(self.pools, sequence.block_tables, strict=True):
+            for block in reversed(table.blocks):
+                pool.free(block)
+        sequence.block_tables, sequence.num_computed_tokens = [], 0
+
+    def _end_block(self, pool: BlockPool, sequence: Sequence, num_computed: int) -> int:
+        num_tokens = sequence.num_tokens
+        return blocks_for(min(num_tokens, num_computed + self.max_chunk_size) if pool.window else num_tokens)
+
+    def _longest_cached_prefix(self, sequence: Sequence) -> int:
+        """In blocks. A prefix is cached if every group has the blocks that its next token attends to."""
+        if not self._prefix_cache or sequence.sampling.prompt_logprobs is not None:
+            return 0
+        # The last token is always computed, for its logits.
+        length = (len(sequence.token_ids) - 1) // BLOCK_SIZE
+        for pool in self.pools:
+            if not pool.window:
+                misses = (
+                    index for index in range(length) if pool.lookup(_block_hash(sequence, index)) is None
+                )
+                length = next(misses, length)
+        # A sliding window needs only the end of a prefix. Walking back, each miss moves that end to itself.
+        sliding, index = [pool for pool in self.pools if pool.window], length - 1
+        while needing := [
+            pool for pool in sliding if index >= first_visible_block(length * BLOCK_SIZE, pool.window)
+        ]:
+            if any(pool.lookup(_block_hash(sequence, index)) is None for pool in needing):
+                length = index
+            index -= 1
+        return length

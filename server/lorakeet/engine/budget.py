@@ -1,7 +1,6 @@
-"""Divides one rank's memory among weights, adapters and the KV cache, before any of it is taken."""
+"""Divides one rank's memory among weights, activations, adapters and the KV cache, before allocating."""
 
 import logging
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,10 @@ from pathlib import Path
 import torch
 
 from lorakeet.common.errors import ModelError
+from lorakeet.engine import kv_budget
 from lorakeet.engine.config import EngineConfig
-from lorakeet.kernels.batch import BLOCK_SIZE
+from lorakeet.engine.structured.limits import HOST_MEMORY_BYTES as GRAMMAR_WORKERS_BYTES
+from lorakeet.kernels.kv_cache import MAX_GATHER_BYTES, CacheSpec
 from lorakeet.kernels.packed import ENTRY, UNIT, units
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
@@ -18,9 +19,12 @@ from lorakeet.models.spec import read_spec
 logger = logging.getLogger(__name__)
 
 GIB = 1 << 30
+_BYTES_PER_LOGIT = 16
+"""A step's logits, their processed float32 copy, log-probabilities and the token counts."""
+_OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3_text")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Budget:
     """The same for every rank."""
 
@@ -30,104 +34,127 @@ class Budget:
     weight_bytes: int
     adapter_device_bytes: int
     adapter_host_bytes: int
-    page_bytes: int
-    pages: int
+    num_blocks: dict[CacheSpec, int]
+    """For each cache group."""
     max_model_len: int
+    requested_model_len: int
+    """Before the KV cache limited it. The layers declare their caches for this length."""
     max_num_seqs: int
-    max_tokens: int
-    """In one step."""
+    max_num_batched_tokens: int
 
 
 def plan(config: EngineConfig) -> tuple[Layout, Budget]:
-    """Needs only the model's `config.json`. The layout is the first rank's."""
-    ranks = config.tensor_parallel_size
-    layout = Layout(read_spec(Path(config.model)), 0, ranks)
-    spec, cuda = layout.spec, _wants_cuda(config)
-    dtype = _dtype(config, layout, cuda)
-    longest = config.max_model_len or spec.max_positions
-    if longest > spec.max_positions:
+    """Needs only the model's `config.json`. The layout is rank 0's."""
+    tp_size = config.tensor_parallel_size
+    layout = Layout(read_spec(Path(config.model)), 0, tp_size)
+    spec, cuda = layout.spec, _use_cuda(config)
+    dtype = _choose_dtype(config, layout, cuda)
+    model_len = config.max_model_len or spec.max_positions
+    if model_len > spec.max_positions:
         raise ModelError(
-            f"--max-model-len is {longest:,}, but the model knows {spec.max_positions:,} positions"
+            f"--max-model-len is {model_len:,}, but the model knows {spec.max_positions:,} positions"
         )
-    max_tokens = max(config.max_num_batched_tokens or (8192 if cuda else 512), 2)
-    max_num_seqs = min(config.max_num_seqs, max_tokens)
+    max_num_batched_tokens = max(config.max_num_batched_tokens or (8192 if cuda else 512), 2)
+    max_num_seqs = min(config.max_num_seqs, max_num_batched_tokens)
 
-    host = (config.memory_limit_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) // ranks
+    host = (config.memory_limit_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) // tp_size
     weights = layout.parameters * dtype.itemsize
-    scratch = (
-        2 * max_tokens * _widest_row(layout) * dtype.itemsize + 12 * max(max_num_seqs, 256) * spec.vocab_size
-    )
+    activations = 2 * max_num_batched_tokens * _activations_per_token(layout) * dtype.itemsize
+    activations += _BYTES_PER_LOGIT * max(max_num_seqs, 256) * spec.vocab_size
     if cuda:
         free, memory = torch.cuda.mem_get_info(0)
-        # Beside the tensors lie the graphs, the libraries' workspaces and NCCL's buffers.
+        # 1 GiB is left for CUDA graphs, the libraries' workspaces and NCCL's buffers.
         usable = min(free, int(memory * config.gpu_memory_utilization) - (memory - free)) - GIB
+        activations += MAX_GATHER_BYTES
     else:
-        # The interpreters of the rank and of the front end take their part of a pod's limit.
-        memory, usable = host, host - GIB // 2 - GIB // 2 // ranks
-    spare = usable - weights - scratch
+        # The Python processes of this rank and of the front end count against a pod's limit too.
+        memory, usable = host, host - GIB // 2 - GIB // 2 // tp_size
+    spare = usable - weights - activations
+    if not cuda:
+        # The grammar workers' ceiling is set aside, but never so much that a small pod could not start.
+        spare -= min(GRAMMAR_WORKERS_BYTES // tp_size, max(spare, 0) // 3)
     adapters = config.adapter_device_bytes or max(min(spare // 8, 16 * GIB if cuda else GIB), 0)
     adapters = max(units(adapters), units(layout.entries * ENTRY.itemsize)) * UNIT
-    staged = max((config.adapter_host_bytes or 0) // ranks or min(2 * adapters, host // 4), UNIT)
-    spare -= adapters if cuda else adapters + staged
+    host_adapters = max((config.adapter_host_bytes or 0) // tp_size or min(2 * adapters, host // 4), UNIT)
+    spare -= adapters if cuda else adapters + host_adapters
 
-    page = spec.num_layers * math.prod(layout.heads.cache_shape(1)) * dtype.itemsize
-    cache = config.kv_cache_bytes or (spare if cuda else min(spare, 4 * GIB))
-    pages = min(cache // page, (max_num_seqs + 16) * -(-longest // BLOCK_SIZE))
-    if pages < 2:
+    kv = kv_budget.divide(
+        layout.cache_specs(dtype, model_len),
+        max(config.kv_cache_bytes or (spare if cuda else min(spare, 4 * GIB)), 0),
+        max_model_len=model_len,
+        length_is_required=config.max_model_len is not None,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+    )
+    if min(kv.num_blocks.values()) < 2:
+        way_out = (
+            "Use more GPUs (--tensor-parallel-size)" if cuda else "Give it more memory, or --dtype bfloat16"
+        )
         raise ModelError(
             f"the model does not fit: on each rank its weights take {weights / GIB:.1f} GiB in {dtype}, "
-            f"a step {scratch / GIB:.1f} GiB and adapters {adapters / GIB:.1f} GiB, and "
-            f"{usable / GIB:.1f} GiB of {memory / GIB:.1f} GiB can be used. "
-            + (
-                "Use more GPUs (--tensor-parallel-size)"
-                if cuda
-                else "Give it more memory, or --dtype bfloat16"
-            )
+            f"a step {activations / GIB:.1f} GiB and adapters {adapters / GIB:.1f} GiB, and "
+            f"{usable / GIB:.1f} GiB of {memory / GIB:.1f} GiB can be used. {way_out}"
         )
-    if pages * BLOCK_SIZE < longest:
+    if kv.max_model_len < model_len:
         if config.max_model_len:
             raise ModelError(
-                f"--max-model-len is {longest:,}, "
-                f"but the KV cache has room for {pages * BLOCK_SIZE:,} tokens. "
-                "Lower it, or give the server more memory"
+                f"--max-model-len is {model_len:,}, but the KV cache has room for "
+                f"{kv.max_model_len:,} tokens. Lower it, or give the server more memory"
             )
-        longest = pages * BLOCK_SIZE
-        logger.warning("The context is limited to the %s tokens that the KV cache holds", f"{longest:,}")
+        logger.warning(
+            "The context is limited to the %s tokens that the KV cache holds", f"{kv.max_model_len:,}"
+        )
     return layout, Budget(
-        *("cuda" if cuda else "cpu", dtype, memory, weights, adapters, staged),
-        *(page, pages, longest, max_num_seqs, max_tokens),
+        device_type="cuda" if cuda else "cpu",
+        dtype=dtype,
+        memory_bytes=memory,
+        weight_bytes=weights,
+        adapter_device_bytes=adapters,
+        adapter_host_bytes=host_adapters,
+        num_blocks=kv.num_blocks,
+        max_model_len=kv.max_model_len,
+        requested_model_len=model_len,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
     )
 
 
-def _widest_row(layout: Layout) -> int:
-    """The most numbers that a forward pass holds at once for one token."""
+def _activations_per_token(layout: Layout) -> int:
+    """The most elements that a forward pass holds at once for one token."""
     spec, heads = layout.spec, layout.heads
-    widths = [5 * spec.intermediate_size // layout.tp_size, 3 * heads.num_heads * heads.head_dim]
+    sizes = [5 * spec.intermediate_size // layout.tp_size, 3 * heads.num_heads * heads.head_dim]
     if experts := spec.experts:
         routed = experts.routing.top_k * (3 * experts.width // layout.tp_size + 2 * spec.hidden_size)
-        widths.append(routed + 5 * experts.shared_width // layout.tp_size)
-    return max(widths) + 6 * spec.hidden_size
+        sizes.append(routed + 5 * experts.shared_width // layout.tp_size)
+    return max(sizes) + 6 * spec.hidden_size
 
 
-def _wants_cuda(config: EngineConfig) -> bool:
-    cards = torch.cuda.device_count()
-    if config.device == "cpu" or (config.device == "auto" and not cards):
+def _use_cuda(config: EngineConfig) -> bool:
+    num_gpus = torch.cuda.device_count()
+    if config.device == "cpu" or (config.device == "auto" and not num_gpus):
         return False
-    if cards < (1 if config.share_gpu else config.tensor_parallel_size):
+    if num_gpus < (1 if config.share_gpu else config.tensor_parallel_size):
         raise ModelError(
             f"{config.tensor_parallel_size} CUDA device(s) are needed, and torch {torch.__version__} sees "
-            f"{cards}. To serve without a GPU, pass --device cpu"
+            f"{num_gpus}. To serve without a GPU, pass --device cpu"
         )
     return True
 
 
-def _dtype(config: EngineConfig, layout: Layout, cuda: bool) -> torch.dtype:
-    """Most CPUs multiply 16-bit numbers several times slower than float32."""
+def _choose_dtype(config: EngineConfig, layout: Layout, cuda: bool) -> torch.dtype:
+    """A CPU defaults to float32, since most multiply 16-bit types several times more slowly."""
     has_bfloat16 = not cuda or torch.cuda.get_device_capability(0) >= (8, 0)
+    model_type = layout.spec.config.model_type
+    overflows = model_type in _OVERFLOW_IN_FLOAT16
     if config.dtype == "bfloat16" and not has_bfloat16:
-        raise ModelError(f"the {torch.cuda.get_device_name(0)} has no bfloat16. Pass --dtype float16")
+        other = "float32" if overflows else "float16"
+        raise ModelError(f"the {torch.cuda.get_device_name(0)} has no bfloat16. Pass --dtype {other}")
+    if config.dtype == "float16" and overflows:
+        other = "bfloat16" if has_bfloat16 else "float32"
+        raise ModelError(f"the activations of {model_type} models overflow float16. Pass --dtype {other}")
     if config.dtype != "auto":
         return {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}[config.dtype]
-    if not cuda:
+    if not cuda or (overflows and not has_bfloat16):
         return torch.float32
-    return torch.bfloat16 if has_bfloat16 and layout.spec.config.dtype != torch.float16 else torch.float16
+    saved_as_float16 = layout.spec.config.dtype == torch.float16 and not overflows
+    return torch.float16 if saved_as_float16 or not has_bfloat16 else torch.bfloat16

@@ -1,4 +1,4 @@
-"""How an engine is set up, and what it settled on. Importing this loads no torch."""
+"""An engine's settings, and the values that it derived from them. Importing this loads no torch."""
 
 from typing import Literal
 
@@ -35,7 +35,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     backend: Literal["auto", "triton", "torch"] = "auto"
     """Triton on CUDA and PyTorch on CPU, unless a test wants Triton's interpreter."""
     share_gpu: bool = False
-    """For tests: all ranks share the first GPU. They talk through gloo, which no graph can hold."""
+    """For tests: all ranks share the first GPU. NCCL then talks over loopback sockets."""
     random_weights: bool = False
     """For benchmarks: the folder needs only `config.json`."""
 
@@ -45,7 +45,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     device: str
     dtype: str
     memory_bytes: int
-    """All the memory of the device, or the limit on a CPU."""
+    """The GPU's total memory; on a CPU, the memory limit."""
     weight_bytes: int
     kv_cache_bytes: int
     adapter_device_bytes: int
@@ -53,6 +53,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     adapter_host_bytes: int
     block_size: int
     num_blocks: int
+    """Of the largest cache group."""
     max_model_len: int
     vocab_size: int
     threads: int

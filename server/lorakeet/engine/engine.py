@@ -1,9 +1,9 @@
-"""The engine: commands in, events out, one step at a time."""
+"""The engine: takes commands, runs one step at a time, and returns events."""
 
 import math
 import random
 import time
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from hashlib import blake2b
 from pathlib import Path
 
@@ -13,20 +13,25 @@ import torch
 from lorakeet.engine import messages
 from lorakeet.engine.adapter_cache import AdapterCache
 from lorakeet.engine.block_manager import BlockManager
-from lorakeet.engine.budget import plan
+from lorakeet.engine.block_pool import BlockPool
+from lorakeet.engine.budget import Budget, plan
 from lorakeet.engine.config import EngineConfig, EngineInfo
 from lorakeet.engine.executor import Executor
-from lorakeet.engine.grammar import Grammar, Grammars
 from lorakeet.engine.messages import Command, Event, Failed, Generate, SchedulerStats
+from lorakeet.engine.model_runner import ModelRunner
+from lorakeet.engine.output_processor import OutputProcessor
 from lorakeet.engine.sampler import Sampler
 from lorakeet.engine.scheduler import Scheduler
-from lorakeet.engine.sequence import Sequence
+from lorakeet.engine.sequence import Sequence, SequenceStatus
 from lorakeet.engine.step_loop import StepLoop
+from lorakeet.engine.structured.manager import GrammarManager
+from lorakeet.engine.structured_outputs import StructuredOutputs
 from lorakeet.engine.tracing import Trace
-from lorakeet.kernels.batch import BLOCK_SIZE
+from lorakeet.kernels.kv_cache import BLOCK_SIZE
+from lorakeet.models.layout import Layout
 
 _IDLE_SECONDS = 0.001
-"""How long a step with nothing to compute waits for a load, before the caller can send more."""
+"""How long an idle step waits for an adapter or a grammar, before the engine takes commands again."""
 
 
 class Engine:
@@ -35,68 +40,66 @@ class Engine:
     @torch.no_grad()
     def __init__(self, config: EngineConfig) -> None:
         layout, budget = plan(config)
-        self._grammars = Grammars(Path(config.model), layout.spec.vocab_size, layout.spec.config.eos_token_id)
-        self.ranks = Executor(config, layout, budget)
+        spec = layout.spec
+        self.executor = Executor(config, layout, budget)
         self._events: list[Event] = []
-        self._adapters = AdapterCache(
-            self.ranks,
-            budget.adapter_host_bytes,
-            budget.adapter_device_bytes,
-            layout.tp_size,
-            layout.spec.vocab_size,
-            self._emit,
-        )
-        pages = BlockManager(budget.pages, config.prefix_cache)
-        self._scheduler = Scheduler(
-            pages, budget.max_num_seqs, budget.max_tokens, layout.spec.rotaries[0].long_rope_threshold
-        )
-        self.step_loop = StepLoop(self.ranks, self._emit, self._end)
         self._sequences: dict[int, Sequence] = {}
-        self._compiling: dict[Future[Grammar], Sequence] = {}
-        self._trace: Trace | None = None
-        self._gauges: SchedulerStats | None = None
-        self._changed = True
-        device = self.ranks.first.device
-        self.info = EngineInfo(
-            backend=self.ranks.first.backend.name,
-            device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-            dtype=str(budget.dtype).removeprefix("torch."),
-            memory_bytes=budget.memory_bytes,
-            weight_bytes=budget.weight_bytes,
-            kv_cache_bytes=budget.pages * budget.page_bytes,
-            adapter_device_bytes=budget.adapter_device_bytes * layout.tp_size,
-            adapter_host_bytes=budget.adapter_host_bytes * layout.tp_size,
-            block_size=BLOCK_SIZE,
-            num_blocks=budget.pages,
-            max_model_len=budget.max_model_len,
-            vocab_size=layout.spec.vocab_size,
-            threads=torch.get_num_threads(),
+        self._adapters = AdapterCache(
+            self.executor,
+            self._emit,
+            host_bytes=budget.adapter_host_bytes,
+            device_bytes=budget.adapter_device_bytes,
+            tp_size=layout.tp_size,
+            vocab_size=spec.vocab_size,
         )
-        if device.type == "cuda":
-            Sampler(self.ranks.first.backend).warm_up(self.ranks.logits([0]))
+        pools = (BlockPool(num_blocks, cache.window) for cache, num_blocks in budget.num_blocks.items())
+        self._scheduler = Scheduler(
+            BlockManager(pools, budget.max_num_batched_tokens, config.prefix_cache),
+            self._adapters,
+            max_num_seqs=budget.max_num_seqs,
+            max_num_batched_tokens=budget.max_num_batched_tokens,
+            long_rope_threshold=spec.rotaries[0].long_rope_threshold,
+        )
+        grammars = GrammarManager(
+            Path(config.model), spec.vocab_size, spec.config.eos_token_id, torch.get_num_threads()
+        )
+        self._structured_outputs = StructuredOutputs(grammars, self._scheduler, self._reject)
+        self._sampler = Sampler(self.executor.runner.backend, budget.max_num_seqs, spec.vocab_size)
+        self.step_loop = StepLoop(
+            scheduler=self._scheduler,
+            executor=self.executor,
+            sampler=self._sampler,
+            structured_outputs=self._structured_outputs,
+            output_processor=OutputProcessor(self._structured_outputs, self._emit, self._finish),
+            emit=self._emit,
+        )
+        self._trace: Trace | None = None
+        self._stats: SchedulerStats | None = None
+        self._has_new_command = True
+        self.info = _info(self.executor.runner, layout, budget)
 
     @property
     def busy(self) -> bool:
-        return bool(self._changed or self._sequences or self.step_loop.busy or self._adapters.busy)
+        return bool(self._has_new_command or self._sequences or self.step_loop.busy or self._adapters.busy)
 
     def send(self, command: Command) -> None:
-        self._changed = True
+        self._has_new_command = True
         match command:
             case Generate():
-                self._generate(command)
-            case messages.Abort(request) if request in self._sequences:
-                self._end(self._sequences[request])
-            case messages.Abort(request) if self._trace and self._trace.id == request:
+                self._add_request(command)
+            case messages.Abort(request_id) if request_id in self._sequences:
+                self._finish(self._sequences[request_id])
+            case messages.Abort(request_id) if self._trace and self._trace.id == request_id:
                 self._trace.cancel()
                 self._trace = None
-            case messages.Load(request, adapter):
-                self._adapters.load(request, adapter)
+            case messages.Load(command_id, adapter):
+                self._adapters.load(command_id, adapter)
             case messages.Drop(revision):
                 self._adapters.drop(revision)
             case messages.KeepWarm(revisions):
-                self._adapters.warm = frozenset(revisions)
+                self._adapters.keep_warm = frozenset(revisions)
             case messages.SetThreads(threads):
-                self.ranks.set_threads(threads)
+                self.executor.set_threads(threads)
             case messages.Profile() if self._trace:
                 self._emit(Failed(command.id, "request", "a trace is being taken already"))
             case messages.Profile():
@@ -104,110 +107,134 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Event]:
-        self.step_loop.sample()
-        self._admit()
-        chunks = self._scheduler.schedule()
-        if chunks or self.step_loop.busy:
-            self.step_loop.run(chunks)
-        elif tasks := [*self._adapters.tasks, *self._compiling]:
-            wait(tasks, _IDLE_SECONDS, FIRST_COMPLETED)
-        if self._trace and chunks:
-            self._trace.steps_left -= 1
-            if self._trace.steps_left <= 0:
-                self._emit(self._trace.finish())
-                self._trace = None
-        self._report()
-        events, self._events, self._changed = self._events, [], False
+        inspected, failed = self._adapters.poll()
+        for request_id in inspected:
+            self._enqueue(self._sequences[request_id])
+        for request_id in failed:
+            self._finish(self._sequences[request_id])
+        self._structured_outputs.poll()
+        was_busy = self.step_loop.busy
+        if self.step_loop.step():
+            self._count_traced_step()
+        elif not was_busy:
+            self._wait_for_work()
+        self._report_stats()
+        events, self._events, self._has_new_command = self._events, [], False
         return events
 
     def close(self) -> None:
-        self._grammars.close()
-        self.ranks.close()
+        self._structured_outputs.close()
+        self.executor.close()
 
     def _emit(self, event: Event) -> None:
         self._events.append(event)
 
-    def _generate(self, command: Generate) -> None:
-        if problem := _problem(command, self.info):
+    def _add_request(self, command: Generate) -> None:
+        if problem := _validate(command, self.info):
             self._emit(Failed(command.id, "request", problem))
             return
         sampling, prompt = command.sampling, command.prompt
-        scope = [command.adapter and command.adapter.revision, command.cache_salt]
+        revision = command.adapter.revision if command.adapter else ""
         sequence = self._sequences[command.id] = Sequence(
             id=command.id,
-            tokens=list(prompt),
-            prompt_length=len(prompt),
-            max_length=min(len(prompt) + sampling.max_tokens, self.info.max_model_len),
+            token_ids=list(prompt),
+            num_prompt_tokens=len(prompt),
+            max_len=min(len(prompt) + sampling.max_tokens, self.info.max_model_len),
             sampling=sampling,
             seed=random.getrandbits(63) if sampling.seed is None else sampling.seed,
-            arrived=time.perf_counter(),
-            scope=blake2b(msgspec.msgpack.encode(scope), digest_size=16).digest(),
+            arrival_time=time.perf_counter(),
+            flow=command.flow or revision,
+            weight=command.weight,
+            priority=command.priority,
+            cache_scope=blake2b(
+                msgspec.msgpack.encode([revision, command.cache_salt]), digest_size=16
+            ).digest(),
+            status=SequenceStatus.WAITING_FOR_ADAPTER,
         )
         if command.adapter:
-            sequence.adapter = self._adapters.request(sequence.id, command.adapter)
+            sequence.adapter = self._adapters.add_request(sequence.id, command.adapter)
         else:
-            self._prepare(sequence)
+            self._enqueue(sequence)
 
-    def _prepare(self, sequence: Sequence) -> None:
-        """What needs its vocabulary, which is known once its adapter is."""
-        sampling, size = sequence.sampling, self._adapters.vocab_size(sequence.adapter)
-        tokens = [min(sequence.tokens), max(sequence.tokens), *sampling.logit_bias, *sampling.stop_token_ids]
-        if outside := [token for token in tokens if not 0 <= token < size]:
-            self._refuse(sequence, f"token {outside[0]} is outside the vocabulary of {size:,}")
+    def _enqueue(self, sequence: Sequence) -> None:
+        """Token ids can be checked only now, since an adapter may add tokens to the vocabulary."""
+        sampling, vocab_size = sequence.sampling, self._adapters.vocab_size(sequence.adapter)
+        token_ids = [
+            min(sequence.token_ids),
+            max(sequence.token_ids),
+            *sampling.logit_bias,
+            *sampling.stop_token_ids,
+        ]
+        if outside := [token_id for token_id in token_ids if not 0 <= token_id < vocab_size]:
+            self._reject(sequence, f"token {outside[0]} is outside the vocabulary of {vocab_size:,}")
         elif sampling.grammar is None:
             self._scheduler.add(sequence)
         else:
-            folder = sequence.adapter.folder if sequence.adapter else None
-            self._compiling[
-                self._grammars.compile(sampling.grammar, folder, size, sampling.stop_token_ids)
-            ] = sequence
+            self._structured_outputs.add(sequence, sampling.grammar, vocab_size)
 
-    def _admit(self) -> None:
-        """Hands the scheduler the sequences whose adapter and grammar are ready."""
-        ready, refused = self._adapters.advance()
-        for request in ready:
-            self._prepare(self._sequences[request])
-        for request in refused:
-            self._end(self._sequences[request])
-        for task in [task for task in self._compiling if task.done()]:
-            sequence = self._compiling.pop(task)
-            if sequence.ended:
-                continue
-            if error := task.exception():
-                self._refuse(sequence, str(error))
-            else:
-                sequence.grammar = task.result()
-                self._scheduler.add(sequence)
-
-    def _refuse(self, sequence: Sequence, problem: str) -> None:
+    def _reject(self, sequence: Sequence, problem: str) -> None:
         self._emit(Failed(sequence.id, "request", problem))
-        self._end(sequence)
+        self._finish(sequence)
 
-    def _end(self, sequence: Sequence) -> None:
-        sequence.ended, sequence.grammar = True, None
+    def _finish(self, sequence: Sequence) -> None:
         del self._sequences[sequence.id]
-        self._scheduler.remove(sequence)
-        self._adapters.release(sequence.id)
+        self._scheduler.finish(sequence)
+        self._structured_outputs.remove(sequence)
+        self._sampler.release(sequence)
+        self._adapters.remove_request(sequence.id)
 
-    def _report(self) -> None:
-        running, pages = self._scheduler.running, self._scheduler.pages
-        active = {sequence.adapter for sequence in running}
-        gauges = SchedulerStats(
+    def _wait_for_work(self) -> None:
+        if futures := self._adapters.futures:
+            wait(futures, _IDLE_SECONDS, FIRST_COMPLETED)
+        elif self._structured_outputs.busy:
+            self._structured_outputs.poll(_IDLE_SECONDS)
+
+    def _count_traced_step(self) -> None:
+        if self._trace:
+            self._trace.steps_left -= 1
+            if self._trace.steps_left <= 0:
+                self._emit(self._trace.finish())
+                self._trace = None
+
+    def _report_stats(self) -> None:
+        running = self._scheduler.running
+        running_adapters = {sequence.adapter for sequence in running}
+        stats = SchedulerStats(
             running=len(running),
             waiting=len(self._sequences) - len(running),
-            kv_usage=1 - pages.free / pages.count,
-            running_adapters=sorted(slot.revision for slot in active if slot),
-            waiting_adapters=sorted(slot.revision for slot in self._adapters.wanted - active),
-            preemptions=self._scheduler.preemptions,
+            kv_usage=self._scheduler.block_manager.usage,
+            running_adapters=sorted(adapter.revision for adapter in running_adapters if adapter),
+            waiting_adapters=sorted(
+                adapter.revision for adapter in self._adapters.requested - running_adapters
+            ),
+            preemptions=self._scheduler.num_preemptions,
             threads=torch.get_num_threads(),
         )
-        if gauges != self._gauges:
-            self._gauges = gauges
-            self._emit(gauges)
+        if stats != self._stats:
+            self._stats = stats
+            self._emit(stats)
 
 
-def _problem(command: Generate, info: EngineInfo) -> str | None:
-    """What would harm the batch, or the engine, if it got in."""
+def _info(runner: ModelRunner, layout: Layout, budget: Budget) -> EngineInfo:
+    return EngineInfo(
+        backend=runner.backend.name,
+        device=torch.cuda.get_device_name(runner.device) if runner.device.type == "cuda" else "cpu",
+        dtype=str(budget.dtype).removeprefix("torch."),
+        memory_bytes=budget.memory_bytes,
+        weight_bytes=budget.weight_bytes,
+        kv_cache_bytes=sum(cache.tensor.nbytes for cache in runner.caches),
+        adapter_device_bytes=budget.adapter_device_bytes * layout.tp_size,
+        adapter_host_bytes=budget.adapter_host_bytes * layout.tp_size,
+        block_size=BLOCK_SIZE,
+        num_blocks=max(budget.num_blocks.values()),
+        max_model_len=budget.max_model_len,
+        vocab_size=layout.spec.vocab_size,
+        threads=torch.get_num_threads(),
+    )
+
+
+def _validate(command: Generate, info: EngineInfo) -> str | None:
+    """Returns why the request must be refused, if it would harm the batch or the engine."""
     prompt, sampling = command.prompt, command.sampling
     if not prompt:
         return "the prompt is empty"
@@ -224,4 +251,6 @@ def _problem(command: Generate, info: EngineInfo) -> str | None:
         < 0
     ):
         return "max_tokens must be at least 1, and top_k and logprobs at least 0"
+    if not 0 < command.weight < math.inf:
+        return "a flow's weight must be a positive number"
     return None

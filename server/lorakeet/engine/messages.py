@@ -12,7 +12,7 @@ Tier = Literal["device", "host"]
 
 MAX_LOGPROBS = 20
 MIN_TEMPERATURE = 1e-5
-"""Below this temperature a draw is the largest logit anyway, and dividing by it overflows."""
+"""Below this, sampling is greedy: it would pick the largest logit anyway, and the division overflows."""
 
 
 class Message(Struct, tag=True, array_like=True, gc=False):
@@ -35,13 +35,13 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """0 keeps every token."""
     min_p: float = 0.0
     seed: int | None = None
-    """A signed 64-bit integer. With one, the draws do not depend on the rest of the batch."""
+    """A signed 64-bit integer. With one, the sampled tokens do not depend on the rest of the batch."""
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
     stop_token_ids: tuple[int, ...] = ()
-    """The engine knows no end-of-text token but these."""
+    """These include the end-of-text tokens: the engine knows no others."""
     logprobs: int | None = None
     """How many alternatives to report for each new token, up to MAX_LOGPROBS."""
     prompt_logprobs: int | None = None

@@ -1,4 +1,4 @@
-"""One rank's share of the model, its KV cache and its adapters: runs the batches that it is given."""
+"""One rank's shard of the model, with its KV cache, adapter memory and CUDA graphs. It runs batches."""
 
 import contextlib
 import logging
@@ -16,41 +16,35 @@ from lorakeet.adapters.store import AdapterMemory
 from lorakeet.engine.budget import Budget
 from lorakeet.engine.config import EngineConfig
 from lorakeet.engine.embedding_head import EmbeddingAndHead
-from lorakeet.engine.warmup import dummy_batch, warmup_batches
+from lorakeet.engine.token_counts import TokenCounts
+from lorakeet.engine.warmup import dummy_batch, dummy_sampling, warmup_batches
 from lorakeet.kernels.backend import Backend, BackendConfig, GraphKey
-from lorakeet.kernels.batch import BLOCK_SIZE, Batch
+from lorakeet.kernels.batch import Batch
 from lorakeet.kernels.packed import ENTRY
 from lorakeet.kernels.pytorch.backend import TorchBackend
 from lorakeet.models.decoder import Decoder
 from lorakeet.models.layout import Layout
-from lorakeet.models.loading import load_decoder, windows
+from lorakeet.models.loading import load_decoder
 from lorakeet.models.weights import Checkpoint, RandomWeights
 
 logger = logging.getLogger(__name__)
 
-_SWITCH_SECONDS = 50e-6
-"""How long the step loop may wait for the interpreter's lock while an adapter is read. Python's is 5 ms."""
+_GIL_SWITCH_SECONDS = 50e-6
+"""How long the step loop may wait for the GIL while another thread reads an adapter. The default is 5 ms."""
 
 
-def capacity_of(layout: Layout, budget: Budget, device: torch.device) -> BackendConfig:
-    return BackendConfig(
-        device=device,
-        dtype=budget.dtype,
-        heads=layout.heads,
-        windows=frozenset(windows(layout, budget.max_model_len)),
-        sequences=budget.max_num_seqs,
-        pages=budget.max_num_seqs * -(-budget.max_model_len // BLOCK_SIZE),
-        modules=layout.entries,
-        pool_bytes=budget.adapter_device_bytes,
-    )
-
-
-def _choose_backend(config: EngineConfig, capacity: BackendConfig) -> Backend:
-    if config.backend == "torch" or (config.backend == "auto" and capacity.device.type == "cpu"):
-        return TorchBackend(capacity)
+def _choose_backend(config: EngineConfig, backend_config: BackendConfig) -> Backend:
+    if config.backend == "torch" or (config.backend == "auto" and backend_config.device.type == "cpu"):
+        return TorchBackend(backend_config)
     from lorakeet.kernels.triton.backend import TritonBackend  # A CPU install may have no Triton.
 
-    return TritonBackend(capacity)
+    return TritonBackend(backend_config)
+
+
+def device_for(config: EngineConfig, layout: Layout, budget: Budget) -> torch.device:
+    if budget.device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device("cuda", 0 if config.share_gpu else layout.tp_rank)
 
 
 @contextlib.contextmanager
@@ -62,94 +56,121 @@ def _timed(stage: str) -> Iterator[None]:
 
 class ModelRunner:
     def __init__(self, config: EngineConfig, layout: Layout, budget: Budget) -> None:
-        self._layout, self._eager, cuda = layout, config.enforce_eager, budget.device_type == "cuda"
-        gpu = 0 if config.share_gpu else layout.tp_rank
-        self.device = torch.device("cuda", gpu) if cuda else torch.device("cpu")
-        if cuda:
+        self._layout, self._enforce_eager = layout, config.enforce_eager
+        self.device = device_for(config, layout, budget)
+        is_cuda = self.device.type == "cuda"
+        if is_cuda:
             torch.cuda.set_device(self.device)
         if config.threads:
             self.set_threads(config.threads)
         with contextlib.suppress(RuntimeError):  # It can be set only once in a process.
             torch.set_num_interop_threads(1)
-        self.backend = _choose_backend(config, capacity_of(layout, budget, self.device))
+        backend_config = BackendConfig(
+            device=self.device,
+            dtype=budget.dtype,
+            cache_specs=tuple(budget.num_blocks),
+            max_num_seqs=budget.max_num_seqs,
+            max_model_len=budget.max_model_len,
+            num_modules=layout.entries,
+            pool_bytes=budget.adapter_device_bytes,
+        )
+        self.backend = _choose_backend(config, backend_config)
         self.store = AdapterMemory(
             layout, budget.dtype, self.backend.pool, budget.adapter_host_bytes, config.model_name
         )
         weights = RandomWeights() if config.random_weights else Checkpoint(Path(config.model), layout.spec)
         with _timed("Loading weights"):
-            self.model = load_decoder(layout, weights, budget.max_model_len, budget.dtype, self.device)
-        self.store.base = BaseModelView(weights, self.model.linears, torch.cuda.Stream() if cuda else None)
-        self.cache = self.model.embedding.new_empty(
-            layout.spec.num_layers, *layout.heads.cache_shape(budget.pages)
-        )
+            self.model = load_decoder(layout, weights, budget.requested_model_len, budget.dtype, self.device)
+        self.store.base = BaseModelView(weights, self.model.linears, torch.cuda.Stream() if is_cuda else None)
+        self.caches = self.model.allocate_caches(budget.num_blocks)
         self._embedding_head = EmbeddingAndHead(self.model, self.backend)
-        self._graph_input = self.cache.new_zeros(budget.max_num_seqs, layout.spec.hidden_size)
+        self._graph_input = self.model.embedding.new_zeros(budget.max_num_seqs, layout.spec.hidden_size)
         self._graphs: dict[GraphKey, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._batch, self._hidden = dummy_batch([1]), self._graph_input[:1]
-        if cuda and self.backend.name == "triton" and not config.share_gpu:
+        self._one_decode = dummy_batch([1], len(budget.num_blocks))
+        self._last_batch, self._last_hidden = self._one_decode, self._graph_input[:1]
+        if is_cuda and self.backend.name == "triton":
             self._warm_up(budget)
         self.store.pinned.result()
-        sys.setswitchinterval(_SWITCH_SECONDS)
+        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
 
     def forward(self, batch: Batch) -> None:
-        """Starts the batch, and returns without waiting for the device."""
+        """Launches the batch, and returns without waiting for the device."""
         if self._layout.tp_size > 1:
             distributed.broadcast(self.backend.sampled_tokens, 0)
-        self._run(self.model, batch, None if self._eager else self.backend.graph_for(batch))
+        self._run(self.model, batch, None if self._enforce_eager else self.backend.graph_key(batch))
 
     def logits(self, rows: list[int] | None) -> Tensor:
         """Of some rows of the last batch, or of all."""
-        return self._embedding_head.logits(self._hidden, self._batch, rows)
+        return self._embedding_head.logits(self._last_hidden, self._last_batch, rows)
 
     def set_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)
 
-    def _run(self, model: Decoder, batch: Batch, graph: GraphKey | None) -> None:
-        rows, step = len(batch.token_ids), self.backend.begin(batch, graph)
+    def close(self) -> None:
+        """NCCL's communicator cannot be destroyed while a graph that has captured it exists."""
+        self.store.close()
+        if self._graphs:
+            torch.cuda.synchronize(self.device)
+        for graph, _ in self._graphs.values():
+            graph.reset()
+        self._graphs.clear()
+
+    def _run(self, model: Decoder, batch: Batch, key: GraphKey | None) -> None:
+        num_rows, ops = len(batch.token_ids), self.backend.prepare(batch, key)
         x = (
-            self._graph_input[: graph.rows]
-            if graph
-            else self.cache.new_empty(rows, self._layout.spec.hidden_size)
+            self._graph_input[: key.batch_size]
+            if key
+            else self._graph_input.new_empty(num_rows, self._layout.spec.hidden_size)
         )
-        self._embedding_head.embed(step, batch, x)
-        if graph in self._graphs:
-            captured, hidden = self._graphs[graph]
-            captured.replay()
+        self._embedding_head.embed(ops, batch, x)
+        if key in self._graphs:
+            graph, hidden = self._graphs[key]
+            graph.replay()
         else:
-            hidden = model.forward(step, x, self.cache)
-        self._batch, self._hidden = batch, hidden[:rows]
+            hidden = model.forward(ops, x, self.caches)
+        self._last_batch, self._last_hidden = batch, hidden[:num_rows]
 
     def _warm_up(self, budget: Budget) -> None:
         self.backend.pool[: self._layout.entries * ENTRY.itemsize] = 0
-        graphs = () if self._eager else self.backend.graphs
-        cases, short = warmup_batches(graphs, budget.max_model_len, budget.max_tokens), self.model.shortened()
-        # Graphs are captured on a stream of their own, which the libraries must have seen before.
+        keys = () if self._enforce_eager else self.backend.graph_keys
+        batches = warmup_batches(
+            keys,
+            num_cache_groups=len(budget.num_blocks),
+            max_model_len=budget.max_model_len,
+            max_num_batched_tokens=budget.max_num_batched_tokens,
+        )
+        short_model = self.model.truncated_for_warmup()
+        token_counts = TokenCounts(self.backend, 1, self._layout.spec.vocab_size).table
+        # Graphs are captured on a stream of their own, which cuBLAS and NCCL must have seen before.
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            with _timed("Compiling kernels"), self.backend.compiling(torch.get_num_threads()):
-                for case in tqdm(cases, "Compiling kernels", disable=None, leave=False):
-                    self._run(short, *case)
+            with _timed("Compiling kernels"), self.backend.compile_only(torch.get_num_threads()):
+                self.backend.sample(self.logits(None), dummy_sampling(), token_counts)
+                for batch, key in tqdm(batches, "Compiling kernels", disable=None, leave=False):
+                    self._run(short_model, batch, key)
             with _timed("Loading kernels"):
-                for case in tqdm(cases, "Loading kernels", disable=None, leave=False):
-                    self._run(short, *case)
-                    self.logits(None if len(case[0].token_ids) <= budget.max_num_seqs else [0])
+                for batch, key in tqdm(batches, "Loading kernels", disable=None, leave=False):
+                    self._run(short_model, batch, key)
+                    logits = self.logits(None if len(batch.token_ids) <= budget.max_num_seqs else [0])
+                self.backend.sample(logits[:1], dummy_sampling(), token_counts)
             with _timed("Waiting for pinned memory"):
                 self.store.pinned.result()
             stream.synchronize()
             torch.cuda.empty_cache()
             with _timed("Capturing graphs"):
-                self._capture(graphs)
+                self._capture(keys)
         torch.cuda.synchronize()
-        self._run(self.model, dummy_batch([min(2, budget.max_model_len)]), None)
+        # This creates cuBLAS's workspace on the default stream, so that the first request need not.
+        self._run(self.model, dummy_batch([min(2, budget.max_model_len)], len(budget.num_blocks)), None)
 
-    def _capture(self, graphs: Sequence[GraphKey]) -> None:
-        memory = torch.cuda.graph_pool_handle()
-        # The largest first, so that the others fit into the memory that it took.
-        for graph in tqdm(sorted(graphs, reverse=True), "Capturing graphs", disable=None, leave=False):
-            step, captured = self.backend.begin(dummy_batch([1]), graph), torch.cuda.CUDAGraph()
-            captured.capture_begin(memory, capture_error_mode="thread_local")
-            hidden = self.model.forward(step, self._graph_input[: graph.rows], self.cache)
-            captured.capture_end()
-            self._graphs[graph] = captured, hidden
-            self._run(self.model, dummy_batch([1]), graph)  # The first replay is slow.
+    def _capture(self, keys: Sequence[GraphKey]) -> None:
+        memory_pool = torch.cuda.graph_pool_handle()
+        # The largest goes first, so that the others reuse the memory that it allocated.
+        for key in tqdm(sorted(keys, reverse=True), "Capturing graphs", disable=None, leave=False):
+            ops, graph = self.backend.prepare(self._one_decode, key), torch.cuda.CUDAGraph()
+            graph.capture_begin(memory_pool, capture_error_mode="thread_local")
+            hidden = self.model.forward(ops, self._graph_input[: key.batch_size], self.caches)
+            graph.capture_end()
+            self._graphs[key] = graph, hidden
+            self._run(self.model, self._one_decode, key)  # A graph's first replay is slow.

@@ -1,167 +1,152 @@
-"""From logits to tokens. Nothing here waits for the device until `SamplerOutput.read`."""
+"""Turns each sequence's sampling parameters into a back end's input. Nothing here waits for the device."""
 
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from lorakeet.engine.logprobs import LogprobsTensors
 from lorakeet.engine.messages import MIN_TEMPERATURE, Logprobs
 from lorakeet.engine.sequence import Sequence
-from lorakeet.kernels.backend import Backend, SamplingMetadata
+from lorakeet.engine.token_counts import TokenCounts
+from lorakeet.kernels.backend import Backend
+from lorakeet.kernels.batch import Ints
+from lorakeet.kernels.sampling import SAMPLING_ROW, SamplingMetadata, SamplingRow
 
-_LEAST_LOGPROB = -9999.0
-_GOLDEN = 0x9E3779B97F4A7C15
+_SEED_MULTIPLIER = 0x9E3779B97F4A7C15
+_FLOAT32 = np.finfo(np.float32)
+_GREEDY = SamplingRow()
 
 
-@dataclass(frozen=True)
-class Scores:
-    """Log-probabilities on their way to the host."""
-
-    chosen: Tensor
-    top_tokens: Tensor
-    top: Tensor
-
-    @classmethod
-    def of(cls, logits: Tensor, tokens: Tensor, alternatives: int) -> "Scores":
-        logprobs = logits.log_softmax(-1, dtype=torch.float32).nan_to_num_(_LEAST_LOGPROB, 0, _LEAST_LOGPROB)
-        top, top_tokens = logprobs.topk(min(alternatives, logits.shape[1]))
-        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        return cls(*(values.to("cpu", non_blocking=True) for values in (chosen, top_tokens, top)))
-
-    def read(self, alternatives: list[int]) -> list[Logprobs]:
-        rows = zip(
-            self.chosen.tolist(), self.top_tokens.tolist(), self.top.tolist(), alternatives, strict=True
-        )
-        return [Logprobs(chosen, list(zip(ids[:n], top[:n], strict=True))) for chosen, ids, top, n in rows]
+class SampledToken(NamedTuple):
+    sequence: Sequence
+    token_id: int
+    logprobs: Logprobs | None
 
 
 @dataclass(frozen=True)
 class SamplerOutput:
-    """A step's tokens on their way to the host."""
+    """A step's tokens, which are still being copied to the host. Wait for the device before `read`."""
 
-    sequences: list[Sequence]
-    tokens: Tensor
-    scored: list[Sequence]
-    scores: Scores | None
+    sequences: list[Sequence | None]
+    token_ids: Tensor
+    with_logprobs: list[Sequence]
+    logprobs: LogprobsTensors | None
 
-    def read(self) -> list[tuple[Sequence, int, Logprobs | None]]:
-        wanted = [sequence.sampling.logprobs or 0 for sequence in self.scored]
-        scores = dict(zip(self.scored, self.scores.read(wanted), strict=True)) if self.scores else {}
-        pairs = zip(self.sequences, self.tokens.tolist(), strict=True)
-        return [(sequence, token, scores.get(sequence)) for sequence, token in pairs]
+    def read(self) -> list[SampledToken]:
+        num_top = [sequence.sampling.logprobs or 0 for sequence in self.with_logprobs]
+        logprobs = (
+            dict(zip(self.with_logprobs, self.logprobs.read(num_top), strict=True)) if self.logprobs else {}
+        )
+        rows = zip(self.sequences, self.token_ids.tolist(), strict=True)
+        return [
+            SampledToken(sequence, token_id, logprobs.get(sequence))
+            for sequence, token_id in rows
+            if sequence
+        ]
+
+
+class _Biases(NamedTuple):
+    token_ids: Ints
+    values: NDArray[np.float32]
+    bans_stop_tokens: bool
 
 
 class Sampler:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, max_num_seqs: int, vocab_size: int) -> None:
         self._backend = backend
+        self._token_counts = TokenCounts(backend, max_num_seqs, vocab_size)
+        self._biases: dict[Sequence, _Biases] = {}
 
-    def sample(self, logits: Tensor, sequences: list[Sequence]) -> SamplerOutput:
-        """Every earlier token of these sequences must have reached the host."""
-        scored = [row for row, sequence in enumerate(sequences) if sequence.sampling.logprobs is not None]
-        scored_rows = self._send(scored, torch.int64) if scored else None
-        raw = logits[scored_rows] if scored_rows is not None else logits
-        logits = self._mask(self._adjust(logits, sequences), sequences)
-        if any(sequence.sampling.temperature >= MIN_TEMPERATURE for sequence in sequences):
-            tokens = self._backend.sample(self._keep_top_k(logits, sequences), self._draws(sequences))
-        else:
-            tokens = logits.argmax(-1)
-        self._backend.sampled_tokens[: len(sequences)] = tokens
-        scores = None
-        if scored_rows is not None:
-            most = max(sequences[row].sampling.logprobs or 0 for row in scored)
-            scores = Scores.of(raw, tokens[scored_rows], most)
+    def sample(
+        self, logits: Tensor, sequences: list[Sequence | None], bitmasks: Mapping[Sequence, Ints]
+    ) -> SamplerOutput:
+        """`sequences` has one for each row of the logits, or None where the row's token is not wanted."""
+        self._token_counts.widen(logits.shape[1])
+        metadata = self._metadata(sequences, bitmasks, logits.shape[1])
+        token_ids = self._backend.sample(logits, metadata, self._token_counts.table)
+        rows = {row: one for row, one in enumerate(sequences) if one and one.sampling.logprobs is not None}
+        logprobs = None
+        if rows:
+            indices = self._backend.upload(torch.tensor(list(rows)))
+            num_top = max(sequence.sampling.logprobs or 0 for sequence in rows.values())
+            logprobs = LogprobsTensors.compute(logits[indices], token_ids[indices], num_top)
         return SamplerOutput(
-            sequences, tokens.to("cpu", non_blocking=True), [sequences[row] for row in scored], scores
+            sequences, token_ids.to("cpu", non_blocking=True, copy=True), list(rows.values()), logprobs
         )
 
-    def warm_up(self, logits: Tensor) -> None:
-        """Adjusted logits are float32, which is another kernel."""
-        ones = self._send([1], torch.float32)
-        for dtype in logits.dtype, torch.float32:
-            self._backend.sample(
-                logits.to(dtype), SamplingMetadata(ones, ones, ones, self._send([0], torch.int64))
-            )
+    def release(self, sequence: Sequence) -> None:
+        self._token_counts.release(sequence)
+        self._biases.pop(sequence, None)
 
-    def _send(self, values: object, dtype: torch.dtype) -> Tensor:
-        return self._backend.upload(torch.tensor(values, dtype=dtype))
-
-    def _adjust(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
-        """Penalties, biases and the ban on stopping early. They touch few tokens, so they go as a list."""
-        places: list[int] = []
-        changes: list[tuple[float, float]] = []
-        for row, sequence in enumerate(sequences):
-            if own := _changes(sequence):
-                places += (row * logits.shape[1] + token for token in own)
-                changes += own.values()
-        if not places:
-            return logits
-        logits = logits.float()
-        index = self._send(places, torch.int64)
-        penalty, shift = self._send(changes, torch.float32).unbind(1)
-        values = logits.view(-1)[index]
-        values = torch.where(values > 0, values / penalty, values * penalty).nan_to_num_() + shift
-        logits.view(-1).index_copy_(0, index, values)
-        return logits
-
-    def _mask(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
-        allowed = {
-            row: sequence.grammar.allowed() for row, sequence in enumerate(sequences) if sequence.grammar
-        }
-        if allowed:
-            rows = self._send(list(allowed), torch.int64)
-            # Adapters with tokens of their own make the masks, and the logits, differ in width.
-            masks = np.zeros((len(allowed), -(-logits.shape[1] // 32)), np.int32)
-            for mask, own in zip(masks, allowed.values(), strict=True):
-                mask[: len(own)] = own[: len(mask)]
-            words = self._backend.upload(torch.from_numpy(masks))
-            bits = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=words.device) & 1
-            # What the grammar allows must outrank what it forbids, even a stop token that came too early.
-            kept = logits[rows].clamp_(min=torch.finfo(logits.dtype).min)
-            logits[rows] = kept.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
-        return logits
-
-    def _keep_top_k(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
-        limits = [sequence.sampling.top_k for sequence in sequences]
-        limits = [limit if limit < logits.shape[1] else 0 for limit in limits]
-        if not any(limits):
-            return logits
-        ks = self._send(limits, torch.int64)[:, None]
-        least = logits.topk(max(limits)).values.gather(1, (ks - 1).clamp_(min=0))
-        return logits.masked_fill_((logits < least) & (ks > 0), -torch.inf)
-
-    def _draws(self, sequences: list[Sequence]) -> SamplingMetadata:
-        settings = [sequence.sampling for sequence in sequences]
-        # Each token has a seed of its own, so a draw depends on neither the batch nor preemption.
-        seeds = [hash((sequence.seed * _GOLDEN, sequence.generated)) for sequence in sequences]
+    def _metadata(
+        self, sequences: list[Sequence | None], bitmasks: Mapping[Sequence, Ints], vocab_size: int
+    ) -> SamplingMetadata:
+        # Adapters with added tokens make the bitmasks differ in length. Missing words forbid their tokens.
+        stacked = np.zeros((len(bitmasks), -(-vocab_size // 32)), np.int32)
+        for target, bitmask in zip(stacked, bitmasks.values(), strict=True):
+            target[: len(bitmask)] = bitmask[: len(target)]
+        bitmask_rows = {sequence: row for row, sequence in enumerate(bitmasks)}
+        rows, biases, num_biases = [], [_Biases(np.empty(0, np.int32), np.empty(0, np.float32), False)], 0
+        for sequence in sequences:
+            if sequence is None:
+                rows.append(_GREEDY)
+                continue
+            bias_start = bias_end = 0
+            if own := self._biases_of(sequence):
+                biases.append(own)
+                bias_start, bias_end = num_biases, (num_biases := num_biases + len(own.token_ids))
+            rows.append(self._row(sequence, vocab_size, bitmask_rows.get(sequence, -1), bias_start, bias_end))
         return SamplingMetadata(
-            self._send(
-                [s.temperature if s.temperature >= MIN_TEMPERATURE else 0 for s in settings], torch.float32
-            ),
-            self._send([s.top_p for s in settings], torch.float32),
-            self._send([s.min_p for s in settings], torch.float32),
-            self._send(seeds, torch.int64),
+            rows=np.array(rows, SAMPLING_ROW),
+            bias_token_ids=np.concatenate([own.token_ids for own in biases]),
+            bias_values=np.concatenate([own.values for own in biases]),
+            bitmasks=stacked,
         )
 
+    def _row(
+        self, sequence: Sequence, vocab_size: int, bitmask_row: int, bias_start: int, bias_end: int
+    ) -> SamplingRow:
+        params = sequence.sampling
+        has_penalty = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        is_greedy = params.temperature < MIN_TEMPERATURE
+        if is_greedy and not has_penalty and bitmask_row < 0 and bias_start == bias_end:
+            return _GREEDY
+        return SamplingRow(
+            # Each token has its own seed, so that it depends on neither the batch nor preemption.
+            seed=hash((sequence.seed * _SEED_MULTIPLIER, sequence.num_output_tokens)),
+            temperature=0.0 if is_greedy else min(params.temperature, float(_FLOAT32.max)),
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=min(max(params.repetition_penalty, float(_FLOAT32.tiny)), float(_FLOAT32.max)),
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            top_k=params.top_k if params.top_k < vocab_size else 0,
+            counts_row=self._token_counts.row_of(sequence) if has_penalty else -1,
+            bitmask_row=bitmask_row,
+            bias_start=bias_start,
+            bias_end=bias_end,
+        )
 
-def _changes(sequence: Sequence) -> dict[int, tuple[float, float]] | None:
-    """For each token whose logit changes: its repetition penalty, and what is added after that."""
-    sampling = sequence.sampling
-    too_early = sequence.generated < sampling.min_tokens
-    counted = sampling.presence_penalty or sampling.frequency_penalty
-    if not (too_early or counted or sampling.logit_bias or sampling.repetition_penalty != 1):
-        return None
-    shifts = dict(sampling.logit_bias)
-    if counted:
-        for token, count in Counter(sequence.tokens[sequence.prompt_length :]).items():
-            shifts[token] = (
-                shifts.get(token, 0) - sampling.presence_penalty - count * sampling.frequency_penalty
+    def _biases_of(self, sequence: Sequence) -> _Biases | None:
+        """`logit_bias`, and -inf on the stop tokens before `min_tokens`.
+
+        The arrays are built once for each.
+        """
+        params = sequence.sampling
+        bans_stop_tokens = sequence.num_output_tokens < params.min_tokens
+        if not (params.logit_bias or bans_stop_tokens):
+            return None
+        biases = self._biases.get(sequence)
+        if biases is None or biases.bans_stop_tokens != bans_stop_tokens:
+            values = params.logit_bias | dict.fromkeys(
+                params.stop_token_ids if bans_stop_tokens else (), -np.inf
             )
-    if too_early:
-        shifts |= dict.fromkeys(sampling.stop_token_ids, -np.inf)
-    repeated = set(sequence.tokens) if sampling.repetition_penalty != 1 else set()
-    changes = dict.fromkeys(repeated, (sampling.repetition_penalty, 0.0))
-    for token, shift in shifts.items():
-        changes[token] = (sampling.repetition_penalty if token in repeated else 1.0, shift)
-    return changes
+            biases = self._biases[sequence] = _Biases(
+                np.fromiter(values, np.int32), np.fromiter(values.values(), np.float32), bans_stop_tokens
+            )
+        return biases

@@ -1,18 +1,25 @@
-"""Decides what each step computes: continuous batching, chunked prefill and preemption."""
+"""Decides what each step computes: continuous batching, chunked prefill, fair queuing and preemption.
 
+Every running sequence that is decoding gets one token. The rest of the step's token budget goes to prefills,
+flow by flow in the order of `flows`. Importing this loads no torch.
+"""
+
+import heapq
 import time
-from bisect import insort
-from operator import attrgetter
-from typing import NamedTuple
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
 
-import numpy as np
-
+from lorakeet.engine import preemption
 from lorakeet.engine.block_manager import BlockManager
-from lorakeet.engine.sequence import Sequence
-from lorakeet.kernels.batch import BLOCK_SIZE, NO_ADAPTER, Batch
+from lorakeet.engine.flows import Flow, Flows
+from lorakeet.engine.sequence import Sequence, SequenceStatus
+
+PATIENCE_STEPS = 4
+"""How long a flow waits for room to come free by itself, before another flow is preempted for it."""
 
 
-class Chunk(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """The tokens of one sequence that one step computes."""
 
     sequence: Sequence
@@ -20,125 +27,244 @@ class Chunk(NamedTuple):
     size: int
 
 
-class Scheduler:
-    """First come, first served. When the cache is full, the youngest sequence gives up its pages."""
+class AdapterPins(Protocol):
+    """What the scheduler needs of the `AdapterCache`."""
 
+    def pin(self, request_id: int) -> bool: ...
+    def unpin(self, request_id: int) -> None: ...
+
+
+class _Obstacle(Enum):
+    """Why a sequence cannot be admitted now."""
+
+    NO_ADAPTER_ROOM = auto()
+    NOT_READY = auto()
+    """Its adapter is being loaded, or the host has not yet read its last token."""
+    NO_SEQUENCE_SLOT = auto()
+    NO_BLOCKS = auto()
+
+
+_SHORT_RESOURCE: dict[_Obstacle, Callable[[Sequence], int]] = {
+    _Obstacle.NO_SEQUENCE_SLOT: lambda _: 1,
+    _Obstacle.NO_BLOCKS: lambda sequence: sequence.num_tokens,
+}
+
+
+class Scheduler:
     def __init__(
-        self, pages: BlockManager, max_num_seqs: int, max_tokens: int, long_rope_threshold: int = 0
+        self,
+        block_manager: BlockManager,
+        adapters: AdapterPins,
+        *,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        long_rope_threshold: int = 0,
     ) -> None:
-        """`long_rope_threshold` is that of the model's `Rotary`."""
-        self.pages, self._long_rope_threshold = pages, long_rope_threshold
-        self._max_num_seqs, self._max_tokens = max_num_seqs, max_tokens
-        self.waiting: list[Sequence] = []
-        self.running: list[Sequence] = []
-        self.preemptions = 0
+        """A sequence that grows past `long_rope_threshold` is prefilled again, with LongRoPE's long
+        frequencies. 0 disables that."""
+        self.block_manager, self._adapters = block_manager, adapters
+        self._max_num_seqs, self._max_num_batched_tokens = max_num_seqs, max_num_batched_tokens
+        self._long_rope_threshold = long_rope_threshold
+        self._flows = Flows()
+        self.running: dict[Sequence, Flow] = {}
+        """The RUNNING and the PAUSED, in the order of their admission."""
+        self.num_preemptions = 0
+        self._step = 0
+        self._chunks: dict[Sequence, ScheduledChunk] = {}
+        self._budget = 0
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=attrgetter("arrived"))
+        self._enqueue(sequence, SequenceStatus.WAITING)
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence.block_table:
-            self.running.remove(sequence)
-            self.pages.release(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+    def finish(self, sequence: Sequence) -> None:
+        """For a sequence in any status."""
+        if sequence in self.running:
+            self._stop_running(sequence)
+        if sequence.status not in (SequenceStatus.WAITING_FOR_ADAPTER, SequenceStatus.WAITING_FOR_GRAMMAR):
+            self._flows.remove(sequence)
+        sequence.status = SequenceStatus.FINISHED
 
-    def schedule(self) -> list[Chunk]:
-        chunks: list[Chunk] = []
-        budget, preemptions = self._max_tokens, self.preemptions
-        # A sequence that outgrows its rotary frequencies needs all of its keys made again.
-        outgrown = (
-            [sequence for sequence in self.running if self._outgrown(sequence)]
-            if self._long_rope_threshold
-            else []
-        )
-        for sequence in outgrown:
-            self.remove(sequence)
-            self.add(sequence)
-        # Preemption shortens the list from its end while this walks it from its start.
-        for sequence in self.running:
-            length = sequence.length
-            if length < sequence.max_length and budget:
-                size = min(length - sequence.computed, budget)
-                if self._find_room(sequence, sequence.computed + size):
-                    chunks.append(self._take(sequence, size))
-                    budget -= size
-        # One that has just been put back may still lack the token of the step under way.
-        while budget and preemptions == self.preemptions and not outgrown and (admitted := self._admit()):
-            size = min(admitted.length - admitted.computed, budget)
-            chunks.append(self._take(admitted, size))
-            budget -= size
-        return chunks
+    def pause(self, sequence: Sequence) -> None:
+        """The logits of its last token could not be used. After `resume`, that token is computed again."""
+        sequence.status = SequenceStatus.PAUSED
+        sequence.num_computed_tokens -= 1
 
-    def _outgrown(self, sequence: Sequence) -> bool:
+    def resume(self, sequence: Sequence) -> None:
+        sequence.status = SequenceStatus.RUNNING
+
+    def schedule(self) -> list[ScheduledChunk]:
+        self._chunks, self._budget = {}, self._max_num_batched_tokens
+        # Blocks are taken from others only in these first three parts, before any chunk is scheduled.
+        if self._long_rope_threshold:
+            for sequence in [sequence for sequence in self.running if self._needs_long_rope(sequence)]:
+                self._requeue(sequence)
+        cache_is_full = self._extend_running()
+        self._admit_starved_flow()
+        for sequence, flow in self.running.items():
+            if (
+                sequence.status is SequenceStatus.RUNNING
+                and sequence.num_uncomputed_tokens == 1
+                and not _is_done(sequence)
+            ):
+                self._schedule_chunk(sequence, flow)
+        if flows := self._flows.backlogged():
+            if not cache_is_full and any(flow.prefilling for flow in flows):
+                self._schedule_short_prompts(flows)
+            self._schedule_prefills(flows, may_admit=not cache_is_full)
+        self._step += bool(self._chunks)
+        return list(self._chunks.values())
+
+    def _extend_running(self) -> bool:
+        """Gives each running sequence blocks for its next chunk. True if that took a preemption."""
+        before = self.num_preemptions
+        for sequence in list(self.running):
+            while (
+                sequence in self.running
+                and not _is_done(sequence)
+                and not self.block_manager.extend(sequence)
+            ):
+                self._preempt(preemption.victim_for_decode(self._flows.by_name.values()))
+        return self.num_preemptions > before
+
+    def _admit_starved_flow(self) -> None:
+        """If the flow whose turn it is has waited too long, flows that hold over their share make way."""
+        waiting = [flow for flow in self._flows.by_name.values() if flow.waiting and not flow.prefilling]
+        flow = min(waiting, key=self._finish_time, default=None)
+        if flow is None or self._step - flow.waiting_since < PATIENCE_STEPS:
+            return
+        flows, sequence = self._flows.by_name.values(), flow.waiting[0]
+        while obstacle := self._admit(sequence, flow):
+            if size := _SHORT_RESOURCE.get(obstacle):
+                if not (victim := preemption.victim_for_admission(flows, flow, size)):
+                    return
+                self._preempt(victim)
+            elif obstacle is _Obstacle.NO_ADAPTER_ROOM and (evicted := preemption.flow_to_evict(flows, flow)):
+                preemption.protect(evicted)
+                if evicted.waiting:
+                    self._adapters.unpin(evicted.waiting[0].id)
+                for victim in list(evicted.running):
+                    self._preempt(victim)
+            else:
+                return
+
+    def _schedule_short_prompts(self, flows: list[Flow]) -> None:
+        """While a long prompt is being prefilled, prompts that fit whole may take half of the step."""
+        reserved = self._budget // 2
+        for flow in sorted(flows, key=lambda flow: flow.virtual_time):
+            while flow.waiting and (sequence := flow.waiting[0]).num_tokens <= self._budget - reserved:
+                # An adapter that is not resident takes its turn for room in the fair order, not here.
+                if (sequence.adapter and not sequence.adapter.pins) or self._admit(sequence, flow):
+                    break
+                self._schedule_chunk(sequence, flow)
+
+    def _schedule_prefills(self, flows: list[Flow], may_admit: bool) -> None:
+        """A sequence that lacks room holds back later ones, which would otherwise take that room for ever."""
+        queue = [
+            (self._finish_time(flow), index, flow) for index, flow in enumerate(flows) if self._next(flow)
+        ]
+        heapq.heapify(queue)
+        lacks_adapter_room: Flow | None = None
+        while queue and self._budget:
+            _, index, flow = heapq.heappop(queue)
+            sequence = self._next(flow)
+            assert sequence
+            if sequence not in self.running:
+                if not may_admit or (
+                    lacks_adapter_room and self._must_yield_adapter_room(flow, lacks_adapter_room)
+                ):
+                    continue
+                if obstacle := self._admit(sequence, flow):
+                    may_admit = obstacle not in _SHORT_RESOURCE
+                    if obstacle is _Obstacle.NO_ADAPTER_ROOM:
+                        lacks_adapter_room = lacks_adapter_room or flow
+                    continue
+            self._schedule_chunk(sequence, flow)
+            if self._next(flow):
+                heapq.heappush(queue, (self._finish_time(flow), index, flow))
+
+    def _must_yield_adapter_room(self, flow: Flow, blocked: Flow) -> bool:
+        """Swapping adapters at every turn would keep batches tiny, so older requests may run ahead."""
+        sequence = flow.waiting[0]
+        if not sequence.adapter or sequence.id in sequence.adapter.pins:
+            return False
+        lead = (flow.virtual_time - blocked.virtual_time) * flow.weight
         return (
-            0 < self._long_rope_threshold < sequence.length < sequence.max_length and not sequence.rope_offset
+            sequence.arrival_time > blocked.waiting[0].arrival_time or lead > 4 * self._max_num_batched_tokens
         )
 
-    def _find_room(self, sequence: Sequence, length: int) -> bool:
-        while length > len(sequence.block_table) * BLOCK_SIZE and not self.pages.grow(sequence, length):
-            youngest = self.running.pop()
-            self.pages.release(youngest)
-            self.add(youngest)
-            self.preemptions += 1
-            if youngest is sequence:
-                return False
-        return True
+    def _next(self, flow: Flow) -> Sequence | None:
+        """The prompt that a flow computes next: one that it has begun, or else the first in its queue."""
+        begun = (sequence for sequence in flow.prefilling if sequence not in self._chunks)
+        return next(begun, flow.waiting[0] if flow.waiting else None)
 
-    def _admit(self) -> Sequence | None:
-        """Takes the room for a whole prompt at once: one that fits only in part would be preempted again."""
-        if not self.waiting or len(self.running) >= self._max_num_seqs:
-            return None
-        sequence = self.waiting[0]
-        if self._outgrown(sequence):
-            sequence.rope_offset, sequence.scope = self._long_rope_threshold, sequence.scope + b"long"
-        self.pages.reuse(sequence)
-        if not self.pages.grow(sequence, sequence.length):
-            self.pages.release(sequence)
-            return None
-        if sequence.first_scheduled is None:
-            sequence.first_scheduled, sequence.cached_tokens = time.perf_counter(), sequence.computed
-        self.running.append(self.waiting.pop(0))
-        return sequence
+    def _finish_time(self, flow: Flow) -> float:
+        """The flow's virtual time after its next chunk.
 
-    def _take(self, sequence: Sequence, size: int) -> Chunk:
-        chunk = Chunk(sequence, sequence.computed, size)
-        sequence.computed += size
-        self.pages.publish(sequence)
-        return chunk
+        Among flows that are level, short prompts go first.
+        """
+        sequence = self._next(flow)
+        assert sequence
+        return (
+            flow.virtual_time
+            + min(sequence.num_uncomputed_tokens, self._max_num_batched_tokens) / flow.weight
+        )
+
+    def _admit(self, sequence: Sequence, flow: Flow) -> _Obstacle | None:
+        if sequence.adapter and not self._adapters.pin(sequence.id):
+            return _Obstacle.NO_ADAPTER_ROOM
+        if sequence.pending_token_index is not None or (sequence.adapter and not sequence.adapter.on_device):
+            return _Obstacle.NOT_READY
+        if len(self.running) >= self._max_num_seqs:
+            return _Obstacle.NO_SEQUENCE_SLOT
+        if self._needs_long_rope(sequence):
+            sequence.rope_offset = self._long_rope_threshold
+            sequence.cache_scope, sequence.block_hashes = sequence.cache_scope + b"long", []
+        if not self.block_manager.admit(sequence):
+            return _Obstacle.NO_BLOCKS
+        if sequence.first_scheduled_time is None:
+            sequence.first_scheduled_time = time.perf_counter()
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+        sequence.status, self.running[sequence], flow.waiting_since = SequenceStatus.RUNNING, flow, self._step
+        flow.start(sequence)
+        return None
+
+    def _schedule_chunk(self, sequence: Sequence, flow: Flow) -> None:
+        size = min(sequence.num_uncomputed_tokens, self._budget, self.block_manager.max_chunk_size)
+        self._chunks[sequence] = ScheduledChunk(sequence, sequence.num_computed_tokens, size)
+        self._budget -= size
+        flow.charge(size)
+        sequence.num_computed_tokens += size
+        self.block_manager.register_full_blocks(sequence)
+        if flow.prefilling and not sequence.num_uncomputed_tokens and sequence in flow.prefilling:
+            flow.prefilling.remove(sequence)
+
+    def _needs_long_rope(self, sequence: Sequence) -> bool:
+        return (
+            0 < self._long_rope_threshold < sequence.num_tokens < sequence.max_len
+            and not sequence.rope_offset
+        )
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.num_preemptions += 1
+        self._requeue(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._stop_running(sequence).discard(sequence)
+        self._adapters.unpin(sequence.id)
+        self._enqueue(sequence, SequenceStatus.PREEMPTED)
+
+    def _stop_running(self, sequence: Sequence) -> Flow:
+        self.block_manager.free(sequence)
+        return self.running.pop(sequence)
+
+    def _enqueue(self, sequence: Sequence, status: SequenceStatus) -> None:
+        sequence.status = status
+        waiting = self._flows.enqueue(sequence, self._step).waiting
+        # Of a flow's queue only the first may pin an adapter, or it could keep the room from one ahead of it.
+        if waiting[0] is sequence and len(waiting) > 1:
+            self._adapters.unpin(waiting[1].id)
 
 
-def _address(sequence: Sequence) -> int:
-    slot = sequence.adapter
-    return slot.device.start if slot and slot.device else NO_ADAPTER
-
-
-def describe(chunks: list[Chunk]) -> Batch:
-    """Puts the chunks, in place, into the order that a batch needs, and describes them."""
-    chunks.sort(key=lambda chunk: (chunk.size > 1, _address(chunk.sequence)))
-    tokens: list[int] = []
-    pages = bytearray()
-    for sequence, start, size in chunks:
-        if sequence.drawing is None:
-            tokens += sequence.tokens[start : start + size]
-        else:
-            tokens.append(-1 - sequence.drawing)
-        pages += sequence.block_table[: -(-(start + size) // BLOCK_SIZE)]
-    sequences, starts, sizes = zip(*chunks, strict=True)
-    addresses = [_address(sequence) for sequence in sequences]
-    own = {address: s.adapter.metadata for address, s in zip(addresses, sequences, strict=True) if s.adapter}
-    return Batch(
-        token_ids=np.array(tokens, np.int32),
-        query_lens=np.array(sizes, np.int32),
-        context_lens=np.array(starts, np.int32),
-        adapters=np.array(addresses, np.int32),
-        lora_ranks=np.array(
-            [own[address].linear_rank if address in own else 0 for address in addresses], np.int32
-        ),
-        block_tables=np.frombuffer(pages, np.int32),
-        has_dora_bias_or_norm=any(metadata.has_dora_bias_or_norm for metadata in own.values()),
-        vocabularies={
-            address: metadata.vocabulary for address, metadata in own.items() if metadata.vocabulary
-        },
-        rope_offsets=np.array([sequence.rope_offset for sequence in sequences], np.int32),
-    )
+def _is_done(sequence: Sequence) -> bool:
+    """Its last token has been sampled. It finishes when the host reads it."""
+    return sequence.num_tokens >= sequence.max_len

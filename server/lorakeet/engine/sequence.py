@@ -1,44 +1,87 @@
-"""A generation in progress."""
+"""One generation in progress. Importing this loads no torch."""
 
 from array import array
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from lorakeet.engine.adapter_cache import CachedAdapter
-from lorakeet.engine.grammar import Grammar
 from lorakeet.engine.messages import Logprobs, SamplingParams
 
 
-@dataclass(eq=False, slots=True)
+class SequenceStatus(Enum):
+    WAITING_FOR_ADAPTER = auto()
+    """Its adapter's files are being checked."""
+    WAITING_FOR_GRAMMAR = auto()
+    """Its grammar is being compiled."""
+    WAITING = auto()
+    """It is in the scheduler's queue."""
+    RUNNING = auto()
+    """It holds blocks of the KV cache, and its adapter is on the device."""
+    PAUSED = auto()
+    """As RUNNING, but it is left out of steps until its grammar's next bitmask is ready."""
+    PREEMPTED = auto()
+    """It has lost its blocks and is back in the queue. Its tokens will be computed again."""
+    FINISHED = auto()
+
+
+@dataclass(slots=True)
+class BlockTable:
+    """One sequence's blocks in one cache group."""
+
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    first: int = 0
+    """The index, in the sequence, of `blocks[0]`. Earlier blocks have left the sliding window."""
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.blocks)
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
 class Sequence:
     id: int
-    tokens: list[int]
-    """The prompt, and then the new tokens that the host has seen."""
-    prompt_length: int
-    max_length: int
+    token_ids: list[int]
+    """The prompt, and then the generated tokens that the host has read."""
+    num_prompt_tokens: int
+    max_len: int
     sampling: SamplingParams
-    seed: int
-    arrived: float
-    scope: bytes
-    """Only sequences of one scope share cached prefixes. It stands for the adapter and the salt."""
-    rope_offset: int = 0
+    seed: int = 0
+    arrival_time: float = 0.0
+    flow: str = ""
+    weight: float = 1.0
+    priority: int = 0
+    cache_scope: bytes = b""
+    """Only sequences with the same scope share cached prefixes. It covers the adapter and `cache_salt`."""
     adapter: CachedAdapter | None = None
-    grammar: Grammar | None = None
-    block_table: "array[int]" = field(default_factory=lambda: array("i"))
-    keys: list[bytes] = field(default_factory=list)
-    """For each full page that the prefix cache has been told of, the digest of all tokens up to its end."""
-    computed: int = 0
-    """Tokens whose keys and values are in the cache, or will be once the steps under way have run."""
-    drawing: int | None = None
-    """Its place among the outputs of the step under way, whose token the host has not seen yet."""
-    first_scheduled: float | None = None
-    cached_tokens: int = 0
+    status: SequenceStatus = SequenceStatus.WAITING
+
+    block_tables: list[BlockTable] = field(default_factory=list)
+    """One for each cache group while it is running, and otherwise none."""
+    block_hashes: list[bytes] = field(default_factory=list)
+    """For each full block that has been hashed so far, the hash of all tokens up to its end."""
+    num_registered_blocks: int = 0
+    """The blocks that have been offered to the prefix cache."""
+    num_computed_tokens: int = 0
+    """Tokens whose keys and values are in the cache, or will be once the scheduled steps have run."""
+    pending_token_index: int | None = None
+    """If its last token has been sampled but not yet read by the host: its index in that step's output."""
+    rope_offset: int = 0
+    """Nonzero once it uses LongRoPE's long frequencies."""
+
+    first_scheduled_time: float | None = None
+    num_cached_tokens: int = 0
+    """The prefix cache's hit when it was first scheduled."""
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
-    ended: bool = False
 
     @property
-    def length(self) -> int:
-        return len(self.tokens) + (self.drawing is not None)
+    def num_tokens(self) -> int:
+        """With the pending token."""
+        return len(self.token_ids) + (self.pending_token_index is not None)
 
     @property
-    def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    @property
+    def num_uncomputed_tokens(self) -> int:
+        return self.num_tokens - self.num_computed_tokens

@@ -10,11 +10,12 @@ from lorakeet.engine.messages import Event, Failed, Profile, Profiled
 
 # A graph's replay runs no Python, so kernels are labelled by their names. The first match counts.
 _LABELS = {
-    "base product + LoRA": re.compile("base_product_with_lora"),
+    "matmul + LoRA": re.compile("matmul_fused_lora"),
     "LoRA": re.compile("^lora_"),
     "attention": re.compile("^attention_"),
-    "routing": re.compile("choose_experts|sort_pairs"),
-    "base product": re.compile("base_product|nvjet|gemm|gemv|cutlass|splitKreduce"),
+    "routing": re.compile("^routing_"),
+    "sampling": re.compile("^sampling_"),
+    "matmul": re.compile("matmul|nvjet|gemm|gemv|cutlass|splitKreduce"),
 }
 
 

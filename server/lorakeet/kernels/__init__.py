@@ -1,1 +1,1 @@
-"""Triton kernels and their PyTorch counterparts, behind one interface."""
+"""Triton kernels and their PyTorch reference implementations, behind one interface."""

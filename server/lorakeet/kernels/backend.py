@@ -1,4 +1,4 @@
-"""The one interface behind which the Triton kernels and their PyTorch counterparts stand."""
+"""The interface that the Triton back end and the PyTorch back end both implement."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -8,68 +8,49 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.batch import BLOCK_SIZE, Batch
+from lorakeet.kernels.batch import Batch
+from lorakeet.kernels.kv_cache import CacheSpec
+from lorakeet.kernels.sampling import SamplingMetadata
 
 Partials = Tensor
-"""[n, rows, width]: a matrix product as n terms, which the step that reads it next adds up.
+"""[partials, rows, outputs]: a matmul's result as partial sums, which the next kernel adds as it loads them.
 
-Splitting a product over its inputs, and computing LoRA beside it, then cost no launch of their own.
+The partials are those of split-K, and one more for LoRA. Neither then needs a reduction kernel or atomics.
 """
 
 
 @dataclass(frozen=True)
 class Linear:
-    """Up to three of the model's linear modules that share an input, stacked into one matrix."""
+    """Up to three linear modules that share an input, merged into one matrix, such as q, k and v."""
 
     weight: Tensor
-    """[outputs, inputs], or [groups, outputs, inputs] with modules of their own for each group."""
+    """[outputs, inputs]; or [groups, outputs, inputs] for a grouped matmul, with modules for each group."""
     bias: Tensor | None
     output_sizes: tuple[int, ...]
-    """The outputs of each module."""
+    """Of each module."""
     module: int
-    """The first module's place in an adapter's table. The others follow it."""
+    """The first module's index in an adapter's table. The others follow it."""
 
 
 @dataclass(frozen=True)
 class Norm:
-    """An RMS norm; or, with a bias, a layer norm. The vectors are float32."""
+    """RMSNorm; or LayerNorm if it has a bias. The vectors are float32."""
 
     weight: Tensor
     bias: Tensor | None
     eps: float
     module: int
+    """Its index in an adapter's table."""
 
 
 class Activation(NamedTuple):
     function: Literal["silu", "gelu", "gelu_tanh"]
     gated: bool
-    """The input is a gate and then as many values, which the activated gate multiplies."""
-
-
-@dataclass(frozen=True)
-class AttentionHeads:
-    """The attention heads of one rank."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    scale: float
-    softcap: float = 0.0
-    """Scores are softly bounded by this, unless it is 0."""
-    latent_dim: int = 0
-    """Unless this is 0, a value is the first `latent` numbers of its key, and is not stored again."""
-
-    @property
-    def v_head_dim(self) -> int:
-        return self.latent_dim or self.head_dim
-
-    def cache_shape(self, pages: int) -> tuple[int, ...]:
-        """Of one layer: keys, then values."""
-        return (1 if self.latent_dim else 2, pages, self.num_kv_heads, BLOCK_SIZE, self.head_dim)
+    """The input is [gate, up], and the result is function(gate) * up."""
 
 
 class Routing(NamedTuple):
-    """Each row goes to its `top_k` likeliest experts, weighted by their probabilities."""
+    """A softmax router: each row goes to its `top_k` experts, weighted by their probabilities."""
 
     top_k: int
     renormalize: bool
@@ -78,119 +59,128 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class Groups:
-    """Pairs of a row and a group (an expert, or a head). Row r's pairs start at r * `per_row`."""
+    """The (row, group) pairs of a grouped matmul. A group is an expert, or a head of MLA.
+
+    Row r has the pairs from r * per_row on.
+    """
 
     per_row: int
-    of_pair: Tensor
-    order: Tensor
-    """The pairs, by group and then by row."""
-    bounds: Tensor
-    """Where each group starts in `order`, and where the last one ends."""
+    group_ids: Tensor
+    """For each pair."""
+    sorted_pairs: Tensor | None = None
+    """The pairs, sorted by group and then by row. None if they are too few to be worth sorting."""
+    group_starts: Tensor | None = None
+    """Where each group starts in `sorted_pairs`, and where the last one ends."""
 
 
-@dataclass(frozen=True)
-class SamplingMetadata:
-    """How to choose a token from each row of logits. Every field has one value for each row."""
+class KVCache(NamedTuple):
+    """One layer's cache."""
 
-    temperature: Tensor
-    """0 chooses the largest logit."""
-    top_p: Tensor
-    min_p: Tensor
-    seed: Tensor
+    tensor: Tensor
+    group: int
+    """The index of its spec in `BackendConfig.cache_specs`."""
 
 
 class ForwardOps(Protocol):
-    """The operations of a forward pass, bound to one batch. Each applies each row's own adapter."""
+    """The operations of a forward pass, bound to one batch. Each applies every row's own adapter."""
 
     def embed(self, table: Tensor, first_token: int, out: Tensor) -> None:
-        """Looks up the batch's tokens in a table that starts at `first_token`. Others give zeros."""
+        """Looks up the batch's tokens in a shard that starts at `first_token`. Other tokens give zeros."""
 
     def linear(self, x: Tensor, linear: Linear) -> Partials: ...
+
+    def linear_activation(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        """`linear` and then `activate`, which a back end may fuse."""
 
     def grouped_linear(self, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
         """[pairs, outputs], before `rescale`. x has one row for each pair, or for each row of the batch."""
 
     def rescale(self, partials: Partials, linear: Linear) -> Partials:
-        """Applies the gains and shifts of `packed`. `linear` has done so already."""
+        """Applies DoRA's gains and LoRA's biases (see `packed`). `linear` calls this itself."""
 
     def add_norm(
         self, updates: Sequence[Partials], residual: Tensor, norm: Norm, update_norm: Norm | None = None
     ) -> Tensor:
-        """Adds up to two updates to the residual, in place, and returns the residual's norm."""
+        """Adds up to two updates to the residual, in place, and returns the normalized residual.
+
+        `update_norm` is applied to the updates' sum first, as in Gemma's post-attention norm.
+        """
 
     def activate(self, partials: Partials, activation: Activation, weights: Tensor | None = None) -> Tensor:
-        """`weights` has a factor for each row of the product."""
+        """`weights` has a factor for each row of the result: the router's, for experts."""
 
-    def attend(
-        self, qkv: Partials, rotary: Tensor, cache: Tensor, window: int, norms: tuple[Norm, Norm] | None
+    def attention(
+        self, qkv: Partials, cos_sin: Tensor, cache: KVCache, qk_norms: tuple[Norm, Norm] | None
     ) -> Tensor:
-        """Norms and rotates queries and keys, stores keys and values, and attends causally.
+        """Applies QK-norm and RoPE, stores keys and values, and computes causal attention.
 
-        `rotary` is [positions, n], cosines then sines, for the first n numbers of a head. A token sees the
-        last `window` tokens, itself included, or with 0 all.
+        `cos_sin` is [positions, rotary_dim]: cosines, then sines.
         """
 
     def store_latent(
-        self, partials: Partials, rotary: Tensor, cache: Tensor, norm: Norm
+        self, qkv: Partials, cos_sin: Tensor, cache: KVCache, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        """The product is the queries and then one key, each ending in its rotary part, in adjacent pairs.
+        """MLA. `qkv` is the queries and then one key, each ending in its interleaved RoPE part.
 
-        Stores the key, and returns the queries' plain and rotated parts, each [rows, heads, size].
+        Stores the key, and returns q_nope and q_rope, each [rows, heads, size].
         """
 
-    def attend_latent(self, queries: Tensor, rotated: Tensor, cache: Tensor) -> Tensor:
-        """The queries and the result are [rows, heads, latent]."""
+    def latent_attention(self, q_latent: Tensor, q_rope: Tensor, cache: KVCache) -> Tensor:
+        """MLA. `q_latent` and the result are [rows, heads, latent_dim]."""
 
     def route(self, logits: Partials, routing: Routing) -> tuple[Groups, Tensor]:
         """Also returns each pair's weight."""
 
-    @property
-    def by_head(self) -> Groups:
+    def head_groups(self, num_heads: int) -> Groups:
         """Pairs each row with each query head."""
 
 
 class GraphKey(NamedTuple):
-    """A class of decode batches that all launch the same kernels, on tables at fixed addresses."""
+    """A class of decode batches that launch the same kernels, and so can replay one CUDA graph."""
 
-    rows: int
-    load: Literal["base", "few", "many"]
-    """How much LoRA work there is."""
+    batch_size: int
+    lora_load: Literal["base", "few", "many"]
+    """How much LoRA work the batch has: none, that of one or two small adapters, or more."""
     has_dora_bias_or_norm: bool
 
 
 class Backend(Protocol):
     name: str
     sampled_tokens: Tensor
-    """The previous step's tokens, which a batch can refer to before the host has seen them."""
+    """The result of the last `sample`, which the next batch can refer to before the host has read it."""
     pool: Tensor
     """The bytes of the resident adapters."""
-    graphs: Sequence[GraphKey]
+    graph_keys: Sequence[GraphKey]
 
-    def graph_for(self, batch: Batch) -> GraphKey | None: ...
+    def graph_key(self, batch: Batch) -> GraphKey | None:
+        """None if the batch must run eagerly."""
 
-    def begin(self, batch: Batch, graph: GraphKey | None = None) -> ForwardOps:
-        """With a graph, the batch is padded to its rows."""
+    def prepare(self, batch: Batch, graph: GraphKey | None = None) -> ForwardOps:
+        """Uploads the batch's metadata. With a graph, it is padded and goes to that graph's fixed buffers."""
 
-    def compiling(self, threads: int) -> AbstractContextManager[None]:
-        """Within this, kernels are compiled side by side, and not run."""
+    def compile_only(self, threads: int) -> AbstractContextManager[None]:
+        """Within this, launching a kernel compiles it, in parallel with others, and does not run it."""
 
     def upload(self, values: Tensor) -> Tensor:
-        """Brings a small tensor to the device without waiting for the device."""
+        """Copies a small tensor to the device without waiting for the device."""
 
-    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor: ...
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, token_counts: Tensor) -> Tensor:
+        """Returns one token for each row, as a view of `sampled_tokens`. The logits are left unchanged.
+
+        `token_counts` is int32 [sequences, at least the logits' width]; see `sampling.IN_PROMPT`.
+        """
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class BackendConfig:
-    """What a back end must make room for."""
+    """What a back end sizes its buffers for."""
 
     device: torch.device
     dtype: torch.dtype
-    heads: AttentionHeads
-    windows: frozenset[int]
-    sequences: int
-    pages: int
-    """The most that one batch can name."""
-    modules: int
+    cache_specs: tuple[CacheSpec, ...]
+    """One for each cache group."""
+    max_num_seqs: int
+    max_model_len: int
+    num_modules: int
     """The entries of an adapter's table."""
     pool_bytes: int

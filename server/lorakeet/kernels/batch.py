@@ -1,57 +1,84 @@
-"""One step's work, as the host describes it to a back end."""
+"""One step's input, as the host describes it to a back end. Importing this loads no torch."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lorakeet.kernels.kv_cache import BLOCK_SIZE
 from lorakeet.kernels.packed import VocabOverride
 
 Ints = NDArray[np.int32]
 
-BLOCK_SIZE = 16
-"""Tokens in one page of the KV cache."""
-
 NO_ADAPTER = -1
 
 
-def spread(counts: Ints) -> tuple[Ints, Ints]:
-    """For counts [2, 3]: each item's owner, [0, 0, 1, 1, 1], and its place there, [0, 1, 0, 1, 2]."""
-    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    return owners, np.arange(len(owners), dtype=np.int32) - starts(counts)[owners]
-
-
-def starts(counts: Ints) -> Ints:
+def exclusive_cumsum(counts: Ints) -> Ints:
     return np.cumsum(counts, dtype=np.int32) - counts
+
+
+def expand_counts(counts: Ints) -> tuple[Ints, Ints]:
+    """For counts [2, 3]: each item's group, [0, 0, 1, 1, 1], and its index in that group, [0, 1, 0, 1, 2]."""
+    groups = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    return groups, np.arange(len(groups), dtype=np.int32) - exclusive_cumsum(counts)[groups]
+
+
+class BlockTables(NamedTuple):
+    """The block tables of a batch's sequences for one cache group, concatenated.
+
+    Position p of sequence i is in block `blocks[offsets[i] + p // BLOCK_SIZE]`. Blocks that have left a
+    sliding window are left out, so an offset can be negative.
+    """
+
+    blocks: Ints
+    offsets: Ints
+
+    def slots(self, seq_indices: Ints, positions: Ints) -> Ints:
+        blocks: Ints = self.blocks[self.offsets[seq_indices] + positions // BLOCK_SIZE]
+        return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+
+
+class AdapterSegments(NamedTuple):
+    """The runs of consecutive rows that have the same adapter, or none."""
+
+    first_rows: Ints
+    num_rows: Ints
+    adapters: Ints
+    lora_ranks: Ints
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Each token is a row. Sequences with one token come first, and those of one adapter stand together."""
+    """Each token is a row. Decodes come before prefills, and each of the two is sorted by adapter."""
 
     token_ids: Ints
-    """A negative value, -1 - i, stands for the token that the previous step drew for its i-th output."""
+    """For each row. -1 - i stands for the previous step's i-th sampled token, which is still on the GPU."""
     query_lens: Ints
     """For each sequence, its rows."""
     context_lens: Ints
-    """For each sequence, its tokens that are in the KV cache already."""
+    """For each sequence, the tokens before those, which are in the KV cache already."""
     adapters: Ints
-    """For each sequence, where its adapter starts in the pool (see `packed`), or NO_ADAPTER."""
+    """For each sequence, its adapter's address in the pool (see `packed`), or NO_ADAPTER."""
     lora_ranks: Ints
     """For each sequence, the largest rank that `ForwardOps.linear` will meet in its adapter."""
-    block_tables: Ints
-    """The sequences' pages, end to end: just enough to hold `context_lens + counts` tokens each."""
+    block_tables: tuple[BlockTables, ...]
+    """For each cache group, in the order of `BackendConfig.cache_specs`."""
     has_dora_bias_or_norm: bool = False
-    """Some adapter has gains or shifts."""
-    vocabularies: dict[int, VocabOverride] = field(default_factory=dict)
-    """By address, the adapters that change the embedding or the head."""
+    """Some adapter has DoRA, a LoRA bias or a saved norm, which take extra work in the kernels."""
+    vocab_overrides: dict[int, VocabOverride] = field(default_factory=dict)
+    """By address, the adapters that change the embedding or the LM head."""
     rope_offsets: Ints | None = None
-    """For each sequence, the row of the rotary table that stands for its first position."""
+    """For each sequence, what is added to its positions to index the RoPE table. Only LongRoPE needs it."""
 
     @cached_property
     def num_decodes(self) -> int:
         return int((self.query_lens == 1).sum())
+
+    @cached_property
+    def has_prefill(self) -> bool:
+        return self.num_decodes < len(self.query_lens)
 
     @cached_property
     def has_adapter(self) -> bool:
@@ -63,28 +90,32 @@ class Batch:
 
     @cached_property
     def query_starts(self) -> Ints:
-        return starts(self.query_lens)
-
-    @cached_property
-    def first_pages(self) -> Ints:
-        return starts(-(-self.seq_lens // BLOCK_SIZE))
-
-    def positions_and_slots(self) -> tuple[Ints, Ints]:
-        """For each row, its row of the rotary table and its slot in the KV cache."""
-        owners, offsets = spread(self.query_lens)
-        positions = self.context_lens[owners] + offsets
-        slots = (
-            self.block_tables[self.first_pages[owners] + positions // BLOCK_SIZE] * BLOCK_SIZE
-            + positions % BLOCK_SIZE
-        )
-        return positions if self.rope_offsets is None else positions + self.rope_offsets[owners], slots
+        return exclusive_cumsum(self.query_lens)
 
     @cached_property
     def row_adapters(self) -> Ints:
         return np.repeat(self.adapters, self.query_lens)
 
-    def runs(self) -> tuple[Ints, Ints, Ints, Ints]:
-        """Stretches of rows with one adapter, or with none: their first rows, counts, adapters and ranks."""
-        heads = np.flatnonzero(np.diff(self.adapters, prepend=NO_ADAPTER - 1))
-        counts = np.add.reduceat(self.query_lens, heads, dtype=np.int32)
-        return self.query_starts[heads], counts, self.adapters[heads], self.lora_ranks[heads]
+    @cached_property
+    def _seq_indices_and_positions(self) -> tuple[Ints, Ints]:
+        seq_indices, offsets = expand_counts(self.query_lens)
+        return seq_indices, self.context_lens[seq_indices] + offsets
+
+    def rope_positions(self) -> Ints:
+        """For each row, its row of the RoPE table."""
+        seq_indices, positions = self._seq_indices_and_positions
+        return positions if self.rope_offsets is None else positions + self.rope_offsets[seq_indices]
+
+    def slot_mapping(self, cache_group: int) -> Ints:
+        """For each row, where its key and value are stored: block * BLOCK_SIZE + offset in the block."""
+        return self.block_tables[cache_group].slots(*self._seq_indices_and_positions)
+
+    @cached_property
+    def segments(self) -> AdapterSegments:
+        firsts = np.flatnonzero(np.diff(self.adapters, prepend=NO_ADAPTER - 1))
+        return AdapterSegments(
+            first_rows=self.query_starts[firsts],
+            num_rows=np.add.reduceat(self.query_lens, firsts, dtype=np.int32),
+            adapters=self.adapters[firsts],
+            lora_ranks=self.lora_ranks[firsts],
+        )

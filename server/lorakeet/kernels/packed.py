@@ -1,23 +1,26 @@
-"""The form that an adapter has in memory.
+"""The layout of an adapter in memory. Importing this loads no torch.
 
-It is one contiguous buffer, which starts with a table of its own contents. The table's offsets count from
-the start of the buffer, so the buffer can lie anywhere in the pool, and a batch names an adapter by its
+An adapter is one contiguous buffer that starts with a table of its own contents. The table's offsets are
+relative to the buffer, so the buffer can lie anywhere in the pool, and a batch refers to an adapter by its
 address alone. That is why no CUDA graph depends on which adapters are resident.
 
 The table has one `ENTRY` for each linear module and each norm of the base model. A is [rank, inputs] and B
-is [outputs, rank], as PEFT saves them and at their true rank, so packing is little more than copying.
-One exception keeps every load wide with no padding: B's ranks past the last multiple of GRAIN follow it,
-from the next unit, as [rest, outputs].
+is [outputs, rank], as PEFT saves them and with no padding, so packing is little more than copying. There is
+one exception, which keeps loads vectorized for any rank: B is cut at the last multiple of RANK_ALIGN, and the
+remaining ranks follow it, from the next UNIT, transposed to [remainder, outputs].
 
-`gain` and `shift` are float32 vectors. Those of a norm replace its weight and its bias. Those of a stack's
-first module span the whole stack, whose product they scale and then add to: DoRA, and B's bias.
+`gain` and `shift` are float32 vectors. For a norm they replace its weight and bias. For the first module of
+a `Linear` they span all of its outputs, which are multiplied by the gain (DoRA) before the shift (B's bias)
+is added.
 """
 
-from typing import NamedTuple
+import math
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
+
+if TYPE_CHECKING:
+    import torch
 
 UNIT = 64
 """Addresses and offsets count in this many bytes, so that an int32 spans 128 GiB."""
@@ -25,7 +28,7 @@ UNIT = 64
 RANK_ALIGN = 8
 
 ENTRY = np.dtype([("a", "i4"), ("b", "i4"), ("rank", "i4"), ("scale", "f4"), ("gain", "i4"), ("shift", "i4")])
-"""A rank of 0, or an offset of 0, leaves the module alone."""
+"""A rank of 0 means that the module has no LoRA, and a gain or shift of 0 that it has no such vector."""
 
 
 def units(size_bytes: int) -> int:
@@ -37,32 +40,32 @@ class TensorRef(NamedTuple):
 
     offset: int
     shape: tuple[int, ...]
-    dtype: torch.dtype
+    dtype: "torch.dtype"
 
-    def view(self, pool: Tensor, address: int) -> Tensor:
+    def view(self, pool: "torch.Tensor", address: int) -> "torch.Tensor":
         start = (address + self.offset) * UNIT
-        size = torch.Size(self.shape).numel() * self.dtype.itemsize
+        size = math.prod(self.shape) * self.dtype.itemsize
         return pool[start : start + size].view(self.dtype).view(self.shape)
 
 
 class TableOverride(NamedTuple):
-    """What an adapter does to the embedding or to the head, in this order. Only `share` is split by rank."""
+    """An adapter's changes to the embedding or the LM head, which apply in the order of these fields."""
 
     share: TensorRef | None = None
-    """Replaces the rank's rows of the base's table."""
+    """Replaces this rank's shard of the base's table. The other tensors are whole on every rank."""
     tokens: TensorRef | None = None
-    """In rising order, those whose `rows` are replaced or added."""
+    """The sorted ids of the tokens whose rows are replaced by, or added from, `rows`."""
     rows: TensorRef | None = None
     a: TensorRef | None = None
     b: TensorRef | None = None
     scale: float = 0.0
     gain: TensorRef | None = None
     bias: TensorRef | None = None
-    """Replaces the head's."""
+    """Replaces the LM head's bias."""
 
 
 class VocabOverride(NamedTuple):
-    """The host applies these outside the graphs, so it keeps their places itself."""
+    """These are applied outside the CUDA graphs, so the host keeps their offsets, not the adapter's table."""
 
     size: int
     embedding: TableOverride

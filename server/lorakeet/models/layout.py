@@ -1,4 +1,4 @@
-"""Which part of each of a model's matrices one rank holds, and which of them it stacks.
+"""Which shard of each of a model's matrices one tensor-parallel rank holds, and which of them it merges.
 
 Loading the base and packing an adapter both follow this, so they cannot disagree.
 """
@@ -8,19 +8,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
+
 from lorakeet.common.errors import ModelError
-from lorakeet.kernels.backend import AttentionHeads
+from lorakeet.kernels.kv_cache import AttentionHeads, CacheSpec
 from lorakeet.models.spec import ExpertsSpec, LatentSpec, ModelSpec
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 ShardRange = tuple[int, range]
-"""A whole width, and this rank's part of it."""
+"""A dimension's full size, and this rank's range of it."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """One rank's share of a linear module of the checkpoint."""
+    """One rank's shard of a linear module of the checkpoint."""
 
     module: str
     shape: tuple[int, int]
@@ -35,14 +37,14 @@ class Shard:
 
 
 class Stack(NamedTuple):
-    """The parts of one `Linear`: those of each group in turn, if it has groups."""
+    """The shards that are merged into one `Linear`. For a grouped matmul, those of each group in turn."""
 
     parts: tuple[Shard, ...]
     groups: int = 0
     transposed: bool = False
-    """It multiplies from the other side, as latent attention does with the matrix of the keys."""
+    """The matrix is applied transposed, as MLA's absorbed up-projection of the keys is."""
     entry: int = 0
-    """Its first part's, in an adapter's table."""
+    """Its first shard's index in an adapter's table."""
 
 
 class NormEntry(NamedTuple):
@@ -57,7 +59,7 @@ def _all(width: int) -> ShardRange:
 
 @dataclass(frozen=True)
 class Layout:
-    """The projections that read the residual are split by outputs, and those that write it by inputs."""
+    """Megatron's split: q, k, v, gate and up are column-parallel, and o and down are row-parallel."""
 
     spec: ModelSpec
     tp_rank: int = 0
@@ -82,12 +84,21 @@ class Layout:
 
     @cached_property
     def heads(self) -> AttentionHeads:
-        """Where ranks outnumber KV heads, several hold the same one."""
-        spec, latent = self.spec, self.spec.latent.size if self.spec.latent else 0
-        counts = spec.num_heads // self.tp_size, max(spec.num_kv_heads // self.tp_size, 1)
+        """KV heads are replicated where there are more ranks than KV heads."""
+        spec, latent_dim = self.spec, self.spec.latent.size if self.spec.latent else 0
         return AttentionHeads(
-            *counts, latent + spec.head_dim, spec.attention_scale, spec.attention_softcap, latent
+            num_heads=spec.num_heads // self.tp_size,
+            num_kv_heads=max(spec.num_kv_heads // self.tp_size, 1),
+            head_dim=latent_dim + spec.head_dim,
+            scale=spec.attention_scale,
+            softcap=spec.attention_softcap,
+            latent_dim=latent_dim,
         )
+
+    def cache_specs(self, dtype: torch.dtype, max_model_len: int) -> list[CacheSpec]:
+        """The cache that each layer declares. A window of at least max_model_len is full attention."""
+        windows = (window if window < max_model_len else 0 for window in self.spec.windows)
+        return [CacheSpec(self.heads, dtype, window) for window in windows]
 
     @cached_property
     def vocab_shard_size(self) -> int:
@@ -113,7 +124,7 @@ class Layout:
 
     @cached_property
     def parts_by_name(self) -> list[tuple[Stack, int]]:
-        """Each as its stack and its place there, in the order that safetensors files have."""
+        """Each shard as its stack and its index there, sorted by name as in a safetensors file."""
         places = [(stack, place) for stack in self.stacks.values() for place in range(len(stack.parts))]
         return sorted(places, key=lambda found: found[0].parts[found[1]].module)
 
@@ -165,7 +176,7 @@ class Layout:
         spec, size = self.spec, self.spec.head_dim
         first = self.tp_rank * spec.num_kv_heads // self.tp_size
         kv = spec.num_kv_heads * size, range(first * size, (first + self.heads.num_kv_heads) * size)
-        queries = self._share(spec.num_heads * size)
+        queries = self._shard(spec.num_heads * size)
         return {
             "qkv": self._column_parallel(spec.modules, {"q": queries, "k": kv, "v": kv}),
             "out": self._row_parallel(spec.modules, "o", queries),
@@ -173,23 +184,23 @@ class Layout:
 
     def _latent_attention(self, latent: LatentSpec) -> dict[str, Stack]:
         spec, both = self.spec, latent.key + latent.value
-        shape, heads = (spec.num_heads * both, latent.size), self._share(spec.num_heads)[1]
+        shape, heads = (spec.num_heads * both, latent.size), self._shard(spec.num_heads)[1]
 
         def by_head(first: int, count: int) -> tuple[Shard, ...]:
             rows = (range(head * both + first, head * both + first + count) for head in heads)
             return tuple(Shard("self_attn.kv_b_proj", shape, own, range(latent.size), False) for own in rows)
 
-        queries = self._share(spec.num_heads * (latent.key + spec.head_dim))
+        queries = self._shard(spec.num_heads * (latent.key + spec.head_dim))
         names = {"query": spec.modules["q"], "k": "self_attn.kv_a_proj_with_mqa"}
         return {
             "qkv": self._column_parallel(names, {"query": queries, "k": _all(self.heads.head_dim)}),
             "keys": Stack(by_head(0, latent.key), len(heads), transposed=True),
             "values": Stack(by_head(latent.key, latent.value), len(heads)),
-            "out": self._row_parallel(spec.modules, "o", self._share(spec.num_heads * latent.value)),
+            "out": self._row_parallel(spec.modules, "o", self._shard(spec.num_heads * latent.value)),
         }
 
     def _mlp(self, names: dict[str, str], width: int) -> dict[str, Stack]:
-        inner = self._share(width)
+        inner = self._shard(width)
         gate_up = self._column_parallel(names, {role: inner for role in ("gate", "up") if role in names})
         return {"up": gate_up, "down": self._row_parallel(names, "down", inner)}
 
@@ -210,7 +221,7 @@ class Layout:
     def _column_parallel(self, names: dict[str, str], outputs: dict[str, ShardRange]) -> Stack:
         parts, hidden = [], self.spec.hidden_size
         for role, (_, rows) in outputs.items():
-            # Roles that name one module lie in it one after another.
+            # A checkpoint may fuse several roles in one module, as Phi-3's qkv_proj does.
             fused = [other for other in outputs if names[other] == names[role]]
             widths = [outputs[other][0] for other in fused]
             before = sum(widths[: fused.index(role)])
@@ -224,5 +235,5 @@ class Layout:
         hidden, bias = self.spec.hidden_size, role in self.spec.biased
         return Stack((Shard(names[role], (hidden, inputs[0]), range(hidden), inputs[1], bias),))
 
-    def _share(self, width: int) -> ShardRange:
+    def _shard(self, width: int) -> ShardRange:
         return width, range(self.tp_rank * width // self.tp_size, (self.tp_rank + 1) * width // self.tp_size)

@@ -1,1 +1,1 @@
-"""Measures launch shapes on the card that is here: `lorakeet tune`."""
+"""The autotuner behind `lorakeet tune`: times launch configs on this GPU."""

@@ -1,54 +1,80 @@
-"""The shapes that are tried for each name."""
+"""The launch configs that are tried for each name."""
 
+import itertools
 from collections.abc import Sequence
-from itertools import product
-
-from msgspec import convert
+from typing import Any
 
 from lorakeet.kernels.triton.launch_config import LaunchConfig
 
 
-def _each(
-    fields: str, rows: Sequence[tuple[int, ...]], **more: list[float | None]
+def _grid(
+    fields: str, rows: Sequence[tuple[int | None, ...]], **axes: Sequence[float | None]
 ) -> list[LaunchConfig | None]:
-    """Every row, with every combination of the further fields."""
-    names = [*fields.split(), *more]
-    return [
-        convert(dict(zip(names, (*row, *rest), strict=True)), LaunchConfig)
-        for row in rows
-        for rest in product(*more.values())
+    """Every row of values for `fields`, with every combination of the further `axes`."""
+    names = [*fields.split(), *axes]
+    combinations: list[tuple[Any, ...]] = [
+        (*row, *rest) for row in rows for rest in itertools.product(*axes.values())
     ]
+    return [LaunchConfig(**dict(zip(names, values, strict=True))) for values in combinations]
 
 
-_PRODUCTS = [(64, 128, 3), (64, 128, 4), (64, 128, 5), (64, 64, 6), (128, 128, 3), (128, 64, 4)]
-_ATTENTION = "rows columns warps stages"
-_GROUPED = "rows columns depth warps stages"
+_PREFILL = "block_m block_n num_warps num_stages"
+_DECODE = "block_n num_warps num_stages"
+_GROUPED = "block_m block_n block_k num_warps num_stages"
+_MATMULS = [(64, 128, 3), (64, 128, 4), (64, 128, 5), (64, 64, 6), (128, 128, 3), (128, 64, 4)]
+# Without a cap, the LoRA programs take so many registers that fewer of the matmul's programs fit on an SM.
+_FUSED_MATMULS = [
+    (64, 128, 3, 128),
+    (64, 128, 4, 160),
+    (64, 128, 5, 160),
+    (128, 128, 3, 232),
+    (128, 64, 4, 160),
+]
+_TMA_PREFILL = _grid(
+    _PREFILL, [(128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 3), (64, 64, 4, 2), (64, 128, 4, 2)]
+)
+_EXPAND_ACTIVATION = _grid(
+    _DECODE, [(32, 4, 4), (64, 4, 2), (64, 4, 3), (128, 8, 3)], programs_per_sm=[8, 16, 32]
+)
 
 _CANDIDATES = {
-    "extend/128": _each(_ATTENTION, [(64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 3)]),
-    "extend/256": _each(_ATTENTION, [(32, 32, 4, 2), (64, 32, 4, 2), (64, 64, 4, 2), (128, 32, 8, 2)]),
-    "extend/576": _each(
-        _ATTENTION, [(16, 16, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2), (32, 64, 8, 2), (32, 32, 8, 3)]
+    "prefill/128": _grid(_PREFILL, [(64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 3)]),
+    "prefill/256": _grid(_PREFILL, [(32, 32, 4, 2), (64, 32, 4, 2), (64, 64, 4, 2), (128, 32, 8, 2)]),
+    "prefill/576": _grid(
+        _PREFILL, [(16, 16, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2), (32, 64, 8, 2), (32, 32, 8, 3)]
     ),
-    "decode/128": _each(
-        "columns warps stages", [(32, 2, 3), (32, 2, 5), (64, 4, 3), (64, 4, 5)], programs=[2, 3, 4]
+    "prefill_tma/64": [None, *_TMA_PREFILL],
+    "prefill_tma/128": [None, *_TMA_PREFILL],
+    "prefill_tma/256": [
+        None,
+        *_grid(_PREFILL, [(128, 64, 8, 2), (128, 32, 8, 3), (64, 64, 4, 2), (64, 32, 4, 2)]),
+    ],
+    "decode/128": _grid(_DECODE, [(32, 2, 3), (32, 2, 5), (64, 4, 3), (64, 4, 5)], programs_per_sm=[2, 3, 4]),
+    "decode/256": _grid(_DECODE, [(16, 2, 5), (32, 4, 3), (32, 4, 5), (64, 4, 3)], programs_per_sm=[1, 2]),
+    "decode/576": _grid(
+        _DECODE, [(32, 4, 3), (32, 4, 5), (32, 8, 5), (64, 4, 3), (64, 8, 5)], programs_per_sm=[1, 2]
     ),
-    "decode/256": _each(
-        "columns warps stages", [(16, 2, 5), (32, 4, 3), (32, 4, 5), (64, 4, 3)], programs=[1, 2]
+    "shrink/16": _grid("block_k num_stages", [(256, 3), (256, 4), (512, 3)], programs_per_sm=[1, 2]),
+    "shrink/64": _grid("block_k num_stages", [(64, 4), (128, 3), (128, 4)], programs_per_sm=[1, 2, 4]),
+    "shrink/128": _grid("block_k num_warps num_stages", [(64, 8, 3), (64, 8, 4), (64, 4, 3), (128, 8, 3)]),
+    "expand/16": _grid("block_n num_stages", [(128, 4), (256, 3)], programs_per_sm=[2, 4], maxnreg=[128]),
+    "expand/64": _grid("block_n num_stages", [(64, 3), (128, 3)], programs_per_sm=[4, 8, 16]),
+    "expand/128": _grid(
+        "block_n block_k num_warps num_stages",
+        [(64, 64, 4, 3), (64, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 4)],
     ),
-    "decode/576": _each(
-        "columns warps stages", [(32, 4, 3), (32, 4, 5), (32, 8, 5), (64, 4, 3), (64, 8, 5)], programs=[1, 2]
+    "expand_activation/16": _EXPAND_ACTIVATION,
+    "expand_activation/64": _EXPAND_ACTIVATION,
+    "grouped/1": _grid(
+        "block_n block_k num_warps num_stages",
+        [(16, 256, 4, 4), (32, 256, 4, 4), (32, 256, 8, 4), (16, 512, 4, 3), (8, 512, 4, 3)],
     ),
-    "shrink/16": _each("depth stages", [(256, 3), (256, 4), (512, 3)], programs=[1, 2]),
-    "shrink/64": _each("depth stages", [(64, 4), (128, 3), (128, 4)], programs=[1, 2, 4]),
-    "expand/16": _each("columns stages", [(128, 4), (256, 3)], programs=[2, 4], registers=[128]),
-    "expand/64": _each("columns stages", [(64, 3), (128, 3)], programs=[4, 8, 16]),
-    "grouped/16": _each(_GROUPED, [(16, 64, 128, 4, 3), (16, 64, 128, 4, 4), (16, 128, 128, 4, 3)]),
-    "grouped/32": _each(
+    "grouped/16": _grid(_GROUPED, [(16, 64, 128, 4, 3), (16, 64, 128, 4, 4), (16, 128, 128, 4, 3)]),
+    "grouped/32": _grid(
         _GROUPED, [(32, 64, 128, 4, 4), (32, 128, 128, 4, 3), (64, 128, 64, 4, 4), (64, 64, 128, 4, 3)]
     ),
-    "grouped/64": _each(_GROUPED, [(64, 64, 64, 4, 4), (64, 128, 64, 4, 4), (64, 128, 128, 4, 3)]),
-    "grouped/128": _each(
+    "grouped/64": _grid(_GROUPED, [(64, 64, 64, 4, 4), (64, 128, 64, 4, 4), (64, 128, 128, 4, 3)]),
+    "grouped/128": _grid(
         _GROUPED,
         [
             (64, 128, 64, 4, 3),
@@ -58,27 +84,22 @@ _CANDIDATES = {
             (128, 256, 64, 8, 4),
         ],
     ),
-    "grouped_lora/16": _each(_GROUPED, [(16, 128, 256, 4, 3), (16, 256, 256, 4, 3), (16, 128, 128, 2, 4)]),
-    "grouped_lora/64": _each(_GROUPED, [(64, 64, 64, 4, 3), (64, 128, 128, 4, 3), (32, 128, 128, 4, 3)]),
-    "rider/few": _each(
-        "columns depth stages", [(256, 256, 3), (128, 256, 3)], programs=[0.0625, 0.125, 0.25, 0.5, 1]
+    "grouped_lora/16": _grid(_GROUPED, [(16, 128, 256, 4, 3), (16, 256, 256, 4, 3), (16, 128, 128, 2, 4)]),
+    "grouped_lora/64": _grid(_GROUPED, [(64, 64, 64, 4, 3), (64, 128, 128, 4, 3), (32, 128, 128, 4, 3)]),
+    "fused_lora/few": _grid(
+        "block_n block_k num_stages",
+        [(256, 256, 3), (128, 256, 3)],
+        programs_per_sm=[0.0625, 0.125, 0.25, 0.5, 1],
     ),
-    "rider/many": _each("columns depth stages", [(256, 256, 4), (256, 256, 3), (256, 512, 3)]),
+    "fused_lora/many": _grid("block_n block_k num_stages", [(256, 256, 4), (256, 256, 3), (256, 512, 3)]),
 }
 
 
 def candidates(name: str) -> list[LaunchConfig | None]:
-    if not name.startswith("product/"):
+    """None, where it is among them, turns an optional kernel off."""
+    if not name.startswith("matmul/"):
         return _CANDIDATES[name.replace("/96", "/128")]
-    programs: list[float | None] = [1] if "/wide/" in name else [1, 2, 3]
+    programs = [1] if "/wide/" in name else [1, 2, 3]
     if name.endswith("/base"):
-        return [None, *_each("columns depth stages", _PRODUCTS, programs=programs)]
-    # Left to itself, LoRA takes so many registers that fewer of the product's programs fit.
-    fused_loras = [
-        (64, 128, 3, 128),
-        (64, 128, 4, 160),
-        (64, 128, 5, 160),
-        (128, 128, 3, 232),
-        (128, 64, 4, 160),
-    ]
-    return [None, *_each("columns depth stages registers", fused_loras, programs=programs)]
+        return [None, *_grid("block_n block_k num_stages", _MATMULS, programs_per_sm=programs)]
+    return [None, *_grid("block_n block_k num_stages maxnreg", _FUSED_MATMULS, programs_per_sm=programs)]

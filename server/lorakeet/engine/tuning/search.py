@@ -1,4 +1,4 @@
-"""Tries each name's candidates in turn, on whole steps, and keeps the fastest."""
+"""Coordinate descent: tries each name's candidates in turn, on whole steps, and keeps the fastest."""
 
 import logging
 import math
@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from triton.runtime.errors import OutOfResources
 
-from lorakeet.engine.tuning.bench import Bench, Workload, replay_ms
 from lorakeet.engine.tuning.candidates import candidates
+from lorakeet.engine.tuning.step_bench import StepBench, Workload, replay_ms
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.launch_config import LaunchConfig, Table
 
@@ -21,28 +21,31 @@ _NOISE = 0.002
 """A candidate must win by this share of the step."""
 
 _WORKLOADS = [
-    (Workload(32), "decode|product|grouped/"),
-    (Workload(14, prefill=True), "extend|grouped/"),
-    (Workload(14, 14, prefill=True), "shrink|expand|grouped_lora"),
-    *((Workload(rows), "product|grouped/") for rows in (8, 64, 128, 256)),
+    (Workload(32), "decode|matmul|grouped/"),
+    (Workload(64, query_len=128), "prefill/|grouped/"),
+    (Workload(2, query_len=4096), "prefill_tma/(64|128|256)$"),
+    (Workload(16, 16, query_len=512), "shrink|expand|grouped_lora"),
+    *((Workload(16, 16, query_len=512, lora_rank=rank), "shrink|expand") for rank in (64, 256)),
+    *((Workload(num_seqs), "matmul|grouped/") for num_seqs in (8, 64, 128, 256)),
+    (Workload(1), "grouped/"),
     (Workload(128, 128), "shrink|expand|grouped_lora"),
     *(
-        (Workload(rows, adapted), "product|rider")
-        for rows, adapted in [(32, 32), (32, 1), (8, 8), (1, 1), (64, 64)]
+        (Workload(num_seqs, with_adapter), "matmul|fused_lora")
+        for num_seqs, with_adapter in [(32, 32), (32, 1), (8, 8), (1, 1), (64, 64)]
     ),
 ]
-"""Each, with the names that it decides, unless an earlier one has."""
+"""Each with the names that are tuned on it, unless an earlier workload has them."""
 
 
-class _Watched(dict[str, LaunchConfig | None]):
-    """Notes the names that are looked up."""
+class _RecordingTable(dict[str, LaunchConfig | None]):
+    """Records the names that are looked up."""
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        self.asked: dict[str, None] = {}
+        self.names: dict[str, None] = {}
 
     def __getitem__(self, name: str) -> LaunchConfig | None:
-        self.asked[name] = None
+        self.names[name] = None
         return super().get(name)
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -50,61 +53,65 @@ class _Watched(dict[str, LaunchConfig | None]):
 
 
 @dataclass(frozen=True)
-class Finding:
+class TuningResult:
     name: str
-    shape: LaunchConfig | None
+    config: LaunchConfig | None
     before_ms: float
     after_ms: float
 
 
 class Search:
-    def __init__(self, bench: Bench, gpu: Gpu, only: tuple[str, ...]) -> None:
+    def __init__(self, bench: StepBench, gpu: Gpu, prefixes: tuple[str, ...]) -> None:
+        """Tunes the names that start with one of `prefixes`; with none, all that the model uses."""
         self._bench, self._gpu = bench, gpu
-        self.trials: dict[str, Workload] = {}
-        for workload, decided in _WORKLOADS:
-            for name in self._names(workload):
-                if re.match(decided, name) and name.startswith(only or ""):
-                    self.trials.setdefault(name, workload)
+        self.workloads: dict[str, Workload] = {}
+        for workload, pattern in _WORKLOADS:
+            # An adapter of a high rank on every expert would take gigabytes.
+            if workload.lora_rank > 16 and bench.has_experts:
+                continue
+            for name in self._names_used(workload):
+                if re.match(pattern, name) and name.startswith(prefixes or ""):
+                    self.workloads.setdefault(name, workload)
 
-    def _names(self, workload: Workload) -> list[str]:
-        watched = _Watched(self._gpu.shapes)
-        with (gpu := replace(self._gpu, shapes=watched)).compiling(torch.get_num_threads()):
-            self._bench.step(gpu, workload)()
-        # A rider is asked for only by a product that has a shape, which it may be about to get.
-        fused_loras = {
-            f"rider/{name.split('/')[3]}": None
-            for name in watched.asked
-            if re.match("product.*(few|many)", name)
-        }
-        return [*(name for name in watched.asked if name not in fused_loras), *fused_loras]
-
-    def compile(self, name: str) -> None:
-        """Side by side, which timing them one by one would not do."""
-        with (gpu := replace(self._gpu)).compiling(torch.get_num_threads()):
-            for shape in candidates(name):
-                gpu.shapes = self._gpu.shapes | {name: shape}
-                self._bench.step(gpu, self.trials[name])()
-
-    def run(self) -> Iterator[Finding]:
-        """Each finding goes into the card's table at once."""
-        for name in self.trials:
-            self.compile(name)
-            best = self._gpu.shapes.get(name)
-            before = least = min(self._time(name, best) for _ in range(2))
-            for shape in candidates(name):
+    def run(self) -> Iterator[TuningResult]:
+        """Each result goes into the GPU's table at once."""
+        for name in self.workloads:
+            self._compile(name)
+            best = self._gpu.configs.get(name)
+            before = best_ms = min(self._time(name, best) for _ in range(2))
+            for config in candidates(name):
                 if (
-                    self._time(name, shape) < least * (1 - _NOISE)
-                    and (again := self._time(name, shape)) < least
+                    self._time(name, config) < best_ms * (1 - _NOISE)
+                    and (again := self._time(name, config)) < best_ms
                 ):
-                    best, least = shape, again
-            self._gpu.shapes[name] = best
-            yield Finding(name, best, before, least)
+                    best, best_ms = config, again
+            self._gpu.configs[name] = best
+            yield TuningResult(name, best, before, best_ms)
 
-    def _time(self, name: str, shape: LaunchConfig | None) -> float:
-        gpu = replace(self._gpu, shapes=self._gpu.shapes | {name: shape})
+    def _names_used(self, workload: Workload) -> list[str]:
+        table = _RecordingTable(self._gpu.configs)
+        with (gpu := replace(self._gpu, configs=table)).compile_only(torch.get_num_threads()):
+            self._bench.step(gpu, workload)()
+        # Only a matmul that has a config looks up its fused LoRA's, and it may be about to get one.
+        fused = {
+            f"fused_lora/{name.split('/')[3]}": None
+            for name in table.names
+            if re.match("matmul.*(few|many)", name)
+        }
+        return [*(name for name in table.names if name not in fused), *fused]
+
+    def _compile(self, name: str) -> None:
+        """All candidates in parallel, which timing them one by one would not do."""
+        with (gpu := replace(self._gpu)).compile_only(torch.get_num_threads()):
+            for config in candidates(name):
+                gpu.configs = self._gpu.configs | {name: config}
+                self._bench.step(gpu, self.workloads[name])()
+
+    def _time(self, name: str, config: LaunchConfig | None) -> float:
+        gpu = replace(self._gpu, configs=self._gpu.configs | {name: config})
         try:
-            ms = replay_ms(self._bench.step(gpu, self.trials[name]))
+            ms = replay_ms(self._bench.step(gpu, self.workloads[name]))
         except OutOfResources:
             return math.inf
-        logger.debug("%s: %.4f ms with %s", name, ms, shape)
+        logger.debug("%s: %.4f ms with %s", name, ms, config)
         return ms

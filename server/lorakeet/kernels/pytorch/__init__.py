@@ -1,1 +1,1 @@
-"""The operations in plain PyTorch: the CPU back end, and the yardstick of the Triton kernels."""
+"""The operations in plain PyTorch: the CPU back end, and the reference for the Triton kernels' tests."""

@@ -1,91 +1,100 @@
-"""Rotary embedding and paged attention."""
+"""RoPE and paged attention."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from lorakeet.kernels.backend import AttentionHeads
-from lorakeet.kernels.batch import BLOCK_SIZE, Batch, Ints
+from lorakeet.kernels.batch import Batch, Ints
+from lorakeet.kernels.kv_cache import BLOCK_SIZE, CacheSpec
 
 
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """x is [rows, heads, size]; angles is [rows, n], cosines then sines, for the first n of a head."""
-    cos, sin = angles[:, None].chunk(2, dim=-1)
+def apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """x is [rows, heads, head_dim], and cos_sin [rows, rotary_dim]. The rest of a head passes through."""
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     half = cos.shape[-1]
     first, second, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(x.dtype)
 
 
-class PagedAttention:
-    """Works out once, for all layers, which cache rows each group of sequences gathers."""
+class _Bucket(NamedTuple):
+    """Sequences that are padded to one length, and go through one call of attention."""
 
-    def __init__(self, batch: Batch, heads: AttentionHeads, window: int, device: torch.device) -> None:
-        self._batch, self._heads, self._device = batch, heads, device
-        self._window = window or int(batch.seq_lens.max())
-        self._written = self._cache_rows(batch.positions_and_slots()[1][:, None]).flatten()
-        # Decodes are padded to the longest of their group, so a group's lengths are within a factor of two.
-        sizes = np.log2(np.maximum(batch.seq_lens[: batch.num_decodes].clip(max=self._window), 64)).astype(
-            int
-        )
-        groups = [np.flatnonzero(sizes == size).astype(np.int32) for size in np.unique(sizes)]
-        groups += [np.array([index], np.int32) for index in range(batch.num_decodes, len(batch.query_lens))]
-        self._groups = [self._group(members) for members in groups]
+    query_rows: Tensor
+    """[sequences, queries]"""
+    cache_rows: Tensor
+    """[sequences * KV heads * keys]"""
+    mask: Tensor
+    """[sequences, 1, queries, keys]"""
+
+
+class PagedAttention:
+    """One batch's attention for one cache group. The gather indices are computed once, for all its layers."""
+
+    def __init__(self, batch: Batch, cache_group: int, spec: CacheSpec, device: torch.device) -> None:
+        self._batch, self._device = batch, device
+        self._block_tables = batch.block_tables[cache_group]
+        self.heads = spec.heads
+        self._window = spec.window or int(batch.seq_lens.max())
+        self._written_rows = self._cache_rows(batch.slot_mapping(cache_group)[:, None]).flatten()
+        # Decodes are bucketed by length, so that padding at most doubles the work. A prefill stands alone.
+        decode_lens = batch.seq_lens[: batch.num_decodes].clip(max=self._window)
+        size_classes = np.log2(np.maximum(decode_lens, 64)).astype(int)
+        buckets = [np.flatnonzero(size_classes == size).astype(np.int32) for size in np.unique(size_classes)]
+        buckets += [np.array([index], np.int32) for index in range(batch.num_decodes, len(batch.query_lens))]
+        self._buckets = [self._bucket(seq_indices) for seq_indices in buckets]
 
     def _cache_rows(self, slots: Ints) -> Tensor:
-        """[n, tokens] slots as [n, kv heads, tokens] rows of a cache that is flattened to [rows, size]."""
+        """From slots [n, tokens] to rows [n, KV heads, tokens] of the cache viewed as [rows, head_dim]."""
         slot = torch.from_numpy(slots).to(self._device).long()[:, None]
-        head = torch.arange(self._heads.num_kv_heads, device=self._device)[:, None]
-        return (slot // BLOCK_SIZE * self._heads.num_kv_heads + head) * BLOCK_SIZE + slot % BLOCK_SIZE
+        head = torch.arange(self.heads.num_kv_heads, device=self._device)[:, None]
+        return (slot // BLOCK_SIZE * self.heads.num_kv_heads + head) * BLOCK_SIZE + slot % BLOCK_SIZE
 
-    def _group(self, members: Ints) -> tuple[Tensor, Tensor, Tensor]:
+    def _bucket(self, seq_indices: Ints) -> _Bucket:
         batch = self._batch
-        offsets = np.arange(batch.query_lens[members[0]])
-        earliest = np.maximum(batch.context_lens[members] - self._window + 1, 0)
-        keys = earliest[:, None] + np.arange((batch.seq_lens[members] - earliest).max())
-        # Padding repeats a sequence's own last token: stale memory might hold a NaN, which no mask hides.
-        held = np.minimum(keys, batch.seq_lens[members, None] - 1)
-        slots = (
-            batch.block_tables[batch.first_pages[members, None] + held // BLOCK_SIZE] * BLOCK_SIZE
-            + held % BLOCK_SIZE
-        )
-        ages = (batch.context_lens[members, None] + offsets)[:, None, :, None] - keys[:, None, None]
-        visible = (ages >= 0) & (ages < self._window)
-        rows = batch.query_starts[members, None] + offsets
-        return (
-            torch.from_numpy(rows).to(self._device),
-            self._cache_rows(slots).flatten(),
-            torch.from_numpy(visible).to(self._device),
+        context_lens, seq_lens = batch.context_lens[seq_indices, None], batch.seq_lens[seq_indices, None]
+        query_offsets = np.arange(batch.query_lens[seq_indices[0]])
+        first_keys = np.maximum(context_lens - self._window + 1, 0)
+        key_positions = first_keys + np.arange((seq_lens - first_keys).max())
+        # Padding repeats a sequence's last token. Unwritten memory may hold a NaN, which survives a mask.
+        slots = self._block_tables.slots(seq_indices[:, None], np.minimum(key_positions, seq_lens - 1))
+        distances = (context_lens + query_offsets)[:, None, :, None] - key_positions[:, None, None]
+        return _Bucket(
+            query_rows=torch.from_numpy(batch.query_starts[seq_indices, None] + query_offsets).to(
+                self._device
+            ),
+            cache_rows=self._cache_rows(slots).flatten(),
+            mask=torch.from_numpy((distances >= 0) & (distances < self._window)).to(self._device),
         )
 
     def store(self, cache: Tensor, *keys_and_values: Tensor) -> None:
         for half, new in zip(cache, keys_and_values, strict=True):
-            half.view(-1, self._heads.head_dim).index_copy_(0, self._written, new.flatten(0, 1))
+            half.view(-1, self.heads.head_dim).index_copy_(0, self._written_rows, new.flatten(0, 1))
 
-    def attend(self, queries: Tensor, cache: Tensor) -> Tensor:
-        heads = self._heads
+    def forward(self, queries: Tensor, cache: Tensor) -> Tensor:
+        heads = self.heads
         out = queries.new_empty(len(queries), heads.num_heads, heads.v_head_dim)
-        for rows, gathered, visible in self._groups:
+        for query_rows, cache_rows, mask in self._buckets:
+            kv_shape = (len(query_rows), heads.num_kv_heads, -1, heads.head_dim)
             halves = [
-                half.view(-1, heads.head_dim)
-                .index_select(0, gathered)
-                .view(len(rows), heads.num_kv_heads, -1, heads.head_dim)
-                for half in cache
+                half.view(-1, heads.head_dim).index_select(0, cache_rows).view(kv_shape) for half in cache
             ]
             keys, values = halves[0], halves[-1][..., : heads.v_head_dim]
-            grouped = queries[rows].transpose(1, 2)
-            shape = (*grouped.shape[:-1], heads.v_head_dim)
-            if rows.shape[1] == 1:
-                # The queries that share a KV head pose as one head's rows, so that its keys are read once.
-                grouped = grouped.reshape(len(rows), heads.num_kv_heads, -1, heads.head_dim)
-            out[rows] = self._mix(grouped, keys, values, visible).reshape(shape).transpose(1, 2)
+            q = queries[query_rows].transpose(1, 2)
+            out_shape = (*q.shape[:-1], heads.v_head_dim)
+            if query_rows.shape[1] == 1:
+                # The query heads that share a KV head become rows of one head, so its keys are read once.
+                q = q.reshape(kv_shape)
+            out[query_rows] = self._attention(q, keys, values, mask).reshape(out_shape).transpose(1, 2)
         return out
 
-    def _mix(self, queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
-        scale, cap = self._heads.scale, self._heads.softcap
-        if not cap:
-            return scaled_dot_product_attention(queries, keys, values, visible, scale=scale, enable_gqa=True)
-        products = queries.unflatten(1, (self._heads.num_kv_heads, -1)) @ keys[:, :, None].mT
-        scores: Tensor = (products.float() * (scale / cap)).tanh() * cap
-        weights = scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
-        return weights.to(values.dtype) @ values[:, :, None]
+    def _attention(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        scale, softcap = self.heads.scale, self.heads.softcap
+        if not softcap:
+            return scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+        qk = queries.unflatten(1, (self.heads.num_kv_heads, -1)) @ keys[:, :, None].mT
+        scores: Tensor = (qk.float() * (scale / softcap)).tanh() * softcap
+        probs = scores.masked_fill(~mask[:, None], -torch.inf).softmax(-1)
+        return probs.to(values.dtype) @ values[:, :, None]

@@ -6,32 +6,33 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.backend import BackendConfig, GraphKey, SamplingMetadata
+from lorakeet.kernels.backend import BackendConfig, GraphKey
 from lorakeet.kernels.batch import Batch
 from lorakeet.kernels.pytorch import sampling
 from lorakeet.kernels.pytorch.ops import TorchOps
+from lorakeet.kernels.sampling import SamplingMetadata
 
 
 class TorchBackend:
     name = "torch"
-    graphs: Sequence[GraphKey] = ()
+    graph_keys: Sequence[GraphKey] = ()
 
-    def __init__(self, capacity: BackendConfig) -> None:
-        self._capacity = capacity
-        self.sampled_tokens = torch.zeros(capacity.sequences, dtype=torch.int64, device=capacity.device)
-        self.pool = torch.empty(capacity.pool_bytes, dtype=torch.uint8, device=capacity.device)
+    def __init__(self, config: BackendConfig) -> None:
+        self._config = config
+        self.sampled_tokens = torch.zeros(config.max_num_seqs, dtype=torch.int64, device=config.device)
+        self.pool = torch.empty(config.pool_bytes, dtype=torch.uint8, device=config.device)
 
-    def graph_for(self, batch: Batch) -> None:
+    def graph_key(self, batch: Batch) -> None:
         return None
 
-    def begin(self, batch: Batch, graph: GraphKey | None = None) -> TorchOps:
-        return TorchOps(batch, self._capacity, self.sampled_tokens, self.pool)
+    def prepare(self, batch: Batch, graph: GraphKey | None = None) -> TorchOps:
+        return TorchOps(batch, self._config, self.sampled_tokens, self.pool)
 
-    def compiling(self, threads: int) -> AbstractContextManager[None]:
+    def compile_only(self, threads: int) -> AbstractContextManager[None]:
         return nullcontext()
 
     def upload(self, values: Tensor) -> Tensor:
-        return values.to(self._capacity.device)
+        return values.to(self._config.device)
 
-    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-        return sampling.sample(logits, metadata)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, token_counts: Tensor) -> Tensor:
+        return self.sampled_tokens[: len(logits)].copy_(sampling.sample(logits, metadata, token_counts))

@@ -1,12 +1,12 @@
-"""From tokens to rows of a table."""
+"""Embedding look-ups."""
 
 import torch
 from torch import Tensor
 
 
-def resolve(tokens: Tensor, sampled_tokens: Tensor) -> Tensor:
-    """Fills in those that the previous step drew (see `Batch.tokens`)."""
-    return torch.where(tokens < 0, sampled_tokens[(-1 - tokens).clamp(min=0)], tokens)
+def resolve_token_ids(token_ids: Tensor, sampled_tokens: Tensor) -> Tensor:
+    """Replaces the references to the previous step's sampled tokens (see `Batch.token_ids`)."""
+    return torch.where(token_ids < 0, sampled_tokens[(-1 - token_ids).clamp(min=0)], token_ids)
 
 
 def look_up(table: Tensor, rows: Tensor) -> Tensor:

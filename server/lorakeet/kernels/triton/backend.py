@@ -1,4 +1,4 @@
-"""The Triton back end: a batch's tables go to the device in one piece, and the kernels read them there."""
+"""The Triton back end: plans a batch on the host, and uploads the plan in one piece."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -8,141 +8,146 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.backend import BackendConfig, GraphKey, SamplingMetadata
+from lorakeet.kernels.backend import BackendConfig, GraphKey
 from lorakeet.kernels.batch import NO_ADAPTER, Batch, Ints
-from lorakeet.kernels.triton import lora, sampling
-from lorakeet.kernels.triton.adapter_table import RowAdapterTable
-from lorakeet.kernels.triton.attention_launch import PagedAttention
+from lorakeet.kernels.kv_cache import blocks_for
+from lorakeet.kernels.sampling import SamplingMetadata
+from lorakeet.kernels.triton import lora, lora_plan, sampling
+from lorakeet.kernels.triton.adapter_table import RowAdapters
+from lorakeet.kernels.triton.attention import PagedAttention
+from lorakeet.kernels.triton.attention_decode import SPLIT_COLUMNS
 from lorakeet.kernels.triton.gpu import Gpu
-from lorakeet.kernels.triton.lora import LoraWork
+from lorakeet.kernels.triton.lora_plan import DECODE, HIGH_RANK, WORK_COLUMNS, LoraWork, Tiling
 from lorakeet.kernels.triton.ops import TritonOps
-from lorakeet.kernels.triton.transfer import Transfers
+from lorakeet.kernels.triton.transfer import Uploader, padded
 
-DECODE_TILE, PREFILL_TILE = 16, 64
-_GRAPH_ROWS = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
+_GRAPH_SIZES = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32)]
 _FEW_JOBS, _FEW_ROWS = 2, 64
-"""Up to this much LoRA work, in up to this many rows, has graphs of its own."""
+"""A batch with at most this many LoRA jobs and rows has the LoRA load "few"."""
 
 
-def _graph_jobs(rows: int) -> int:
-    """Room for every row to bring its own adapter of rank 256. More runs without a graph."""
-    return max(16 * rows, 128)
-
-
-def _padded(table: Ints, length: int | None, fill: int = 0) -> Ints:
-    if length is None:
-        return table
-    whole = np.full((length, *table.shape[1:]), fill, np.int32)
-    whole[: len(table)] = table
-    return whole
+def _max_graph_jobs(batch_size: int) -> int:
+    """Enough for every row to have its own adapter of rank 256. A batch with more runs eagerly."""
+    return max(16 * batch_size, 128)
 
 
 class TritonBackend:
     name = "triton"
 
-    def __init__(self, capacity: BackendConfig, gpu: Gpu | None = None, pool: Tensor | None = None) -> None:
-        self._capacity, device = capacity, capacity.device
-        self.gpu = gpu or Gpu.of(device, capacity.dtype)
-        self.sampled_tokens = torch.zeros(capacity.sequences, dtype=torch.int64, device=device)
-        self.pool = (
-            torch.empty(capacity.pool_bytes, dtype=torch.uint8, device=device) if pool is None else pool
-        )
-        self._values = self.pool.view(capacity.dtype)
-        self._attention = PagedAttention(self.gpu, capacity.heads, capacity.sequences, self._values)
-        self._transfers = Transfers(self.gpu)
-        self._side = torch.get_device_module("cuda" if self.pool.is_cuda else "cpu").Stream()
-        self._sizes = sorted({min(rows, capacity.sequences) for rows in _GRAPH_ROWS})
-        self.graphs: Sequence[GraphKey] = [GraphKey(rows, "base", False) for rows in self._sizes] + [
-            GraphKey(rows, load, has_dora_bias_or_norm)
-            for rows in self._sizes
-            for load in ("few", "many")
-            for has_dora_bias_or_norm in (False, True)
-            if load == "many" or rows <= _FEW_ROWS
+    def __init__(self, config: BackendConfig, gpu: Gpu | None = None, pool: Tensor | None = None) -> None:
+        self._config, device = config, config.device
+        self.gpu = gpu or Gpu.of(device, config.dtype)
+        self.sampled_tokens = torch.zeros(config.max_num_seqs, dtype=torch.int64, device=device)
+        self.pool = torch.empty(config.pool_bytes, dtype=torch.uint8, device=device) if pool is None else pool
+        self._pool_elements = self.pool.view(config.dtype)
+        self._attention_groups = [
+            PagedAttention(self.gpu, group, spec, config.max_num_seqs, device)
+            for group, spec in enumerate(config.cache_specs)
         ]
-        rows, jobs = self._sizes[-1], _graph_jobs(self._sizes[-1])
-        pieces = len(capacity.windows) * (rows + self._attention.spare_pieces)
-        words = 8 * rows + 4 * jobs + 8 * pieces + capacity.modules + capacity.pages + 64
-        self._graph_tables = torch.empty(words, dtype=torch.int32, device=device)
-        self._graph_low = self._low(jobs, DECODE_TILE)
+        self._uploader = Uploader(self.gpu, device)
+        self._lora_stream = torch.get_device_module("cuda" if self.pool.is_cuda else "cpu").Stream()
+        self._graph_sizes = sorted({min(size, config.max_num_seqs) for size in _GRAPH_SIZES})
+        self.graph_keys: Sequence[GraphKey] = [
+            GraphKey(size, "base", False) for size in self._graph_sizes
+        ] + [
+            GraphKey(size, lora_load, has_dora_bias_or_norm)
+            for size in self._graph_sizes
+            for lora_load in ("few", "many")
+            for has_dora_bias_or_norm in (False, True)
+            if lora_load == "many" or size <= _FEW_ROWS
+        ]
+        self._graph_tables = torch.empty(self._max_graph_words(), dtype=torch.int32, device=device)
+        self._graph_shrunk = self._new_shrunk(_max_graph_jobs(self._graph_sizes[-1]), DECODE)
 
-    def graph_for(self, batch: Batch) -> GraphKey | None:
-        if batch.num_decodes < len(batch.query_lens) or batch.num_decodes > self._sizes[-1]:
+    def graph_key(self, batch: Batch) -> GraphKey | None:
+        if batch.has_prefill or batch.num_decodes > self._graph_sizes[-1]:
             return None
-        rows = self._sizes[bisect_left(self._sizes, batch.num_decodes)]
+        size = self._graph_sizes[bisect_left(self._graph_sizes, batch.num_decodes)]
         if not batch.has_adapter:
-            return GraphKey(rows, "base", False)
-        _, counts, _, ranks = batch.runs()
-        jobs = (-counts // DECODE_TILE * (-ranks // lora.RANKS.value)).sum()
-        if jobs > _graph_jobs(rows):
+            return GraphKey(size, "base", False)
+        num_jobs = lora_plan.count_jobs(batch, DECODE)
+        if num_jobs > _max_graph_jobs(size):
             return None
-        return GraphKey(
-            rows, "few" if jobs <= _FEW_JOBS and rows <= _FEW_ROWS else "many", batch.has_dora_bias_or_norm
-        )
+        few = num_jobs <= _FEW_JOBS and size <= _FEW_ROWS
+        return GraphKey(size, "few" if few else "many", batch.has_dora_bias_or_norm)
 
-    def begin(self, batch: Batch, graph: GraphKey | None = None) -> TritonOps:
-        capacity, attention = self._capacity, self._attention
-        rows = graph.rows if graph else None
-        has_lora, has_dora_bias_or_norm = (
-            (graph.load != "base", graph.has_dora_bias_or_norm)
-            if graph
-            else (batch.has_adapter, batch.has_dora_bias_or_norm)
-        )
-        positions, slots = batch.positions_and_slots()
+    def prepare(self, batch: Batch, graph: GraphKey | None = None) -> TritonOps:
+        graph_size = graph.batch_size if graph else None
+        has_lora = graph.lora_load != "base" if graph else batch.has_adapter
+        tiling = lora_plan.choose_tiling(batch, max(self._config.max_num_seqs, 256))
         tables = {
-            "tokens": _padded(batch.token_ids, rows),
-            "positions": _padded(positions, rows),
-            "slots": _padded(slots, rows, -1),
-            "extends": attention.prefill_tiles(batch),
+            "token_ids": padded(batch.token_ids, graph_size),
+            "positions": padded(batch.rope_positions(), graph_size),
         }
-        for window in capacity.windows:
-            pieces = attention.decode_pieces(batch, window)
-            tables[f"pieces/{window}"] = _padded(pieces, rows and rows + attention.spare_pieces)
-        tile = DECODE_TILE if len(batch.token_ids) <= max(capacity.sequences, 256) else PREFILL_TILE
+        first_entry = 0
+        for attention, block_tables in zip(self._attention_groups, batch.block_tables, strict=True):
+            tables |= attention.plan(batch, first_entry, graph_size)
+            first_entry += len(block_tables.blocks)
         if has_lora:
-            tiles, jobs = lora.plan(batch, tile)
-            tables["work"] = np.array([len(tiles), len(jobs)], np.int32)
-            tables["tiles"] = _padded(tiles, rows)
-            tables["jobs"] = _padded(jobs, _graph_jobs(rows) if rows else max(len(jobs), 1))
-            tables["adapters"] = _padded(batch.row_adapters, rows, NO_ADAPTER)
-            tables["arrivals"] = np.zeros(capacity.modules, np.int32)
-        # Last, since it alone changes its length from one replay of a graph to the next.
-        tables["pages"] = batch.block_tables
-        sent = self._send(tables, self._graph_tables if graph else None)
+            tables |= self._plan_lora(batch, tiling, graph_size)
+        # This goes last, since it is the one table whose length differs between replays of a graph.
+        tables["block_tables"] = np.concatenate([group.blocks for group in batch.block_tables])
+        uploaded = self._uploader.upload_tables(tables, self._graph_tables if graph else None)
         work = None
         if has_lora:
-            low = self._graph_low if graph else self._low(len(tables["jobs"]), tile)
             work = LoraWork(
-                sent["work"], sent["tiles"], sent["jobs"], low, self._values, sent["arrivals"], tile
+                tiling=tiling,
+                max_rank=int(batch.lora_ranks.max()),
+                counts=uploaded["lora_counts"],
+                tiles=uploaded["lora_tiles"],
+                jobs=uploaded["lora_jobs"],
+                row_adapters=uploaded["row_adapters"],
+                shrunk=self._graph_shrunk if graph else self._new_shrunk(len(tables["lora_jobs"]), tiling),
+                pool=self._pool_elements,
+                barriers=uploaded["lora_barriers"],
             )
-        owners = (
-            RowAdapterTable(sent["adapters"], self._values) if has_dora_bias_or_norm else RowAdapterTable()
-        )
+        has_vectors = (graph or batch).has_dora_bias_or_norm
         return TritonOps(
-            self.gpu, capacity.heads, attention, self.sampled_tokens, sent, work, owners, graph, self._side
+            gpu=self.gpu,
+            attention_groups=self._attention_groups,
+            sampled_tokens=self.sampled_tokens,
+            tables=uploaded,
+            lora=work,
+            row_adapters=RowAdapters(work.row_adapters, work.pool) if work and has_vectors else RowAdapters(),
+            graph=graph,
+            lora_stream=self._lora_stream,
         )
 
-    def compiling(self, threads: int) -> AbstractContextManager[None]:
-        return self.gpu.compiling(threads)
+    def compile_only(self, threads: int) -> AbstractContextManager[None]:
+        return self.gpu.compile_only(threads)
 
     def upload(self, values: Tensor) -> Tensor:
-        return self._transfers.copy(values, torch.empty_like(values, device=self._capacity.device))
+        return self._uploader.upload(values)
 
-    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-        return sampling.sample(self.gpu, logits, metadata)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, token_counts: Tensor) -> Tensor:
+        sampling.sample(self.gpu, self._uploader, logits, metadata, token_counts, self.sampled_tokens)
+        return self.sampled_tokens[: len(logits)]
 
-    def _low(self, jobs: int, rows: int) -> Tensor:
-        items = max(3 * jobs, lora.shrink_programs(self.gpu, rows), self.gpu.num_sms)
-        return self.pool.new_empty(items, rows, lora.RANKS.value, dtype=torch.float32)
-
-    def _send(self, tables: dict[str, Ints], room: Tensor | None) -> dict[str, Tensor]:
-        """Each table starts on 16 bytes: Triton would compile a kernel again for another alignment."""
-        bounds = np.cumsum([0, *(-(-table.size // 4) * 4 for table in tables.values())]).tolist()
-        words = np.empty(bounds[-1], np.int32)
-        for start, table in zip(bounds, tables.values(), strict=False):
-            words[start : start + table.size] = table.ravel()
-        source = torch.from_numpy(words)
-        sent = self.upload(source) if room is None else self._transfers.copy(source, room[: len(words)])
+    def _plan_lora(self, batch: Batch, tiling: Tiling, graph_size: int | None) -> dict[str, Ints]:
+        tiles, jobs = lora_plan.plan(batch, tiling)
         return {
-            name: sent[start : start + table.size].view(table.shape)
-            for start, (name, table) in zip(bounds, tables.items(), strict=False)
+            "lora_counts": np.array([len(tiles), len(jobs)], np.int32),
+            "lora_tiles": padded(tiles, graph_size),
+            "lora_jobs": padded(jobs, _max_graph_jobs(graph_size) if graph_size else max(len(jobs), 1)),
+            "row_adapters": padded(batch.row_adapters, graph_size, NO_ADAPTER),
+            "lora_barriers": np.zeros(self._config.num_modules, np.int32),
         }
+
+    def _new_shrunk(self, num_jobs: int, tiling: Tiling) -> Tensor:
+        """For up to three modules.
+
+        K splits are float32, and never make more items than there are programs.
+        """
+        if tiling == HIGH_RANK:
+            return self._pool_elements.new_empty(3 * num_jobs, *tiling)
+        num_items = max(3 * num_jobs, lora.shrink_programs(self.gpu, tiling), self.gpu.num_sms)
+        return self.pool.new_empty(num_items, *tiling, dtype=torch.float32)
+
+    def _max_graph_words(self) -> int:
+        """An upper bound on the tables of any batch that replays a graph, with their alignment."""
+        size = self._graph_sizes[-1]
+        words = (3 + WORK_COLUMNS.value) * size + WORK_COLUMNS.value * _max_graph_jobs(size)
+        for attention in self._attention_groups:
+            words += size * (1 + blocks_for(self._config.max_model_len))
+            words += SPLIT_COLUMNS.value * attention.decode.max_splits(size) + 8
+        return int(words) + self._config.num_modules + 64

@@ -1,4 +1,4 @@
-"""The steps between the products. Each adds up the terms of the product before it."""
+"""The kernels between the matmuls: embedding, residual add with norm, activation, and DoRA's rescaling."""
 
 from collections.abc import Sequence
 
@@ -8,185 +8,263 @@ import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.backend import Activation, Norm, Partials
-from lorakeet.kernels.triton.adapter_table import GAIN, SHIFT, RowAdapterTable, own_or
+from lorakeet.kernels.triton.adapter_table import ENTRY_GAIN, ENTRY_SHIFT, RowAdapters, load_adapter_vector
 from lorakeet.kernels.triton.gpu import Gpu
-from lorakeet.kernels.triton.pdl import load_partials, pdl_launch_dependents, pdl_wait
+from lorakeet.kernels.triton.partials import load_partials
+from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
+
+_BLOCK, _ACTIVATION_BLOCK = 1024, 2048
 
 
 @triton.jit
-def locate_block(width: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """For a program that takes a block of one row: the row, and the columns."""
-    blocks = tl.cdiv(width, BLOCK)
+def locate_block(size: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """For a program that takes BLOCK columns of one row: the row, and the columns."""
+    blocks = tl.cdiv(size, BLOCK)
     return (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
 
 
 @triton.jit
 def embed_tokens(
-    tokens: tl.tensor,
-    sampled_tokens: tl.tensor,
-    table: tl.tensor,
-    out: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    width: tl.tensor,
+    token_ids_ptr: tl.tensor,
+    sampled_tokens_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    first_token: tl.tensor,
+    num_tokens: tl.tensor,
+    hidden_size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = locate_block(width, BLOCK)
-    token = tl.load(tokens + row).to(tl.int64)
-    token = tl.load(sampled_tokens - 1 - token, token < 0, other=token) - first
-    values = tl.load(table + token * width + columns, (columns < width) & (token >= 0) & (token < count), 0.0)
-    tl.store(out + row * width + columns, values, columns < width)
+    """One program copies BLOCK columns of one token's row of the table, [num_tokens, hidden_size]."""
+    row, columns = locate_block(hidden_size, BLOCK)
+    token = tl.load(token_ids_ptr + row).to(tl.int64)
+    token = tl.load(sampled_tokens_ptr - 1 - token, token < 0, other=token) - first_token
+    mask = columns < hidden_size
+    values = tl.load(
+        table_ptr + token * hidden_size + columns, mask & (token >= 0) & (token < num_tokens), 0.0
+    )
+    tl.store(out_ptr + row * hidden_size + columns, values, mask)
 
 
 def embed(
-    gpu: Gpu, tokens: Tensor, sampled_tokens: Tensor, table: Tensor, first_token: int, out: Tensor
+    gpu: Gpu, *, token_ids: Tensor, sampled_tokens: Tensor, table: Tensor, first_token: int, out: Tensor
 ) -> None:
-    programs = len(tokens) * triton.cdiv(table.shape[1], 1024)
-    gpu.launch(embed_tokens, programs, tokens, sampled_tokens, table, out, first_token, *table.shape, 1024)
+    gpu.launch(
+        embed_tokens,
+        len(token_ids) * triton.cdiv(table.shape[1], _BLOCK),
+        token_ids_ptr=token_ids,
+        sampled_tokens_ptr=sampled_tokens,
+        table_ptr=table,
+        out_ptr=out,
+        first_token=first_token,
+        num_tokens=len(table),
+        hidden_size=table.shape[1],
+        BLOCK=_BLOCK,
+    )
 
 
 @triton.jit(
-    do_not_specialize=["term_step", "row_step", "more_term_step", "more_row_step", "module", "update_module"]
+    do_not_specialize=[
+        "a_partial_stride",
+        "a_row_stride",
+        "b_partial_stride",
+        "b_row_stride",
+        "module",
+        "update_module",
+    ]
 )
 def add_and_norm(
-    update: tl.tensor,
-    term_step: tl.tensor,
-    row_step: tl.tensor,
-    TERMS: tl.constexpr,
-    more: tl.tensor,
-    more_term_step: tl.tensor,
-    more_row_step: tl.tensor,
-    MORE_TERMS: tl.constexpr,
-    residual: tl.tensor,
-    out: tl.tensor,
-    gains: tl.tensor,
-    biases: tl.tensor,
+    a_ptr: tl.tensor,
+    a_partial_stride: tl.tensor,
+    a_row_stride: tl.tensor,
+    b_ptr: tl.tensor,
+    b_partial_stride: tl.tensor,
+    b_row_stride: tl.tensor,
+    residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     module: tl.tensor,
-    update_gains: tl.tensor,
+    update_weight_ptr: tl.tensor,
     update_module: tl.tensor,
-    adapters: tl.tensor,
-    pool: tl.tensor,
-    width: tl.tensor,
+    adapters_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
+    size: tl.tensor,
     eps: tl.tensor,
+    A_PARTIALS: tl.constexpr,
+    B_PARTIALS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program takes one whole row. Steps count in rows."""
+    """One program adds the updates a and b to one row of the residual, and normalizes it.
+
+    Strides count rows.
+    """
     pdl_launch_dependents(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside = columns < width
-    gain = own_or(tl.load(gains + columns, inside), adapters, pool, row, module, columns, inside, GAIN)
+    mask = columns < size
+    weight = tl.load(weight_ptr + columns, mask)
+    weight = load_adapter_vector(weight, adapters_ptr, pool_ptr, row, module, columns, mask, ENTRY_GAIN)
     pdl_wait(PDL)
-    x = tl.load(residual + row * width + columns, inside, other=0.0).to(tl.float32)
-    if TERMS > 0:
-        change = load_partials(update, row * row_step * width + columns, inside, term_step * width, TERMS)
-        if MORE_TERMS > 0:
-            change += load_partials(
-                more, row * more_row_step * width + columns, inside, more_term_step * width, MORE_TERMS
+    x = tl.load(residual_ptr + row * size + columns, mask, other=0.0).to(tl.float32)
+    if A_PARTIALS > 0:
+        update = load_partials(
+            a_ptr, row * a_row_stride * size + columns, mask, a_partial_stride * size, A_PARTIALS
+        )
+        if B_PARTIALS > 0:
+            update += load_partials(
+                b_ptr, row * b_row_stride * size + columns, mask, b_partial_stride * size, B_PARTIALS
             )
-        if update_gains is not None:
-            first_gain = tl.load(update_gains + columns, inside, other=0.0)
-            first_gain = own_or(first_gain, adapters, pool, row, update_module, columns, inside, GAIN)
-            change *= tl.rsqrt(tl.sum(change * change) / width + eps) * first_gain
-        x += change
-        tl.store(residual + row * width + columns, x, inside)
-    if biases is not None:
-        x = tl.where(inside, x - tl.sum(x) / width, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x) / width + eps) * gain
-    if biases is not None:
-        x += own_or(tl.load(biases + columns, inside), adapters, pool, row, module, columns, inside, SHIFT)
-    tl.store(out + row * width + columns, x, inside)
+        if update_weight_ptr is not None:
+            update_weight = tl.load(update_weight_ptr + columns, mask, other=0.0)
+            update_weight = load_adapter_vector(
+                update_weight, adapters_ptr, pool_ptr, row, update_module, columns, mask, ENTRY_GAIN
+            )
+            update *= tl.rsqrt(tl.sum(update * update) / size + eps) * update_weight
+        x += update
+        tl.store(residual_ptr + row * size + columns, x, mask)
+    if bias_ptr is not None:
+        x = tl.where(mask, x - tl.sum(x) / size, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x) / size + eps) * weight
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + columns, mask)
+        x += load_adapter_vector(bias, adapters_ptr, pool_ptr, row, module, columns, mask, ENTRY_SHIFT)
+    tl.store(out_ptr + row * size + columns, x, mask)
 
 
 def add_norm(
     gpu: Gpu,
-    owners: RowAdapterTable,
+    adapters: RowAdapters,
     updates: Sequence[Partials],
     residual: Tensor,
     norm: Norm,
     update_norm: Norm | None,
 ) -> Tensor:
-    rows, width = residual.shape
-    out = torch.empty_like(residual)
-    both = [(terms, terms.stride(0) // width, terms.stride(1) // width, len(terms)) for terms in updates]
-    first, second = [*both, (None, 0, 0, 0), (None, 0, 0, 0)][:2]
-    block = triton.next_power_of_2(width)
+    num_rows, size = residual.shape
+    out, block = torch.empty_like(residual), triton.next_power_of_2(size)
+    a, b = [*updates, None, None][:2]
     gpu.launch(
-        *(add_and_norm, rows, *first, *second, residual, out, norm.weight, norm.bias, norm.module),
-        *((update_norm.weight, update_norm.module) if update_norm else (None, 0)),
-        *(*owners, width, norm.eps, block),
+        add_and_norm,
+        num_rows,
+        a_ptr=a,
+        a_partial_stride=0 if a is None else a.stride(0) // size,
+        a_row_stride=0 if a is None else a.stride(1) // size,
+        b_ptr=b,
+        b_partial_stride=0 if b is None else b.stride(0) // size,
+        b_row_stride=0 if b is None else b.stride(1) // size,
+        residual_ptr=residual,
+        out_ptr=out,
+        weight_ptr=norm.weight,
+        bias_ptr=norm.bias,
+        module=norm.module,
+        update_weight_ptr=update_norm.weight if update_norm else None,
+        update_module=update_norm.module if update_norm else 0,
+        adapters_ptr=adapters.addresses,
+        pool_ptr=adapters.pool,
+        size=size,
+        eps=norm.eps,
+        A_PARTIALS=0 if a is None else len(a),
+        B_PARTIALS=0 if b is None else len(b),
+        BLOCK=block,
         num_warps=min(max(block // 256, 1), 16),
     )
     return out
 
 
-@triton.jit(do_not_specialize=["rows"])
-def activation(
-    partials: tl.tensor,
-    weights: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    FUNCTION: tl.constexpr,
-    HALVES: tl.constexpr,
-    TERMS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """The product is [terms, rows, HALVES * width]."""
-    pdl_launch_dependents(PDL)
-    row, columns = locate_block(width, BLOCK)
-    inside = columns < width
-    pdl_wait(PDL)
-    x = load_partials(partials, HALVES * row * width + columns, inside, HALVES * rows * width, TERMS)
+@triton.jit
+def apply_activation(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     if FUNCTION == "silu":
         x *= tl.sigmoid(x)
     elif FUNCTION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     else:
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    if HALVES == 2:
-        x *= load_partials(partials, (2 * row + 1) * width + columns, inside, 2 * rows * width, TERMS)
-    if weights is not None:
-        x *= tl.load(weights + row)
-    tl.store(out + row * width + columns, x, inside)
+    return x
 
 
-def activate(gpu: Gpu, partials: Partials, kind: Activation, weights: Tensor | None) -> Tensor:
-    terms, rows, both = partials.shape
-    halves = 1 + kind.gated
-    out = partials.new_empty(rows, width := both // halves)
-    programs = rows * triton.cdiv(width, 2048)
-    gpu.launch(activation, programs, partials, weights, out, rows, width, kind.function, halves, terms, 2048)
-    return out
-
-
-@triton.jit(do_not_specialize=["rows", "module"])
-def lora_rescale(
-    partials: tl.tensor,
-    out: tl.tensor,
-    adapters: tl.tensor,
-    pool: tl.tensor,
-    module: tl.tensor,
-    rows: tl.tensor,
-    width: tl.tensor,
-    TERMS: tl.constexpr,
+@triton.jit(do_not_specialize=["num_rows"])
+def activation_kernel(
+    partials_ptr: tl.tensor,
+    row_weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_rows: tl.tensor,
+    size: tl.tensor,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    NUM_PARTIALS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """One program takes BLOCK outputs of one row. The input has 2 * size columns if GATED, and else size."""
     pdl_launch_dependents(PDL)
-    row, columns = locate_block(width, BLOCK)
-    inside = columns < width
-    gain = own_or(1.0, adapters, pool, row, module, columns, inside, GAIN)
-    shift = own_or(0.0, adapters, pool, row, module, columns, inside, SHIFT)
+    row, columns = locate_block(size, BLOCK)
+    mask, row_stride = columns < size, (2 if GATED else 1) * size
     pdl_wait(PDL)
-    total = load_partials(partials, row * width + columns, inside, rows * width, TERMS)
-    tl.store(out + row * width + columns, total * gain + shift, inside)
+    offsets, stride = row * row_stride + columns, num_rows * row_stride
+    x = apply_activation(load_partials(partials_ptr, offsets, mask, stride, NUM_PARTIALS), FUNCTION)
+    if GATED:
+        x *= load_partials(partials_ptr, offsets + size, mask, stride, NUM_PARTIALS)
+    if row_weights_ptr is not None:
+        x *= tl.load(row_weights_ptr + row)
+    tl.store(out_ptr + row * size + columns, x, mask)
 
 
-def rescale(gpu: Gpu, owners: RowAdapterTable, partials: Partials, module: int) -> Partials:
-    terms, rows, width = partials.shape
-    out = partials.new_empty(1, rows, width)
-    programs = rows * triton.cdiv(width, 1024)
-    gpu.launch(lora_rescale, programs, partials, out, *owners, module, rows, width, terms, 1024)
+def activate(gpu: Gpu, partials: Partials, activation: Activation, row_weights: Tensor | None) -> Tensor:
+    num_partials, num_rows, in_size = partials.shape
+    out = partials.new_empty(num_rows, size := in_size // (1 + activation.gated))
+    gpu.launch(
+        activation_kernel,
+        num_rows * triton.cdiv(size, _ACTIVATION_BLOCK),
+        partials_ptr=partials,
+        row_weights_ptr=row_weights,
+        out_ptr=out,
+        num_rows=num_rows,
+        size=size,
+        FUNCTION=activation.function,
+        GATED=activation.gated,
+        NUM_PARTIALS=num_partials,
+        BLOCK=_ACTIVATION_BLOCK,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["num_rows", "module"])
+def lora_rescale(
+    partials_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    adapters_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
+    module: tl.tensor,
+    num_rows: tl.tensor,
+    size: tl.tensor,
+    NUM_PARTIALS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """One program applies its row's adapter's gain and shift to BLOCK outputs."""
+    pdl_launch_dependents(PDL)
+    row, columns = locate_block(size, BLOCK)
+    mask = columns < size
+    gain = load_adapter_vector(1.0, adapters_ptr, pool_ptr, row, module, columns, mask, ENTRY_GAIN)
+    shift = load_adapter_vector(0.0, adapters_ptr, pool_ptr, row, module, columns, mask, ENTRY_SHIFT)
+    pdl_wait(PDL)
+    total = load_partials(partials_ptr, row * size + columns, mask, num_rows * size, NUM_PARTIALS)
+    tl.store(out_ptr + row * size + columns, total * gain + shift, mask)
+
+
+def rescale(gpu: Gpu, adapters: RowAdapters, partials: Partials, module: int) -> Partials:
+    num_partials, num_rows, size = partials.shape
+    out = partials.new_empty(1, num_rows, size)
+    gpu.launch(
+        lora_rescale,
+        num_rows * triton.cdiv(size, _BLOCK),
+        partials_ptr=partials,
+        out_ptr=out,
+        adapters_ptr=adapters.addresses,
+        pool_ptr=adapters.pool,
+        module=module,
+        num_rows=num_rows,
+        size=size,
+        NUM_PARTIALS=num_partials,
+        BLOCK=_BLOCK,
+    )
     return out

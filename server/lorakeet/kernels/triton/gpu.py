@@ -1,4 +1,4 @@
-"""The card that the kernels run on. Every launch goes through it."""
+"""The GPU that the kernels run on, with its launch configs. Every launch goes through it."""
 
 import logging
 from collections.abc import Iterator
@@ -25,58 +25,53 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Gpu:
     architecture: int
+    """The compute capability, such as 90. It is 0 in Triton's interpreter."""
     num_sms: int
-    shapes: Table
+    configs: Table
     compiled: list[Any] | None = None
-    """While this is a list, kernels are only compiled, and noted in it."""
+    """While this is a list, kernels are compiled and appended to it, and are not run."""
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype) -> Self:
         if device.type != "cuda":
             return cls(0, 1, dict(DEFAULTS))
-        gpu = torch.cuda.get_device_properties(device)
-        architecture = gpu.major * 10 + gpu.minor
-        if tuned := read_table(path := tuned_file(gpu.name)):
-            logger.info("Launch shapes come from %s", path)
-        # Exact float32 products use no tensor cores, so nothing that was measured holds for them.
-        shapes = dict(DEFAULTS) if dtype == torch.float32 else table_for(architecture) | tuned
-        return cls(architecture, gpu.multi_processor_count, shapes)
+        properties = torch.cuda.get_device_properties(device)
+        architecture = properties.major * 10 + properties.minor
+        if tuned := read_table(path := tuned_file(properties.name)):
+            logger.info("Launch configs come from %s", path)
+        # IEEE float32 matmuls use no tensor cores, so the tuned configs do not apply to them.
+        configs = dict(DEFAULTS) if dtype == torch.float32 else table_for(architecture) | tuned
+        return cls(architecture, properties.multi_processor_count, configs)
 
-    def shape(self, name: str) -> LaunchConfig:
-        shape = self.shapes[name]
-        assert shape
-        return shape
+    def config(self, name: str) -> LaunchConfig:
+        config = self.configs[name]
+        assert config
+        return config
 
-    def programs(self, shape: LaunchConfig) -> int:
-        return max(int(self.num_sms * shape.programs), 1)
+    def num_programs(self, config: LaunchConfig) -> int:
+        return max(int(self.num_sms * config.programs_per_sm), 1)
 
-    def launch(
-        self,
-        kernel: Any,
-        programs: int,
-        *arguments: object,
-        shape: LaunchConfig | None = None,
-        **options: object,
-    ) -> None:
-        if shape:
-            options.update(num_warps=shape.warps, num_stages=shape.stages, maxnreg=shape.registers)
+    def launch(self, kernel: Any, grid: int, config: LaunchConfig | None = None, **arguments: object) -> None:
+        """A kernel whose last parameter is PDL gets programmatic dependent launch, where the GPU has it."""
+        if config:
+            arguments.update(num_warps=config.num_warps, num_stages=config.num_stages, maxnreg=config.maxnreg)
         if kernel.arg_names[-1] == "PDL":
-            options["PDL"] = options["launch_pdl"] = self.architecture >= 90
-        ready = kernel.run(*arguments, grid=(programs,), warmup=self.compiled is not None, **options)
+            arguments["PDL"] = arguments["launch_pdl"] = self.architecture >= 90
+        compiled = kernel.run(grid=(grid,), warmup=self.compiled is not None, **arguments)
         if self.compiled is not None:
-            self.compiled.append(ready)
+            self.compiled.append(compiled)
 
     @contextmanager
-    def compiling(self, threads: int) -> Iterator[None]:
+    def compile_only(self, threads: int) -> Iterator[None]:
         with ThreadPoolExecutor(threads, "compile") as pool:
-            self.compiled = noted = list[Any]()
+            self.compiled = compiled = list[Any]()
             try:
                 with triton.AsyncCompileMode(pool):
                     yield
             finally:
                 self.compiled = None
-            # At a first launch, Triton 3.6 runs the C compiler for the kernel's signature, unless cached.
-            kernels = [one.result() if isinstance(one, triton.FutureKernel) else one for one in noted]
+            # Triton 3.6 runs the C compiler at the first launch of each signature. Do that in parallel too.
+            kernels = [one.result() if isinstance(one, triton.FutureKernel) else one for one in compiled]
             distinct = {tuple(map(str, kernel.src.signature.values())): kernel for kernel in kernels}
             launcher = triton.runtime.driver.active.launcher_cls
             list(pool.map(lambda kernel: launcher(kernel.src, kernel.metadata), distinct.values()))

@@ -1,181 +1,192 @@
-"""Products in which each pair of `Groups` has its group's own matrix, and its row's own adapter of that."""
+"""Grouped matmul over sorted pairs, and its LoRA: each pair has its group's matrix, and its row's adapter."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.backend import Groups, Linear
-from lorakeet.kernels.triton.adapter_table import RANK_ALIGN, A, B, read_module, unit
+from lorakeet.kernels.triton.adapter_table import ENTRY_A, ENTRY_B, aligned_ranks, load_entry, remainder_ptr
 from lorakeet.kernels.triton.gpu import Gpu
-from lorakeet.kernels.triton.lora import RANKS, LoraWork, expand_span, shrink_span
-from lorakeet.kernels.triton.matmul import multiply_span, row_class
+from lorakeet.kernels.triton.lora import JOB_RANKS, expand_tile, shrink_tile
+from lorakeet.kernels.triton.lora_plan import PREFILL, LoraWork
+from lorakeet.kernels.triton.matmul import block_m_for, matmul_tile
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
 
-NOBODY = tl.constexpr(1 << 62)
+NO_KEY = tl.constexpr(1 << 62)
 
 
 @triton.jit
 def grouped_matmul_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    order: tl.tensor,
-    bounds: tl.tensor,
-    groups: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    sharing: tl.tensor,
-    GROUPS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EVEN: tl.constexpr,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    sorted_pairs_ptr: tl.tensor,
+    group_starts_ptr: tl.tensor,
+    num_groups: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    pairs_per_input: tl.tensor,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program takes COLUMNS outputs of up to ROWS pairs of one group. `sharing` pairs read a row of x."""
-    blocks = tl.cdiv(outputs, COLUMNS)
-    tile, column = tl.program_id(0) // blocks, tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
-    pdl_wait(PDL)
-    pdl_launch_dependents(PDL)
-    each = tl.arange(0, GROUPS)
-    starts, ends = tl.load(bounds + each, each < groups, 0), tl.load(bounds + each + 1, each < groups, 0)
-    tiles = tl.cdiv(ends - starts, ROWS)
-    passed = tl.cumsum(tiles, 0)
-    group = tl.sum((passed <= tile).to(tl.int32))
-    if group >= groups:
-        return
-    place = tl.sum(tl.where(each == group, starts + (tile - passed + tiles) * ROWS, 0)) + tl.arange(0, ROWS)
-    present = place < tl.load(bounds + group + 1)
-    pair = tl.load(order + place, present, other=0)
-    lines = weight + (group.to(tl.int64) * outputs + tl.minimum(column, outputs - 1)) * inputs
-    total = multiply_span(
-        lines, x + (pair // sharing).to(tl.int64) * inputs, present, inputs, DEPTH, EVEN, ""
+    """One program computes BLOCK_N outputs of up to BLOCK_M pairs of one group."""
+    num_blocks = tl.cdiv(out_features, BLOCK_N)
+    tile, column = (
+        tl.program_id(0) // num_blocks,
+        tl.program_id(0) % num_blocks * BLOCK_N + tl.arange(0, BLOCK_N),
     )
-    targets = out + pair.to(tl.int64)[None, :] * outputs + column[:, None]
-    tl.store(targets, total, present[None, :] & (column[:, None] < outputs))
-
-
-@triton.jit(do_not_specialize=["module", "modules", "lanes"])
-def lora_grouped(
-    x: tl.tensor,
-    out: tl.tensor,
-    of_pair: tl.tensor,
-    order: tl.tensor,
-    bounds: tl.tensor,
-    adapters: tl.tensor,
-    pool: tl.tensor,
-    groups: tl.tensor,
-    module: tl.tensor,
-    modules: tl.tensor,
-    width: tl.tensor,
-    inputs: tl.tensor,
-    sharing: tl.tensor,
-    per_row: tl.tensor,
-    lanes: tl.tensor,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Adds LoRA to a grouped product whose modules all have one width.
-
-    Sorting keeps rows in order, so pairs with one group and one adapter stand together. A program takes one
-    module of ROWS sorted pairs, and of the kinds of pair that it finds there, one in `lanes`.
-    """
-    lane, which = tl.program_id(0) % lanes, tl.program_id(0) // lanes % modules
-    place = tl.program_id(0) // (lanes * modules) * ROWS + tl.arange(0, ROWS)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
-    present = place < tl.load(bounds + groups)
-    pair = tl.load(order + place, present, other=0)
-    owner = tl.load(adapters + pair // per_row, present, other=-1)
-    kinds = tl.where(owner >= 0, tl.load(of_pair + pair).to(tl.int64) << 32 | owner, NOBODY)
-    xs = x + (pair // sharing).to(tl.int64)[:, None] * inputs
-    outs = out + (pair.to(tl.int64)[:, None] * modules + which) * width
-    kind, turn = tl.min(kinds), 0
-    while kind < NOBODY:
-        if turn % lanes == lane:
-            adapter, entry = kind.to(tl.int32), module + (kind >> 32).to(tl.int32) * modules + which
-            a, rank, scale = read_module(pool, adapter, entry, A)
-            b = read_module(pool, adapter, entry, B)[0]
-            own, bulk = (kinds == kind)[:, None], rank // RANK_ALIGN * RANK_ALIGN
-            for first in range(0, bulk, RANKS):
-                low = shrink_span(xs, own, a + first * inputs, bulk - first, inputs, inputs, DEPTH, STAGES)
-                expand_span(
-                    low,
-                    outs,
-                    own,
-                    b + first,
-                    (bulk, 1),
-                    bulk - first,
-                    (0, width),
-                    scale,
-                    True,
-                    COLUMNS,
-                    STAGES,
-                    True,
-                )
+    groups = tl.arange(0, BLOCK_GROUPS)
+    starts = tl.load(group_starts_ptr + groups, groups < num_groups, 0)
+    num_tiles = tl.cdiv(tl.load(group_starts_ptr + groups + 1, groups < num_groups, 0) - starts, BLOCK_M)
+    tile_ends = tl.cumsum(num_tiles, 0)
+    group = tl.sum((tile_ends <= tile).to(tl.int32))
+    if group >= num_groups:
+        return
+    first = tl.sum(tl.where(groups == group, starts + (tile - tile_ends + num_tiles) * BLOCK_M, 0))
+    index = first + tl.arange(0, BLOCK_M)
+    mask = index < tl.load(group_starts_ptr + group + 1)
+    pair = tl.load(sorted_pairs_ptr + index, mask, other=0)  # [BLOCK_M]
+    weight_ptrs = (
+        weight_ptr + (group.to(tl.int64) * out_features + tl.minimum(column, out_features - 1)) * in_features
+    )
+    x_ptrs = x_ptr + (pair // pairs_per_input).to(tl.int64) * in_features
+    acc = matmul_tile(weight_ptrs, x_ptrs, mask, in_features, BLOCK_K, EVEN_K, "")
+    out_ptrs = out_ptr + pair.to(tl.int64)[None, :] * out_features + column[:, None]
+    tl.store(out_ptrs, acc, mask[None, :] & (column[:, None] < out_features))
+
+
+@triton.jit(do_not_specialize=["module", "num_modules", "programs_per_tile"])
+def lora_grouped(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    group_ids_ptr: tl.tensor,
+    sorted_pairs_ptr: tl.tensor,
+    group_starts_ptr: tl.tensor,
+    adapters_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
+    num_groups: tl.tensor,
+    module: tl.tensor,
+    num_modules: tl.tensor,
+    size: tl.tensor,
+    in_features: tl.tensor,
+    pairs_per_input: tl.tensor,
+    pairs_per_row: tl.tensor,
+    programs_per_tile: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Adds LoRA to a grouped matmul whose modules all have `size` outputs.
+
+    The sort is stable, so pairs with the same (group, adapter) key are adjacent. One program takes one module
+    of a tile of BLOCK_M sorted pairs, and of the distinct keys in that tile, every `programs_per_tile`-th.
+    """
+    lane, which = tl.program_id(0) % programs_per_tile, tl.program_id(0) // programs_per_tile % num_modules
+    index = tl.program_id(0) // (programs_per_tile * num_modules) * BLOCK_M + tl.arange(0, BLOCK_M)
+    pdl_wait(PDL)
+    pdl_launch_dependents(PDL)
+    in_range = index < tl.load(group_starts_ptr + num_groups)
+    pair = tl.load(sorted_pairs_ptr + index, in_range, other=0)  # [BLOCK_M]
+    adapters = tl.load(adapters_ptr + pair // pairs_per_row, in_range, other=-1)
+    keys = tl.where(adapters >= 0, tl.load(group_ids_ptr + pair).to(tl.int64) << 32 | adapters, NO_KEY)
+    x_ptrs = x_ptr + (pair // pairs_per_input).to(tl.int64)[:, None] * in_features
+    out_ptrs = out_ptr + (pair.to(tl.int64)[:, None] * num_modules + which) * size
+    key, key_index = tl.min(keys), 0
+    while key < NO_KEY:
+        if key_index % programs_per_tile == lane:
+            adapter, entry = key.to(tl.int32), module + (key >> 32).to(tl.int32) * num_modules + which
+            a_ptr, rank, scale = load_entry(pool_ptr, adapter, entry, ENTRY_A)
+            b_ptr = load_entry(pool_ptr, adapter, entry, ENTRY_B)[0]
+            mask, aligned = (keys == key)[:, None], aligned_ranks(rank)
+            for first in range(0, aligned, JOB_RANKS):
+                shrunk = shrink_tile(
+                    x_ptrs, mask, a_ptr + first * in_features, aligned - first, in_features, in_features,
+                    JOB_RANKS, BLOCK_K, NUM_STAGES,
+                )  # fmt: skip
+                expand_tile(
+                    shrunk, out_ptrs, mask, b_ptr + first, (aligned, 1), aligned - first, (0, size), scale,
+                    True, BLOCK_N, NUM_STAGES, True,
+                )  # fmt: skip
                 tl.debug_barrier()
-            if bulk < rank:
-                rest = b + tl.cdiv(width * bulk, unit(pool)) * unit(pool)
-                last = shrink_span(xs, own, a + bulk * inputs, rank - bulk, inputs, inputs, DEPTH, STAGES)
-                expand_span(
-                    last,
-                    outs,
-                    own,
-                    rest,
-                    (1, width),
-                    rank - bulk,
-                    (0, width),
-                    scale,
-                    True,
-                    COLUMNS,
-                    STAGES,
-                    True,
-                )
-        kinds = tl.where(kinds == kind, NOBODY, kinds)
-        kind, turn = tl.min(kinds), turn + 1
+            if aligned < rank:
+                rest = shrink_tile(
+                    x_ptrs, mask, a_ptr + aligned * in_features, rank - aligned, in_features, in_features,
+                    JOB_RANKS, BLOCK_K, NUM_STAGES,
+                )  # fmt: skip
+                expand_tile(
+                    rest, out_ptrs, mask, remainder_ptr(b_ptr, size, aligned), (1, size), rank - aligned,
+                    (0, size), scale, True, BLOCK_N, NUM_STAGES, True,
+                )  # fmt: skip
+        keys = tl.where(keys == key, NO_KEY, keys)
+        key, key_index = tl.min(keys), key_index + 1
 
 
-def shape_name(pairs: int, groups: int) -> str:
-    """A tile should hold a group that gets somewhat more than its share."""
-    return f"grouped/{min(row_class(pairs * 5 // (4 * groups)), 128)}"
+def config_name(num_pairs: int, num_groups: int) -> str:
+    """One tile should hold a group that gets somewhat more than the mean number of pairs."""
+    return f"grouped/{min(block_m_for(num_pairs * 5 // (4 * num_groups)), 128)}"
 
 
-def multiply(gpu: Gpu, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
-    (count, outputs, inputs), pairs = linear.weight.shape, len(groups.order)
-    shape = gpu.shape(shape_name(pairs, count)).shrunk(x.element_size() // 2, "depth")
-    out = x.new_empty(pairs, outputs)
+def matmul(gpu: Gpu, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
+    (num_groups, out_features, in_features), num_pairs = linear.weight.shape, len(groups.group_ids)
+    config = gpu.config(config_name(num_pairs, num_groups)).for_dtype(x.element_size(), "block_k")
+    out = x.new_empty(num_pairs, out_features)
+    most_tiles = num_pairs // config.block_m + min(num_groups, num_pairs)
     gpu.launch(
         grouped_matmul_kernel,
-        (pairs // shape.rows + min(count, pairs)) * triton.cdiv(outputs, shape.columns),
-        *(x, linear.weight, out, groups.order, groups.bounds, count, outputs, inputs, pairs // len(x)),
-        *(triton.next_power_of_2(count), shape.rows, shape.columns, shape.depth, inputs % shape.depth == 0),
-        shape=shape,
+        most_tiles * triton.cdiv(out_features, config.block_n),
+        config,
+        x_ptr=x,
+        weight_ptr=linear.weight,
+        out_ptr=out,
+        sorted_pairs_ptr=groups.sorted_pairs,
+        group_starts_ptr=groups.group_starts,
+        num_groups=num_groups,
+        out_features=out_features,
+        in_features=in_features,
+        pairs_per_input=num_pairs // len(x),
+        BLOCK_GROUPS=triton.next_power_of_2(num_groups),
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        EVEN_K=in_features % config.block_k == 0,
     )
     return out
 
 
-def add_lora(
-    gpu: Gpu, lora: LoraWork, adapters: Tensor, x: Tensor, linear: Linear, groups: Groups, out: Tensor
-) -> None:
-    shape = gpu.shape(f"grouped_lora/{lora.rows}").shrunk(x.element_size() // 2, "depth")
-    tiles = triton.cdiv(len(out), shape.rows) * len(linear.output_sizes)
-    lanes = min(triton.cdiv(16 * gpu.programs(shape), tiles), shape.rows)
+def add_lora(gpu: Gpu, work: LoraWork, x: Tensor, linear: Linear, groups: Groups, out: Tensor) -> None:
+    tile_rows = min(work.tiling.tile_rows, PREFILL.tile_rows)
+    config = gpu.config(f"grouped_lora/{tile_rows}").for_dtype(x.element_size(), "block_k")
+    num_tiles = triton.cdiv(len(out), config.block_m) * len(linear.output_sizes)
+    programs_per_tile = min(triton.cdiv(16 * gpu.num_programs(config), num_tiles), config.block_m)
     gpu.launch(
-        *(
-            lora_grouped,
-            tiles * lanes,
-            x,
-            out,
-            groups.of_pair,
-            groups.order,
-            groups.bounds,
-            adapters,
-            lora.pool,
-        ),
-        *(len(linear.weight), linear.module, len(linear.output_sizes), linear.output_sizes[0], x.shape[1]),
-        *(len(out) // len(x), groups.per_row, lanes, shape.rows, shape.depth, shape.columns, shape.stages),
-        shape=shape,
+        lora_grouped,
+        num_tiles * programs_per_tile,
+        config,
+        x_ptr=x,
+        out_ptr=out,
+        group_ids_ptr=groups.group_ids,
+        sorted_pairs_ptr=groups.sorted_pairs,
+        group_starts_ptr=groups.group_starts,
+        adapters_ptr=work.row_adapters,
+        pool_ptr=work.pool,
+        num_groups=len(linear.weight),
+        module=linear.module,
+        num_modules=len(linear.output_sizes),
+        size=linear.output_sizes[0],
+        in_features=x.shape[1],
+        pairs_per_input=len(out) // len(x),
+        pairs_per_row=groups.per_row,
+        programs_per_tile=programs_per_tile,
+        BLOCK_M=config.block_m,
+        BLOCK_K=config.block_k,
+        BLOCK_N=config.block_n,
+        NUM_STAGES=config.num_stages,
     )

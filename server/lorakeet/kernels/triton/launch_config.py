@@ -1,15 +1,18 @@
-"""Launch shapes, by name. Each of three tables overrules the one before it.
+"""Launch configs by name, and the tuning tables that store them.
 
-The defaults are sound on any card; `tables/smNN.json` holds what suits an architecture; and
-`lorakeet tune` saves what it has measured on the very card.
+Three tables apply, each overriding the one before: DEFAULTS, which work on any GPU; `tables/smNN.json`, for
+an architecture; and the table that `lorakeet tune` saves for one model of GPU.
 
-    extend/HEAD, decode/HEAD    attention, for heads of up to 96, 128 or 256, or larger
-    shrink/ROWS, expand/ROWS    LoRA, for tiles of 16 or 64 rows
-    grouped/ROWS                experts, by the rows that one gets
-    grouped_lora/ROWS           their LoRA
-    product/ROWS/MATRIX/LOAD    a base product in a graph. With none, cuBLAS multiplies, and LoRA runs on a
-                                side stream. MATRIX is wide, deep or plain; LOAD is that of the `GraphKey`
-    rider/LOAD                  the LoRA that such a product carries
+    prefill/HEAD, decode/HEAD   paged attention, for heads of up to 96, 128, 256 or 576
+    prefill_tma/HEAD            prefill attention over gathered keys. Without an entry, the paged kernel runs
+    shrink/ROWS, expand/ROWS    LoRA, for tiles of 16 or 64 rows; 128 is the high-rank prefill
+    expand_activation/RANK      LoRA's expand fused with the MLP's activation, for ranks of up to 16 or 64
+    grouped/ROWS                grouped matmul, by the rows that one expert gets; 1 is the unsorted GEMV
+    grouped_lora/ROWS           LoRA on a grouped matmul
+    matmul/ROWS/MATRIX/LOAD     a base matmul in a CUDA graph. Without an entry, cuBLAS multiplies, with LoRA
+                                on a second stream. MATRIX is wide, deep or plain; LOAD is
+                                `GraphKey.lora_load` fused_lora/LOAD             the LoRA programs inside such
+                                a matmul
 """
 
 import os
@@ -22,71 +25,100 @@ from msgspec import Meta, Struct, structs
 
 from lorakeet.common.errors import LorakeetError
 
-Size = Literal[16, 32, 64, 128, 256, 512, 1024]
+BlockSize = Literal[8, 16, 32, 64, 128, 256, 512, 1024]
+
+_FIELDS_IN_FILES = {
+    "block_m": "rows",
+    "block_n": "columns",
+    "block_k": "depth",
+    "num_warps": "warps",
+    "num_stages": "stages",
+    "programs_per_sm": "programs",
+    "maxnreg": "registers",
+}
+_OLDER_NAMES = {"product": "matmul", "rider": "fused_lora", "extend": "prefill"}
+"""Tables that release 0.1.0 saved have these, and its `lorakeet tune --only` took them."""
 
 
-class LaunchConfig(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    rows: Literal[8] | Size = 16
-    columns: Size = 16
-    depth: Size = 16
-    warps: Literal[1, 2, 4, 8, 16] = 4
-    stages: Annotated[int, Meta(ge=1, le=16)] = 2
-    programs: Annotated[float, Meta(gt=0, le=64)] = 1
-    """How many to aim for on each multiprocessor."""
-    registers: Annotated[int, Meta(ge=32, le=255)] | None = None
+class LaunchConfig(
+    Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, rename=_FIELDS_IN_FILES
+):
+    block_m: BlockSize = 16
+    """Rows of the batch in one tile."""
+    block_n: BlockSize = 16
+    """Output features, or keys, in one tile."""
+    block_k: BlockSize = 16
+    num_warps: Literal[1, 2, 4, 8, 16] = 4
+    num_stages: Annotated[int, Meta(ge=1, le=16)] = 2
+    programs_per_sm: Annotated[float, Meta(gt=0, le=64)] = 1
+    """The grid of a persistent kernel, or the grid that a split kernel aims for."""
+    maxnreg: Annotated[int, Meta(ge=32, le=255)] | None = None
 
-    def shrunk(self, factor: int, *fields: str) -> Self:
-        """Shapes are given for numbers of two bytes. Larger ones go fewer at a time."""
-        if factor == 1:
+    def for_dtype(self, element_size: int, *fields: str) -> Self:
+        """Configs are written for 16-bit types. For float32 these fields are halved, to fit shared memory."""
+        if element_size == 2:
             return self
-        return structs.replace(self, **{name: max(getattr(self, name) // factor, 16) for name in fields})
+        return structs.replace(self, **{name: max(getattr(self, name) // 2, 16) for name in fields})
 
 
 Table = dict[str, LaunchConfig | None]
 
 DEFAULTS: Table = {
-    "extend/96": LaunchConfig(rows=64, columns=64),
-    "extend/128": LaunchConfig(rows=64, columns=64),
-    "extend/256": LaunchConfig(rows=32, columns=32),
-    "extend/576": LaunchConfig(rows=16, columns=16),
-    "decode/96": LaunchConfig(columns=32, warps=2, stages=5, programs=4),
-    "decode/128": LaunchConfig(columns=32, warps=2, stages=5, programs=2),
-    "decode/256": LaunchConfig(columns=32, stages=3, programs=2),
-    "decode/576": LaunchConfig(columns=16, programs=2),
-    "shrink/16": LaunchConfig(depth=256, stages=4),
-    "shrink/64": LaunchConfig(depth=128, stages=4, programs=2),
-    "expand/16": LaunchConfig(columns=256, stages=3, programs=4, registers=128),
-    "expand/64": LaunchConfig(columns=128, stages=3, programs=8),
-    "grouped/16": LaunchConfig(columns=64, depth=128, stages=4),
-    "grouped/32": LaunchConfig(rows=32, columns=64, depth=128, stages=4),
-    "grouped/64": LaunchConfig(rows=64, columns=64, depth=64, stages=4),
-    "grouped/128": LaunchConfig(rows=64, columns=128, depth=64, stages=3),
-    "grouped_lora/16": LaunchConfig(columns=128, depth=256, stages=3),
-    "grouped_lora/64": LaunchConfig(rows=64, columns=64, depth=64, stages=3),
-    "rider/few": LaunchConfig(columns=256, depth=256, stages=3, programs=0.25),
-    "rider/many": LaunchConfig(columns=256, depth=256, stages=4),
+    "prefill/96": LaunchConfig(block_m=64, block_n=64),
+    "prefill/128": LaunchConfig(block_m=64, block_n=64),
+    "prefill/256": LaunchConfig(block_m=32, block_n=32),
+    "prefill/576": LaunchConfig(block_m=16, block_n=16),
+    "decode/96": LaunchConfig(block_n=32, num_warps=2, num_stages=5, programs_per_sm=4),
+    "decode/128": LaunchConfig(block_n=32, num_warps=2, num_stages=5, programs_per_sm=2),
+    "decode/256": LaunchConfig(block_n=32, num_stages=3, programs_per_sm=2),
+    "decode/576": LaunchConfig(block_n=16, programs_per_sm=2),
+    "shrink/16": LaunchConfig(block_k=256, num_stages=4),
+    "shrink/64": LaunchConfig(block_k=128, num_stages=4, programs_per_sm=2),
+    "shrink/128": LaunchConfig(block_n=128, block_k=64, num_warps=8, num_stages=3),
+    "expand/16": LaunchConfig(block_n=256, num_stages=3, programs_per_sm=4, maxnreg=128),
+    "expand/64": LaunchConfig(block_n=128, num_stages=3, programs_per_sm=8),
+    "expand/128": LaunchConfig(block_n=128, block_k=64, num_warps=8, num_stages=3),
+    "expand_activation/16": LaunchConfig(block_n=64, num_stages=3, programs_per_sm=16),
+    "expand_activation/64": LaunchConfig(block_n=64, num_stages=3, programs_per_sm=16),
+    "grouped/1": LaunchConfig(block_n=32, block_k=256, num_stages=4),
+    "grouped/16": LaunchConfig(block_n=64, block_k=128, num_stages=4),
+    "grouped/32": LaunchConfig(block_m=32, block_n=64, block_k=128, num_stages=4),
+    "grouped/64": LaunchConfig(block_m=64, block_n=64, block_k=64, num_stages=4),
+    "grouped/128": LaunchConfig(block_m=64, block_n=128, block_k=64, num_stages=3),
+    "grouped_lora/16": LaunchConfig(block_n=128, block_k=256, num_stages=3),
+    "grouped_lora/64": LaunchConfig(block_m=64, block_n=64, block_k=64, num_stages=3),
+    "fused_lora/few": LaunchConfig(block_n=256, block_k=256, num_stages=3, programs_per_sm=0.25),
+    "fused_lora/many": LaunchConfig(block_n=256, block_k=256, num_stages=4),
 }
 
 
-def tuned_file(gpu: str, chosen: Path | None = None) -> Path:
-    """Where `lorakeet tune` saves a card's table, and the server looks for it."""
+def current_name(name: str) -> str:
+    """A config's name, or a prefix of one, as this release spells it."""
+    kernel, slash, rest = name.partition("/")
+    return _OLDER_NAMES.get(kernel, kernel) + slash + rest
+
+
+def tuned_file(gpu_name: str, folder: Path | None = None) -> Path:
+    """Where `lorakeet tune` saves a GPU's table, and the server looks for it."""
     cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    folder = chosen or os.environ.get("LORAKEET_SHAPES_DIR") or Path(cache, "lorakeet", "shapes")
-    return Path(folder, re.sub(r"\W+", "-", gpu).lower() + ".json")
+    chosen = folder or os.environ.get("LORAKEET_SHAPES_DIR") or Path(cache, "lorakeet", "shapes")
+    return Path(chosen, re.sub(r"\W+", "-", gpu_name).lower() + ".json")
 
 
 def read_table(path: Path) -> Table:
     if not path.exists():
         return {}
     try:
-        table = msgspec.json.decode(path.read_text("utf-8-sig"), type=Table)
+        saved = msgspec.json.decode(path.read_text("utf-8-sig"), type=Table)
     except (OSError, ValueError) as error:
         raise LorakeetError(f"{path} cannot be read: {error}. Delete it, or run `lorakeet tune`") from error
-    return {name: shape for name, shape in table.items() if shape or name not in DEFAULTS}
+    table = {current_name(name): config for name, config in saved.items()}
+    # null switches an optional kernel off. A kernel that is always needed keeps its default.
+    return {name: config for name, config in table.items() if config or name not in DEFAULTS}
 
 
 def write_table(path: Path, table: Table) -> None:
-    lines = [f'  "{name}": {msgspec.json.encode(shape).decode()}' for name, shape in sorted(table.items())]
+    lines = [f'  "{name}": {msgspec.json.encode(config).decode()}' for name, config in sorted(table.items())]
     path.parent.mkdir(parents=True, exist_ok=True)
     (partial := path.with_suffix(".partial")).write_text("{\n" + ",\n".join(lines) + "\n}\n")
     partial.replace(path)

@@ -1,333 +1,337 @@
-"""LoRA: shrink (x times A) and expand (that times B), for tiles of rows that share an adapter.
+"""LoRA's shrink (x @ A.T) and expand (that @ B.T), as persistent kernels over the plan of `lora_plan`.
 
-Both read the amount of work from memory and loop over it, so one CUDA graph serves any mix of adapters.
-Ranks go in fixed slices of RANKS, as many as each module really has.
-
-    work    [2]         the number of tiles, and of jobs
-    tiles   [tiles, 4]  first row, rows, adapter, first job
-    jobs    [jobs, 4]   first row, rows, adapter, first rank: one slice of one tile's ranks
-    low     [jobs, modules, splits, ROWS, RANKS]   shrink's result; expand adds the splits in a fixed order
+A shrink item is one job, for one module, over one K split. An expand item is one tile, for one span of one
+module's outputs; it adds the K splits in a fixed order. The fused matmul runs the same items.
 """
 
-from dataclasses import dataclass
-
-import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.backend import Linear
-from lorakeet.kernels.batch import Batch, Ints, spread, starts
-from lorakeet.kernels.triton.adapter_table import RANK_ALIGN, A, B, read_module, unit
+from lorakeet.kernels.triton.adapter_table import ENTRY_A, ENTRY_B, aligned_ranks, load_entry, remainder_ptr
 from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.kernels.triton.lora_plan import (
+    DECODE,
+    NUM_JOBS,
+    NUM_TILES,
+    LoraWork,
+    Tiling,
+    count_spans,
+    load_work,
+    locate_span,
+    module_arguments,
+)
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
 
-RANKS = tl.constexpr(16)
-MAX_SPLITS = tl.constexpr(8)
-DEEP = tl.constexpr(64)
-
-
-def plan(batch: Batch, rows: int) -> tuple[Ints, Ints]:
-    """The tiles and the jobs of a batch. Rows with no adapter get tiles, but no jobs."""
-    first_rows, counts, adapters, ranks = batch.runs()
-    runs, places = spread(-(-counts // rows))
-    slices = -(-ranks[runs] // RANKS.value)
-    skipped = places * rows
-    columns = [first_rows[runs] + skipped, np.minimum(counts[runs] - skipped, rows), adapters[runs]]
-    tiles = np.stack([*columns, starts(slices)], 1)
-    owners, places = spread(slices)
-    jobs = tiles[owners]
-    jobs[:, 3] = places * RANKS.value
-    return tiles, jobs
-
-
-@dataclass(frozen=True)
-class LoraWork:
-    """A batch's tables on the device, and the memory that the kernels use."""
-
-    work: Tensor
-    tiles: Tensor
-    jobs: Tensor
-    low: Tensor
-    pool: Tensor
-    arrivals: Tensor
-    """A counter for each module, which starts the step at zero."""
-    rows: int
-    """Of one tile."""
-
-    def arguments(self, linear: Linear) -> tuple[Tensor | int, ...]:
-        modules = (linear.module, len(linear.output_sizes), *(*linear.output_sizes, 0, 0)[:3])
-        return (self.work, self.tiles, self.low, self.pool, *modules)
+JOB_RANKS = tl.constexpr(DECODE.job_ranks)
+MAX_K_SPLITS = tl.constexpr(8)
+WIDE_RANK_BLOCK = tl.constexpr(64)
+"""Expand takes ranks above JOB_RANKS this many at a time."""
 
 
 @triton.jit
-def read_task(task: tl.tensor) -> tl.tuple:
-    return tl.load(task), tl.load(task + 1), tl.load(task + 2), tl.load(task + 3)
+def count_k_splits(num_shrinks: tl.tensor, num_programs: tl.tensor) -> tl.tensor:
+    """With few adapters, shrink uses split-K so that every program has work."""
+    return tl.minimum(tl.maximum(num_programs // tl.maximum(num_shrinks, 1), 1), MAX_K_SPLITS)
 
 
 @triton.jit
-def count_splits(shrinks: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """A few adapters' inputs are split, so that they still give every program some work."""
-    return tl.minimum(tl.maximum(programs // tl.maximum(shrinks, 1), 1), MAX_SPLITS)
-
-
-@triton.jit
-def shrink_span(
-    xs: tl.tensor,
-    present: tl.tensor,
-    a: tl.tensor,
-    ranks: tl.tensor,
-    inputs: tl.tensor,
-    length: tl.tensor,
-    DEPTH: tl.constexpr,
-    STAGES: tl.constexpr,
+def shrink_tile(
+    x_ptrs: tl.tensor,
+    row_mask: tl.tensor,
+    a_ptr: tl.tensor,
+    num_ranks: tl.tensor,
+    in_features: tl.tensor,
+    k_length: tl.tensor,
+    BLOCK_RANK: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """The rows at `xs`, [rows, 1], times up to RANKS of the rows of A at `a`, over `length` inputs."""
-    rank, depth = tl.arange(0, RANKS)[None, :], tl.arange(0, DEPTH)
-    xs, matrix = xs + depth[None, :], a + rank * inputs + depth[:, None]
-    total = tl.zeros((xs.shape[0], RANKS), tl.float32)
-    for block in tl.range(tl.cdiv(length, DEPTH), num_stages=STAGES):
-        start = block * DEPTH
-        left = tl.load(xs + start, present & (depth[None, :] < length - start), other=0.0)
-        right = tl.load(matrix + start, (rank < ranks) & (depth[:, None] < length - start), other=0.0)
-        total = tl.dot(left, right, total, input_precision="ieee")
-    return total
+    """[rows, BLOCK_RANK]: the rows at `x_ptrs`, [rows, 1], times A's rows at `a_ptr`, over `k_length`."""
+    rank, k = tl.arange(0, BLOCK_RANK)[None, :], tl.arange(0, BLOCK_K)
+    x_ptrs, a_ptrs = x_ptrs + k[None, :], a_ptr + rank * in_features + k[:, None]
+    acc = tl.zeros((x_ptrs.shape[0], BLOCK_RANK), tl.float32)
+    for block in tl.range(tl.cdiv(k_length, BLOCK_K), num_stages=NUM_STAGES):
+        start = block * BLOCK_K
+        x = tl.load(x_ptrs + start, row_mask & (k[None, :] < k_length - start), other=0.0)  # [rows, BLOCK_K]
+        a = tl.load(a_ptrs + start, (rank < num_ranks) & (k[:, None] < k_length - start), other=0.0)
+        acc = tl.dot(x, a, acc, input_precision="ieee")
+    return acc
 
 
 @triton.jit
-def expand_span(
-    left: tl.tensor,
-    outs: tl.tensor,
-    present: tl.tensor,
-    b: tl.tensor,
-    strides: tl.tuple,
-    ranks: tl.tensor,
-    span: tl.tuple,
+def expand_tile(
+    shrunk: tl.tensor,
+    out_ptrs: tl.tensor,
+    row_mask: tl.tensor,
+    b_ptr: tl.tensor,
+    b_strides: tl.tuple,
+    num_ranks: tl.tensor,
+    columns: tl.tuple,
     scale: tl.tensor,
-    adding: tl.tensor,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-    MAY_ADD: tl.constexpr,
+    accumulate: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    MAY_ACCUMULATE: tl.constexpr,
 ) -> None:
-    """Shrunk rows times a span of B's outputs, into the rows at `outs`. `strides` are by output and rank."""
-    begin, end = span
-    left, depth = left.to(b.dtype.element_ty), tl.arange(0, left.shape[1])[:, None]
-    for block in tl.range(tl.cdiv(end - begin, COLUMNS), num_stages=STAGES):
-        column = begin + block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        right = tl.load(
-            b + (column * strides[0] + depth * strides[1]), (depth < ranks) & (column < end), other=0.0
-        )
-        total = tl.dot(left, right, input_precision="ieee") * scale
-        if MAY_ADD:
-            total += tl.load(outs + column, present & (column < end) & adding, other=0.0)
-        tl.store(outs + column, total, present & (column < end))
+    """shrunk, [rows, ranks], times a range of B's outputs, stored in or added to the rows at `out_ptrs`.
+
+    `b_strides` are by output and by rank.
+    """
+    start, end = columns
+    shrunk, rank = shrunk.to(b_ptr.dtype.element_ty), tl.arange(0, shrunk.shape[1])[:, None]
+    for block in tl.range(tl.cdiv(end - start, BLOCK_N), num_stages=NUM_STAGES):
+        column = start + block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+        b_ptrs = b_ptr + (column * b_strides[0] + rank * b_strides[1])
+        b = tl.load(b_ptrs, (rank < num_ranks) & (column < end), other=0.0)  # [ranks, BLOCK_N]
+        result = tl.dot(shrunk, b, input_precision="ieee") * scale
+        if MAY_ACCUMULATE:
+            result += tl.load(out_ptrs + column, row_mask & (column < end) & accumulate, other=0.0)
+        tl.store(out_ptrs + column, result, row_mask & (column < end))
+
+
+@triton.jit
+def locate_shrink(
+    item: tl.tensor,
+    k_splits: tl.tensor,
+    jobs_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
+    module: tl.tensor,
+    num_modules: tl.tensor,
+    in_features: tl.tensor,
+    BLOCK_K: tl.constexpr,
+) -> tl.tuple:
+    """A shrink item's first row and number of rows; its part of A and the ranks left; its range of K."""
+    first_row, num_rows, adapter, first_rank = load_work(jobs_ptr, item // (k_splits * num_modules))
+    a_ptr, rank, _ = load_entry(pool_ptr, adapter, module + item // k_splits % num_modules, ENTRY_A)
+    k_span = tl.cdiv(in_features, k_splits * BLOCK_K) * BLOCK_K
+    k_start = item % k_splits * k_span
+    a_ptr += first_rank * in_features + k_start
+    return first_row, num_rows, a_ptr, rank - first_rank, k_start, tl.minimum(k_span, in_features - k_start)
 
 
 @triton.jit
 def shrink_item(
     item: tl.tensor,
-    splits: tl.tensor,
-    x: tl.tensor,
-    jobs: tl.tensor,
-    low: tl.tensor,
-    pool: tl.tensor,
+    k_splits: tl.tensor,
+    x_ptr: tl.tensor,
+    jobs_ptr: tl.tensor,
+    shrunk_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
     module: tl.tensor,
-    modules: tl.tensor,
-    inputs: tl.tensor,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    STAGES: tl.constexpr,
+    num_modules: tl.tensor,
+    in_features: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ) -> None:
-    """One job, for one module, over one split of the inputs."""
-    first_row, count, adapter, first_rank = read_task(jobs + item // (splits * modules) * 4)
-    a, rank, _ = read_module(pool, adapter, module + item // splits % modules, A)
-    if first_rank < rank:
-        row = tl.arange(0, ROWS)[:, None]
-        span = tl.cdiv(inputs, splits * DEPTH) * DEPTH
-        begin = item % splits * span
-        xs, a = x + (first_row + row).to(tl.int64) * inputs + begin, a + first_rank * inputs + begin
-        length = tl.minimum(span, inputs - begin)
-        total = shrink_span(xs, row < count, a, rank - first_rank, inputs, length, DEPTH, STAGES)
-        tl.store(low + (item * ROWS + row) * RANKS + tl.arange(0, RANKS)[None, :], total, row < count)
+    first_row, num_rows, a_ptr, num_ranks, k_start, k_length = locate_shrink(
+        item, k_splits, jobs_ptr, pool_ptr, module, num_modules, in_features, BLOCK_K
+    )
+    if num_ranks > 0:
+        row = tl.arange(0, TILE_ROWS)[:, None]
+        x_ptrs = x_ptr + (first_row + row).to(tl.int64) * in_features + k_start
+        acc = shrink_tile(
+            x_ptrs, row < num_rows, a_ptr, num_ranks, in_features, k_length, JOB_RANKS, BLOCK_K, NUM_STAGES
+        )
+        offsets = (item * TILE_ROWS + row) * JOB_RANKS + tl.arange(0, JOB_RANKS)[None, :]
+        tl.store(shrunk_ptr + offsets, acc, row < num_rows)
 
 
 @triton.jit
-def divide_outputs(
-    tiles: tl.tensor, programs: tl.tensor, widths: tl.tuple, COLUMNS: tl.constexpr
-) -> tl.tuple:
-    """The outputs that one item of expand takes, so that each program gets about one; and a tile's items."""
-    share = tl.cdiv(widths[0] + widths[1] + widths[2], tl.maximum(programs // tiles, 1))
-    span = tl.cdiv(share, COLUMNS) * COLUMNS
-    return span, tl.cdiv(widths[0], span) + tl.cdiv(widths[1], span) + tl.cdiv(widths[2], span)
+def choose_span(
+    num_tiles: tl.tensor, num_programs: tl.tensor, sizes: tl.tuple, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """The outputs of one expand item, such that each program gets about one item."""
+    outputs = tl.cdiv(sizes[0] + sizes[1] + sizes[2], tl.maximum(num_programs // num_tiles, 1))
+    return tl.cdiv(outputs, BLOCK_N) * BLOCK_N
 
 
 @triton.jit
-def locate_outputs(item: tl.tensor, span: tl.tensor, widths: tl.tuple) -> tl.tuple:
-    """Of one of a tile's items: its module, that module's first column and width, and its first output."""
-    second = tl.cdiv(widths[0], span)
-    third = second + tl.cdiv(widths[1], span)
-    which = (item >= second).to(tl.int32) + (item >= third).to(tl.int32)
-    origin = (which > 0).to(tl.int32) * widths[0] + (which > 1).to(tl.int32) * widths[1]
-    width = tl.where(which == 0, widths[0], tl.where(which == 1, widths[1], widths[2]))
-    return which, origin, width, (item - tl.where(which == 0, 0, tl.where(which == 1, second, third))) * span
-
-
-@triton.jit
-def expand_ranks(
-    place: tl.tuple,
-    b: tl.tensor,
-    strides: tl.tuple,
+def load_shrunk(
+    shrunk_ptr: tl.tensor,
+    job_stride: tl.tensor,
+    k_splits: tl.tensor,
+    num_rows: tl.tensor,
     first_rank: tl.tensor,
-    ranks: tl.tensor,
-    adding: tl.tensor,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-    MAY_ADD: tl.constexpr,
-) -> None:
-    """Up to DEPTH ranks of one item. `b` points at the first, and `strides` are by output and by rank."""
-    out, row_stride, count, begin, end, low, job_stride, splits, scale = place
-    row, depth = tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
-    rank = first_rank + depth[None, :]
-    shrunk = low + rank // RANKS * job_stride + row * RANKS + rank % RANKS
-    present = (row < count) & (depth[None, :] < ranks)
-    left = tl.load(shrunk, present, other=0.0, cache_modifier=".cg")
-    # Unrolled, the loads wait together; but larger tiles have no registers for that.
-    if ROWS * DEPTH > RANKS * RANKS:
-        for split in range(1, splits):
-            left += tl.load(shrunk + split * ROWS * RANKS, present, other=0.0, cache_modifier=".cg")
+    num_ranks: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+) -> tl.tensor:
+    """[TILE_ROWS, BLOCK_RANK] of one tile and module, summed over the K splits. The loads bypass L1, since
+    in the fused matmul other SMs have just written these."""
+    row, offset = tl.arange(0, TILE_ROWS)[:, None], tl.arange(0, BLOCK_RANK)[None, :]
+    rank = first_rank + offset
+    ptrs = shrunk_ptr + rank // JOB_RANKS * job_stride + row * JOB_RANKS + rank % JOB_RANKS
+    mask = (row < num_rows) & (offset < num_ranks)
+    total = tl.load(ptrs, mask, other=0.0, cache_modifier=".cg")
+    # Unrolled, the loads overlap; but larger tiles do not have the registers for that.
+    if TILE_ROWS * BLOCK_RANK > JOB_RANKS * JOB_RANKS:
+        for split in range(1, k_splits):
+            total += tl.load(ptrs + split * TILE_ROWS * JOB_RANKS, mask, other=0.0, cache_modifier=".cg")
     else:
-        for split in tl.static_range(1, MAX_SPLITS):
-            left += tl.load(
-                shrunk + split * ROWS * RANKS, present & (split < splits), other=0.0, cache_modifier=".cg"
-            )
-    expand_span(
-        left, out + row * row_stride, row < count, b, strides, ranks, (begin, end), scale, adding,
-        COLUMNS, STAGES, MAY_ADD,
-    )  # fmt: skip
+        for split in tl.static_range(1, MAX_K_SPLITS):
+            split_ptrs = ptrs + split * TILE_ROWS * JOB_RANKS
+            total += tl.load(split_ptrs, mask & (split < k_splits), other=0.0, cache_modifier=".cg")
+    return total
 
 
 @triton.jit
 def expand_item(
     item: tl.tensor,
-    division: tl.tuple,
-    splits: tl.tensor,
-    out: tl.tensor,
-    tiles: tl.tensor,
-    low: tl.tensor,
-    pool: tl.tensor,
+    span: tl.tensor,
+    k_splits: tl.tensor,
+    out_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    shrunk_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
     module: tl.tensor,
-    modules: tl.tensor,
-    widths: tl.tuple,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-    ADD: tl.constexpr,
+    num_modules: tl.tensor,
+    sizes: tl.tuple,
+    TILE_ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
 ) -> None:
-    """One tile, for a stretch of one module's outputs. Without ADD, rows with nothing to add get zeros."""
-    span, items = division
-    first_row, count, adapter, first_job = read_task(tiles + item // items * 4)
-    which, origin, width, begin = locate_outputs(item % items, span, widths)
-    b, rank, scale = read_module(pool, adapter, module + which, B)
-    stride = widths[0] + widths[1] + widths[2]
-    out += first_row.to(tl.int64) * stride + origin
-    low += (first_job * modules + which) * splits * ROWS * RANKS
-    end = tl.minimum(begin + span, width)
-    place = (out, stride, count, begin, end, low, modules * splits * ROWS * RANKS, splits, scale)
-    bulk = rank // RANK_ALIGN * RANK_ALIGN
-    if (rank == bulk) & (rank <= RANKS):
-        if (rank > 0) | (not ADD):
-            expand_ranks(place, b, (bulk, 1), 0, bulk, ADD, ROWS, RANKS, COLUMNS, STAGES, ADD)
+    """Without ACCUMULATE the output is overwritten, with zeros where a row has no LoRA."""
+    num_spans = count_spans(sizes, span)
+    first_row, num_rows, adapter, first_job = load_work(tiles_ptr, item // num_spans)
+    which, first_column, size, start = locate_span(item % num_spans, sizes, span)
+    b_ptr, rank, scale = load_entry(pool_ptr, adapter, module + which, ENTRY_B)
+    row, row_stride = tl.arange(0, TILE_ROWS)[:, None], sizes[0] + sizes[1] + sizes[2]
+    out_ptr += first_row.to(tl.int64) * row_stride + first_column
+    shrunk_ptr += (first_job * num_modules + which) * k_splits * TILE_ROWS * JOB_RANKS
+    job_stride = num_modules * k_splits * TILE_ROWS * JOB_RANKS
+    columns, aligned = (start, tl.minimum(start + span, size)), aligned_ranks(rank)
+    if (rank == aligned) & (rank <= JOB_RANKS):
+        if (rank > 0) | (not ACCUMULATE):
+            small = load_shrunk(shrunk_ptr, job_stride, k_splits, num_rows, 0, aligned, TILE_ROWS, JOB_RANKS)
+            expand_tile(
+                small, out_ptr + row * row_stride, row < num_rows, b_ptr, (aligned, 1), aligned, columns,
+                scale, ACCUMULATE, BLOCK_N, NUM_STAGES, ACCUMULATE,
+            )  # fmt: skip
     else:
-        for first in range(0, bulk, DEEP):
-            adding = (first > 0) | ADD
-            expand_ranks(
-                place, b + first, (bulk, 1), first, bulk - first, adding, ROWS, DEEP, 64, STAGES, True
+        for first in range(0, aligned, WIDE_RANK_BLOCK):
+            wide = load_shrunk(
+                shrunk_ptr, job_stride, k_splits, num_rows, first, aligned - first, TILE_ROWS, WIDE_RANK_BLOCK
             )
+            expand_tile(
+                wide, out_ptr + row * row_stride, row < num_rows, b_ptr + first, (aligned, 1),
+                aligned - first, columns, scale, (first > 0) | ACCUMULATE, 64, NUM_STAGES, True,
+            )  # fmt: skip
             tl.debug_barrier()
-        if bulk < rank:
-            b += tl.cdiv(width * bulk, unit(pool)) * unit(pool)
-            expand_ranks(
-                place, b, (1, width), bulk, rank - bulk, (bulk > 0) | ADD, ROWS, RANKS, 64, STAGES, True
+        if aligned < rank:
+            rest = load_shrunk(
+                shrunk_ptr, job_stride, k_splits, num_rows, aligned, rank - aligned, TILE_ROWS, JOB_RANKS
             )
+            expand_tile(
+                rest, out_ptr + row * row_stride, row < num_rows, remainder_ptr(b_ptr, size, aligned),
+                (1, size), rank - aligned, columns, scale, (aligned > 0) | ACCUMULATE, 64, NUM_STAGES, True,
+            )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["module", "modules", "programs"])
+@triton.jit(do_not_specialize=["module", "num_modules", "shrink_programs"])
 def lora_shrink(
-    x: tl.tensor,
-    work: tl.tensor,
-    jobs: tl.tensor,
-    low: tl.tensor,
-    pool: tl.tensor,
+    x_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    jobs_ptr: tl.tensor,
+    shrunk_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
     module: tl.tensor,
-    modules: tl.tensor,
-    inputs: tl.tensor,
-    programs: tl.tensor,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    STAGES: tl.constexpr,
+    num_modules: tl.tensor,
+    in_features: tl.tensor,
+    shrink_programs: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    shrinks = tl.load(work + 1) * modules
-    splits = count_splits(shrinks, programs)
+    """One program takes every num_programs-th shrink item."""
+    num_shrinks = tl.load(counts_ptr + NUM_JOBS) * num_modules
+    k_splits = count_k_splits(num_shrinks, shrink_programs)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
-    for item in range(tl.program_id(0), shrinks * splits, tl.num_programs(0)):
-        shrink_item(item, splits, x, jobs, low, pool, module, modules, inputs, ROWS, DEPTH, STAGES)
+    for item in range(tl.program_id(0), num_shrinks * k_splits, tl.num_programs(0)):
+        shrink_item(
+            item, k_splits, x_ptr, jobs_ptr, shrunk_ptr, pool_ptr, module, num_modules, in_features,
+            TILE_ROWS, BLOCK_K, NUM_STAGES,
+        )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["module", "modules", "programs"])
+@triton.jit(do_not_specialize=["module", "num_modules", "shrink_programs"])
 def lora_expand(
-    out: tl.tensor,
-    work: tl.tensor,
-    tiles: tl.tensor,
-    low: tl.tensor,
-    pool: tl.tensor,
+    out_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    shrunk_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
     module: tl.tensor,
-    modules: tl.tensor,
-    first_width: tl.tensor,
-    second_width: tl.tensor,
-    third_width: tl.tensor,
-    programs: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
-    ADD: tl.constexpr,
+    num_modules: tl.tensor,
+    size_0: tl.tensor,
+    size_1: tl.tensor,
+    size_2: tl.tensor,
+    shrink_programs: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    ACCUMULATE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    widths = (first_width, second_width, third_width)
-    splits = count_splits(tl.load(work + 1) * modules, programs)
-    division = divide_outputs(tl.load(work), tl.num_programs(0), widths, COLUMNS)
-    items = tl.load(work) * division[1]
+    """One program takes every num_programs-th expand item."""
+    sizes, num_tiles = (size_0, size_1, size_2), tl.load(counts_ptr + NUM_TILES)
+    k_splits = count_k_splits(tl.load(counts_ptr + NUM_JOBS) * num_modules, shrink_programs)
+    span = choose_span(num_tiles, tl.num_programs(0), sizes, BLOCK_N)
+    num_items = num_tiles * count_spans(sizes, span)
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
-    for item in range(tl.program_id(0), items, tl.num_programs(0)):
+    for item in range(tl.program_id(0), num_items, tl.num_programs(0)):
         expand_item(
-            item, division, splits, out, tiles, low, pool, module, modules, widths, ROWS, COLUMNS, STAGES, ADD
-        )
+            item, span, k_splits, out_ptr, tiles_ptr, shrunk_ptr, pool_ptr, module, num_modules, sizes,
+            TILE_ROWS, BLOCK_N, NUM_STAGES, ACCUMULATE,
+        )  # fmt: skip
 
 
-def shrink_programs(gpu: Gpu, rows: int) -> int:
-    return gpu.programs(gpu.shape(f"shrink/{rows}"))
+def shrink_programs(gpu: Gpu, tiling: Tiling) -> int:
+    return gpu.num_programs(gpu.config(f"shrink/{tiling.tile_rows}"))
 
 
-def shrink(gpu: Gpu, lora: LoraWork, x: Tensor, linear: Linear) -> None:
-    shape = gpu.shape(f"shrink/{lora.rows}").shrunk(x.element_size() // 2, "depth")
-    programs = gpu.programs(shape)
+def shrink(gpu: Gpu, work: LoraWork, x: Tensor, linear: Linear) -> None:
+    config = gpu.config(f"shrink/{work.tiling.tile_rows}").for_dtype(x.element_size(), "block_k")
     gpu.launch(
-        *(lora_shrink, programs, x, lora.work, lora.jobs, lora.low, lora.pool, linear.module),
-        *(len(linear.output_sizes), x.shape[1], programs, lora.rows, shape.depth, shape.stages),
-        shape=shape,
+        lora_shrink,
+        gpu.num_programs(config),
+        config,
+        x_ptr=x,
+        counts_ptr=work.counts,
+        jobs_ptr=work.jobs,
+        shrunk_ptr=work.shrunk,
+        pool_ptr=work.pool,
+        module=linear.module,
+        num_modules=len(linear.output_sizes),
+        in_features=x.shape[1],
+        shrink_programs=gpu.num_programs(config),
+        TILE_ROWS=work.tiling.tile_rows,
+        BLOCK_K=config.block_k,
+        NUM_STAGES=config.num_stages,
     )
 
 
-def expand(gpu: Gpu, lora: LoraWork, out: Tensor, linear: Linear, add: bool) -> None:
-    shape = gpu.shape(f"expand/{lora.rows}").shrunk(out.element_size() // 2, "columns")
+def expand(gpu: Gpu, work: LoraWork, out: Tensor, linear: Linear, accumulate: bool = True) -> None:
+    config = gpu.config(f"expand/{work.tiling.tile_rows}").for_dtype(out.element_size(), "block_n")
     gpu.launch(
         lora_expand,
-        gpu.programs(shape),
-        *(out, *lora.arguments(linear)),
-        *(shrink_programs(gpu, lora.rows), lora.rows, shape.columns, shape.stages, add),
-        shape=shape,
+        gpu.num_programs(config),
+        config,
+        out_ptr=out,
+        counts_ptr=work.counts,
+        tiles_ptr=work.tiles,
+        shrunk_ptr=work.shrunk,
+        pool_ptr=work.pool,
+        **module_arguments(linear),
+        shrink_programs=shrink_programs(gpu, work.tiling),
+        TILE_ROWS=work.tiling.tile_rows,
+        BLOCK_N=config.block_n,
+        NUM_STAGES=config.num_stages,
+        ACCUMULATE=accumulate,
     )

@@ -1,7 +1,7 @@
-"""The base product for a few rows, where the time is that of reading the weights.
+"""The base matmul for decode batches, where the time is that of reading the weights.
 
-Beside the library's, it has two gains: it starts to read weights while the kernel before it still runs, and
-LoRA rides in the same launch, as further programs.
+It gains over cuBLAS in two ways. It starts to read weights while the previous kernel still runs, and LoRA is
+fused into the same launch, as extra programs.
 """
 
 import triton
@@ -9,209 +9,290 @@ import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.backend import GraphKey, Linear, Partials
+from lorakeet.kernels.triton.adapter_table import ENTRY_B, aligned_ranks, load_entry
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.launch_config import LaunchConfig
-from lorakeet.kernels.triton.lora import LoraWork, count_splits, divide_outputs, expand_item, shrink_item
-from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait, prefetch
+from lorakeet.kernels.triton.lora import (
+    JOB_RANKS,
+    choose_span,
+    count_k_splits,
+    expand_item,
+    locate_shrink,
+    shrink_item,
+)
+from lorakeet.kernels.triton.lora_plan import (
+    NUM_JOBS,
+    NUM_TILES,
+    LoraWork,
+    count_spans,
+    load_work,
+    locate_span,
+    module_arguments,
+)
+from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait, prefetch_l2
 
-AHEAD = tl.constexpr(256)
-"""The inputs of each weight row that are fetched before the kernel ahead has ended."""
-MAX_TERMS = 8
+PREFETCH_K = tl.constexpr(256)
+"""The elements of each weight row that are prefetched before the previous kernel has ended."""
+MAX_SPLIT_K = 8
+PREFETCH_LOADS = ("few",)
 
 
 @triton.jit
-def multiply_span(
-    lines: tl.tensor,
-    xs: tl.tensor,
-    present: tl.tensor,
-    length: tl.tensor,
-    DEPTH: tl.constexpr,
-    EVEN: tl.constexpr,
+def matmul_tile(
+    weight_ptrs: tl.tensor,
+    x_ptrs: tl.tensor,
+    row_mask: tl.tensor,
+    k_length: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
     EVICTION: tl.constexpr,
 ) -> tl.tensor:
-    """[weight rows at `lines`, rows at `xs`]. Weights are the dot's left side, which must be the taller."""
-    depth = tl.arange(0, DEPTH)
-    weights, xs = lines[:, None] + depth[None, :], xs[None, :] + depth[:, None]
-    total = tl.zeros((weights.shape[0], xs.shape[1]), tl.float32)
-    for block in range(tl.cdiv(length, DEPTH)):
-        start = block * DEPTH
-        if EVEN:
-            left = tl.load(weights + start, eviction_policy=EVICTION)
-            right = tl.load(xs + start, present[None, :], other=0.0)
+    """[weight rows, rows of x]: the transposed result. The weights are the dot's left operand, because the
+    tensor cores need 64 rows on that side and only 16 on the other."""
+    k = tl.arange(0, BLOCK_K)
+    weight_ptrs, x_ptrs = weight_ptrs[:, None] + k[None, :], x_ptrs[None, :] + k[:, None]
+    acc = tl.zeros((weight_ptrs.shape[0], x_ptrs.shape[1]), tl.float32)
+    for block in range(tl.cdiv(k_length, BLOCK_K)):
+        start = block * BLOCK_K
+        if EVEN_K:
+            weight = tl.load(weight_ptrs + start, eviction_policy=EVICTION)  # [BLOCK_N, BLOCK_K]
+            x = tl.load(x_ptrs + start, row_mask[None, :], other=0.0)  # [BLOCK_K, BLOCK_M]
         else:
-            inside = depth < length - start
-            left = tl.load(weights + start, inside[None, :], other=0.0)
-            right = tl.load(xs + start, present[None, :] & inside[:, None], other=0.0)
-        total = tl.dot(left, right, total, input_precision="ieee")
-    return total
+            k_mask = k < k_length - start
+            weight = tl.load(weight_ptrs + start, k_mask[None, :], other=0.0)
+            x = tl.load(x_ptrs + start, row_mask[None, :] & k_mask[:, None], other=0.0)
+        acc = tl.dot(weight, x, acc, input_precision="ieee")
+    return acc
 
 
 @triton.jit
-def multiply_block(
+def matmul_program(
     program: tl.tensor,
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    splits: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EVEN: tl.constexpr,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_rows: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    split_k: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """COLUMNS outputs of every row, over one split of the inputs."""
-    split = program % splits
-    column = program // splits * COLUMNS + tl.arange(0, COLUMNS)
-    row = tl.arange(0, ROWS)
-    span = tl.cdiv(inputs, splits * DEPTH) * DEPTH
-    begin = split * span
-    length = tl.minimum(span, inputs - begin)
-    lines = weight + tl.minimum(column, outputs - 1).to(tl.int64) * inputs + begin
-    if PDL and EVEN:
-        prefetch(lines, tl.minimum(AHEAD, length) * (weight.dtype.element_ty.primitive_bitwidth // 8))
+    """Computes BLOCK_N outputs of every row, over one K split. out is [split_k, rows, out_features]."""
+    split = program % split_k
+    column, row = program // split_k * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)
+    k_span = tl.cdiv(in_features, split_k * BLOCK_K) * BLOCK_K
+    k_start = split * k_span
+    k_length = tl.minimum(k_span, in_features - k_start)
+    weight_ptrs = weight_ptr + tl.minimum(column, out_features - 1).to(tl.int64) * in_features + k_start
+    if PDL and EVEN_K:
+        prefetch_l2(weight_ptrs, tl.minimum(PREFETCH_K, k_length))
     pdl_wait(PDL)
     pdl_launch_dependents(PDL)
-    total = multiply_span(lines, x + row * inputs + begin, row < rows, length, DEPTH, EVEN, "evict_first")
-    if bias is not None:
-        total += tl.load(bias + column, (column < outputs) & (split == 0), other=0.0)[:, None]
-    targets = out + (split * rows + row[None, :]) * outputs + column[:, None]
-    tl.store(targets, total, (row[None, :] < rows) & (column[:, None] < outputs))
+    x_ptrs = x_ptr + row * in_features + k_start
+    acc = matmul_tile(weight_ptrs, x_ptrs, row < num_rows, k_length, BLOCK_K, EVEN_K, "evict_first")
+    if bias_ptr is not None:
+        acc += tl.load(bias_ptr + column, (column < out_features) & (split == 0), other=0.0)[:, None]
+    out_ptrs = out_ptr + (split * num_rows + row[None, :]) * out_features + column[:, None]
+    tl.store(out_ptrs, acc, (row[None, :] < num_rows) & (column[:, None] < out_features))
 
 
-@triton.jit(do_not_specialize=["rows", "splits"])
+@triton.jit(do_not_specialize=["num_rows", "split_k"])
 def matmul_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    splits: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EVEN: tl.constexpr,
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_rows: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    split_k: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """x is [rows, inputs], weight is [outputs, inputs], out is [splits, rows, outputs]."""
-    multiply_block(
-        tl.program_id(0), x, weight, bias, out, rows, outputs, inputs, splits,
-        ROWS, COLUMNS, DEPTH, EVEN, PDL,
+    """Each program is a `matmul_program`. x is [rows, in_features], weight [out_features, in_features]."""
+    matmul_program(
+        tl.program_id(0), x_ptr, weight_ptr, bias_ptr, out_ptr, num_rows, out_features, in_features, split_k,
+        BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, PDL,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["rows", "splits", "module", "modules", "workers"])
-def matmul_fused_lora_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    out: tl.tensor,
-    rows: tl.tensor,
-    outputs: tl.tensor,
-    inputs: tl.tensor,
-    splits: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EVEN: tl.constexpr,
-    work: tl.tensor,
-    tiles: tl.tensor,
-    low: tl.tensor,
-    pool: tl.tensor,
+@triton.jit
+def prefetch_b(
+    item: tl.tensor,
+    span: tl.tensor,
+    tiles_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
     module: tl.tensor,
-    modules: tl.tensor,
-    first_width: tl.tensor,
-    second_width: tl.tensor,
-    third_width: tl.tensor,
-    jobs: tl.tensor,
-    arrivals: tl.tensor,
-    workers: tl.tensor,
-    TILE: tl.constexpr,
-    SHRINK_DEPTH: tl.constexpr,
-    EXPAND_COLUMNS: tl.constexpr,
-    STAGES: tl.constexpr,
+    sizes: tl.tuple,
+) -> None:
+    """Brings an expand item's part of B into L2."""
+    num_spans = count_spans(sizes, span)
+    adapter = load_work(tiles_ptr, item // num_spans)[2]
+    which, _, size, start = locate_span(item % num_spans, sizes, span)
+    b_ptr, rank, _ = load_entry(pool_ptr, adapter, module + which, ENTRY_B)
+    aligned, first = aligned_ranks(rank), start + tl.arange(0, 128) * tl.cdiv(span, 128)
+    num_columns = tl.minimum(tl.cdiv(span, 128), tl.minimum(start + span, size) - first)
+    prefetch_l2(b_ptr + first * aligned, num_columns * aligned)
+
+
+@triton.jit(do_not_specialize=["num_rows", "split_k", "module", "num_modules", "lora_programs"])
+def matmul_fused_lora_kernel(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_rows: tl.tensor,
+    out_features: tl.tensor,
+    in_features: tl.tensor,
+    split_k: tl.tensor,
+    counts_ptr: tl.tensor,
+    tiles_ptr: tl.tensor,
+    jobs_ptr: tl.tensor,
+    shrunk_ptr: tl.tensor,
+    pool_ptr: tl.tensor,
+    barriers_ptr: tl.tensor,
+    module: tl.tensor,
+    num_modules: tl.tensor,
+    size_0: tl.tensor,
+    size_1: tl.tensor,
+    size_2: tl.tensor,
+    lora_programs: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    SHRINK_BLOCK_K: tl.constexpr,
+    EXPAND_BLOCK_N: tl.constexpr,
+    LORA_STAGES: tl.constexpr,
+    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The first `workers` programs shrink, wait for one another, and expand into one more term of `out`.
+    """The first `lora_programs` programs shrink, wait at a barrier, and expand into `out`'s last partial.
+    The others are `matmul_program`s.
 
-    They can all be resident at once, since there are no more of them than fit on the card, and no other
-    program waits for anything.
+    The barrier cannot deadlock: there is at most one LoRA program for each SM, they are scheduled first, and
+    no other program waits for anything.
     """
     program = tl.program_id(0)
-    if program >= workers:
-        multiply_block(
-            program - workers, x, weight, bias, out, rows, outputs, inputs, splits,
-            ROWS, COLUMNS, DEPTH, EVEN, PDL,
+    if program >= lora_programs:
+        matmul_program(
+            program - lora_programs, x_ptr, weight_ptr, bias_ptr, out_ptr, num_rows, out_features,
+            in_features, split_k, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, PDL,
         )  # fmt: skip
     else:
-        widths = (first_width, second_width, third_width)
-        tile_count, job_count = tl.load(work), tl.load(work + 1)
-        pieces = count_splits(job_count * modules, workers)
-        division = divide_outputs(tile_count, workers, widths, EXPAND_COLUMNS)
-        shrinks, expands = job_count * modules * pieces, tile_count * division[1]
+        sizes = (size_0, size_1, size_2)
+        num_tiles, num_jobs = tl.load(counts_ptr + NUM_TILES), tl.load(counts_ptr + NUM_JOBS)
+        k_splits = count_k_splits(num_jobs * num_modules, lora_programs)
+        span = choose_span(num_tiles, lora_programs, sizes, EXPAND_BLOCK_N)
+        num_shrinks, num_expands = num_jobs * num_modules * k_splits, num_tiles * count_spans(sizes, span)
+        if PREFETCH and PDL and EVEN_K:
+            # With little LoRA work, its time is a chain of dependent loads, which should all hit L2.
+            if program < num_shrinks:
+                _, _, a_ptr, num_ranks, _, k_length = locate_shrink(
+                    program, k_splits, jobs_ptr, pool_ptr, module, num_modules, in_features, SHRINK_BLOCK_K
+                )
+                rank = tl.arange(0, JOB_RANKS)
+                prefetch_l2(a_ptr + rank * in_features, tl.where(rank < num_ranks, k_length, 0))
+            if program < num_expands:
+                prefetch_b(program, span, tiles_ptr, pool_ptr, module, sizes)
         pdl_wait(PDL)
         pdl_launch_dependents(PDL)
-        if program < shrinks:
-            for item in range(program, shrinks, workers):
+        if program < num_shrinks:
+            for item in range(program, num_shrinks, lora_programs):
                 shrink_item(
-                    item, pieces, x, jobs, low, pool, module, modules, inputs, TILE, SHRINK_DEPTH, STAGES
-                )
+                    item, k_splits, x_ptr, jobs_ptr, shrunk_ptr, pool_ptr, module, num_modules, in_features,
+                    TILE_ROWS, SHRINK_BLOCK_K, LORA_STAGES,
+                )  # fmt: skip
             tl.debug_barrier()
-            tl.atomic_add(arrivals + module, 1, sem="release")
-        if program < expands:
-            while tl.atomic_add(arrivals + module, 0, sem="acquire") < tl.minimum(shrinks, workers):
+            tl.atomic_add(barriers_ptr + module, 1, sem="release")
+        if program < num_expands:
+            while tl.atomic_add(barriers_ptr + module, 0, sem="acquire") < tl.minimum(
+                num_shrinks, lora_programs
+            ):
                 pass
-            term = out + splits * rows * outputs
-            for item in range(program, expands, workers):
+            partial_ptr = out_ptr + split_k * num_rows * out_features
+            for item in range(program, num_expands, lora_programs):
                 expand_item(
-                    item, division, pieces, term, tiles, low, pool, module, modules, widths,
-                    TILE, EXPAND_COLUMNS, STAGES, False,
+                    item, span, k_splits, partial_ptr, tiles_ptr, shrunk_ptr, pool_ptr, module, num_modules,
+                    sizes, TILE_ROWS, EXPAND_BLOCK_N, LORA_STAGES, False,
                 )  # fmt: skip
 
 
-def row_class(rows: int) -> int:
-    return int(triton.next_power_of_2(max(rows, 16)))
+def block_m_for(num_rows: int) -> int:
+    return int(triton.next_power_of_2(max(num_rows, 16)))
 
 
-def shape_name(gpu: Gpu, graph: GraphKey, linear: Linear) -> str:
-    outputs, inputs = linear.weight.shape
-    matrix = "wide" if outputs >= 112 * gpu.num_sms else "deep" if inputs >= 2 * outputs else "plain"
-    return f"product/{row_class(graph.rows)}/{matrix}/{graph.load}"
+def config_name(gpu: Gpu, graph: GraphKey, linear: Linear) -> str:
+    """A wide matrix fills the GPU with no split-K.
+
+    A deep one has at least twice as many inputs as outputs.
+    """
+    out_features, in_features = linear.weight.shape
+    matrix = (
+        "wide"
+        if out_features >= 112 * gpu.num_sms
+        else "deep"
+        if in_features >= 2 * out_features
+        else "plain"
+    )
+    return f"matmul/{block_m_for(graph.batch_size)}/{matrix}/{graph.lora_load}"
 
 
-def multiply(
-    gpu: Gpu, shape: LaunchConfig, graph: GraphKey, x: Tensor, linear: Linear, lora: LoraWork | None
+def matmul(
+    gpu: Gpu, config: LaunchConfig, graph: GraphKey, x: Tensor, linear: Linear, work: LoraWork | None
 ) -> Partials:
-    (rows, inputs), outputs = x.shape, len(linear.weight)
-    blocks = triton.cdiv(outputs, shape.columns)
-    wanted = min(gpu.programs(shape) // blocks, inputs // (2 * shape.depth), MAX_TERMS)
-    splits = 1 << (max(wanted, 1).bit_length() - 1)
-    out = x.new_empty(splits + bool(lora), rows, outputs)
-    base = (x, linear.weight, linear.bias, out, rows, outputs, inputs, splits)
-    sizes = (row_class(rows), shape.columns, shape.depth, inputs % shape.depth == 0)
-    if lora is None:
-        gpu.launch(matmul_kernel, blocks * splits, *base, *sizes, shape=shape)
+    (num_rows, in_features), out_features = x.shape, len(linear.weight)
+    num_blocks = triton.cdiv(out_features, config.block_n)
+    most_splits = min(
+        gpu.num_programs(config) // num_blocks, in_features // (2 * config.block_k), MAX_SPLIT_K
+    )
+    split_k = 1 << (max(most_splits, 1).bit_length() - 1)
+    out = x.new_empty(split_k + bool(work), num_rows, out_features)
+    arguments = {
+        "x_ptr": x,
+        "weight_ptr": linear.weight,
+        "bias_ptr": linear.bias,
+        "out_ptr": out,
+        "num_rows": num_rows,
+        "out_features": out_features,
+        "in_features": in_features,
+        "split_k": split_k,
+        "BLOCK_M": block_m_for(num_rows),
+        "BLOCK_N": config.block_n,
+        "BLOCK_K": config.block_k,
+        "EVEN_K": in_features % config.block_k == 0,
+    }
+    if work is None:
+        gpu.launch(matmul_kernel, num_blocks * split_k, config, **arguments)
         return out
-    fused_lora = gpu.shape(f"rider/{graph.load}")
-    workers = min(gpu.programs(fused_lora), gpu.num_sms)
+    lora_config = gpu.config(f"fused_lora/{graph.lora_load}")
+    lora_programs = min(gpu.num_programs(lora_config), gpu.num_sms)
     gpu.launch(
         matmul_fused_lora_kernel,
-        workers + blocks * splits,
-        *(*base, *sizes, *lora.arguments(linear)),
-        *(
-            lora.jobs,
-            lora.arrivals,
-            workers,
-            lora.rows,
-            fused_lora.depth,
-            fused_lora.columns,
-            fused_lora.stages,
-        ),
-        shape=shape,
+        lora_programs + num_blocks * split_k,
+        config,
+        **arguments,
+        counts_ptr=work.counts,
+        tiles_ptr=work.tiles,
+        jobs_ptr=work.jobs,
+        shrunk_ptr=work.shrunk,
+        pool_ptr=work.pool,
+        barriers_ptr=work.barriers,
+        **module_arguments(linear),
+        lora_programs=lora_programs,
+        TILE_ROWS=work.tiling.tile_rows,
+        SHRINK_BLOCK_K=lora_config.block_k,
+        EXPAND_BLOCK_N=lora_config.block_n,
+        LORA_STAGES=lora_config.num_stages,
+        PREFETCH=graph.lora_load in PREFETCH_LOADS,
     )
     return out

@@ -1,122 +1,150 @@
-"""A forward pass in Triton kernels."""
+"""A forward pass in Triton kernels: chooses the kernels for each operation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from lorakeet.kernels.backend import (
-    Activation,
-    AttentionHeads,
-    GraphKey,
-    Groups,
-    Linear,
-    Norm,
-    Partials,
-    Routing,
-)
-from lorakeet.kernels.triton import elementwise, grouped, lora, matmul
-from lorakeet.kernels.triton.adapter_table import RowAdapterTable
-from lorakeet.kernels.triton.attention_launch import PagedAttention
+from lorakeet.kernels.backend import Activation, GraphKey, Groups, KVCache, Linear, Norm, Partials, Routing
+from lorakeet.kernels.triton import elementwise, grouped, lora, lora_high_rank, matmul
+from lorakeet.kernels.triton.adapter_table import RowAdapters
+from lorakeet.kernels.triton.attention import PagedAttention
 from lorakeet.kernels.triton.gpu import Gpu
-from lorakeet.kernels.triton.lora import LoraWork
-from lorakeet.kernels.triton.rotary import rotate_and_store, store_latent
-from lorakeet.kernels.triton.routing import route, sort_into_groups
+from lorakeet.kernels.triton.grouped_gemv import gemv
+from lorakeet.kernels.triton.lora_activation import expand_and_activate
+from lorakeet.kernels.triton.lora_plan import HIGH_RANK, MAX_LOW_RANK, PREFILL, LoraWork
+from lorakeet.kernels.triton.rope import rope_and_cache
+from lorakeet.kernels.triton.rope_latent import store_latent
+from lorakeet.kernels.triton.routing import make_groups, route
 
 
-def _library_product(x: Tensor, linear: Linear, out: Tensor) -> None:
+def _cublas_matmul(x: Tensor, linear: Linear, out: Tensor | None = None) -> Tensor:
     if linear.bias is None:
-        torch.mm(x, linear.weight.T, out=out)
-    else:
-        torch.addmm(linear.bias, x, linear.weight.T, out=out)
+        return torch.mm(x, linear.weight.T, out=out)
+    return torch.addmm(linear.bias, x, linear.weight.T, out=out)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TritonOps:
     gpu: Gpu
-    heads: AttentionHeads
-    attention: PagedAttention
+    attention_groups: Sequence[PagedAttention]
     sampled_tokens: Tensor
     tables: dict[str, Tensor]
+    """The batch's metadata, on the device."""
     lora: LoraWork | None
-    owners: RowAdapterTable
+    row_adapters: RowAdapters
     graph: GraphKey | None
-    side: torch.Stream
+    lora_stream: torch.Stream
+    _head_groups: dict[int, Groups] = field(default_factory=dict, init=False)
 
     def embed(self, table: Tensor, first_token: int, out: Tensor) -> None:
-        elementwise.embed(self.gpu, self.tables["tokens"], self.sampled_tokens, table, first_token, out)
+        elementwise.embed(
+            self.gpu,
+            token_ids=self.tables["token_ids"],
+            sampled_tokens=self.sampled_tokens,
+            table=table,
+            first_token=first_token,
+            out=out,
+        )
 
     def linear(self, x: Tensor, linear: Linear) -> Partials:
-        gpu, graph = self.gpu, self.graph
-        if graph and (shape := gpu.shapes.get(matmul.shape_name(gpu, graph, linear))):
-            out = matmul.multiply(gpu, shape, graph, x, linear, self.lora)
-        elif graph and self.lora:
-            out = self._project_side_by_side(x, linear, self.lora)
+        gpu, graph, work = self.gpu, self.graph, self.lora
+        if graph and (config := gpu.configs.get(matmul.config_name(gpu, graph, linear))):
+            out = matmul.matmul(gpu, config, graph, x, linear, work)
+        elif not work:
+            out = _cublas_matmul(x, linear)[None]
+        elif graph:
+            out = self._linear_on_two_streams(x, linear, work)
         else:
-            # Outside a graph, a second stream would cost the host more than it saves the card.
-            out = x.new_empty(1, len(x), len(linear.weight))
-            if self.lora:
-                lora.shrink(gpu, self.lora, x, linear)
-            _library_product(x, linear, out[0])
-            if self.lora:
-                lora.expand(gpu, self.lora, out, linear, add=True)
+            # Outside a graph, a second stream would cost the host more than it saves the GPU.
+            kernels = lora_high_rank if work.tiling == HIGH_RANK else lora
+            kernels.shrink(gpu, work, x, linear)
+            out = _cublas_matmul(x, linear)[None]
+            kernels.expand(gpu, work, out, linear)
         return self.rescale(out, linear)
 
-    def _project_side_by_side(self, x: Tensor, linear: Linear, work: LoraWork) -> Partials:
-        both = x.new_empty(2, len(x), len(linear.weight))
+    def _linear_on_two_streams(self, x: Tensor, linear: Linear, work: LoraWork) -> Partials:
+        partials = x.new_empty(2, len(x), len(linear.weight))
         streams = torch.get_device_module("cuda" if x.is_cuda else "cpu")
-        self.side.wait_stream(main := streams.current_stream())
-        with streams.stream(self.side):
+        self.lora_stream.wait_stream(main_stream := streams.current_stream())
+        with streams.stream(self.lora_stream):
             lora.shrink(self.gpu, work, x, linear)
-            lora.expand(self.gpu, work, both[1], linear, add=False)
-        _library_product(x, linear, both[0])
-        main.wait_stream(self.side)
-        return both
+            lora.expand(self.gpu, work, partials[1], linear, accumulate=False)
+        _cublas_matmul(x, linear, partials[0])
+        main_stream.wait_stream(self.lora_stream)
+        return partials
+
+    def linear_activation(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        work = self.lora
+        can_fuse = activation.gated and not self.graph and self.row_adapters.addresses is None
+        if can_fuse and work and work.tiling == PREFILL and work.max_rank <= MAX_LOW_RANK:
+            lora.shrink(self.gpu, work, x, linear)
+            return expand_and_activate(self.gpu, work, _cublas_matmul(x, linear), linear, activation)
+        return self.activate(self.linear(x, linear), activation)
 
     def grouped_linear(self, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
-        out = grouped.multiply(self.gpu, x, linear, groups)
+        if groups.sorted_pairs is None:
+            return gemv(self.gpu, self.lora, x, linear, groups)
+        out = grouped.matmul(self.gpu, x, linear, groups)
         if self.lora:
-            grouped.add_lora(self.gpu, self.lora, self.tables["adapters"], x, linear, groups, out)
+            grouped.add_lora(self.gpu, self.lora, x, linear, groups, out)
         return out
 
     def rescale(self, partials: Partials, linear: Linear) -> Partials:
-        if self.owners.adapters is None:
+        if self.row_adapters.addresses is None:
             return partials
-        return elementwise.rescale(self.gpu, self.owners, partials, linear.module)
+        return elementwise.rescale(self.gpu, self.row_adapters, partials, linear.module)
 
     def add_norm(
         self, updates: Sequence[Partials], residual: Tensor, norm: Norm, update_norm: Norm | None = None
     ) -> Tensor:
-        return elementwise.add_norm(self.gpu, self.owners, updates, residual, norm, update_norm)
+        return elementwise.add_norm(self.gpu, self.row_adapters, updates, residual, norm, update_norm)
 
     def activate(self, partials: Partials, activation: Activation, weights: Tensor | None = None) -> Tensor:
         return elementwise.activate(self.gpu, partials, activation, weights)
 
-    def attend(
-        self, qkv: Partials, rotary: Tensor, cache: Tensor, window: int, norms: tuple[Norm, Norm] | None
+    def attention(
+        self, qkv: Partials, cos_sin: Tensor, cache: KVCache, qk_norms: tuple[Norm, Norm] | None
     ) -> Tensor:
-        queries = rotate_and_store(self.gpu, self.owners, qkv, rotary, self._places, cache, self.heads, norms)
-        return self.attention.attend(queries, None, cache, window, self.tables).flatten(1)
+        attention = self.attention_groups[cache.group]
+        q = rope_and_cache(
+            self.gpu,
+            self.row_adapters,
+            qkv=qkv,
+            cos_sin=cos_sin,
+            positions=self.tables["positions"],
+            slot_mapping=self.tables[f"slot_mapping/{cache.group}"],
+            cache=cache.tensor,
+            heads=attention.heads,
+            qk_norms=qk_norms,
+        )
+        return attention.forward(q, None, cache.tensor, self.tables).flatten(1)
 
     def store_latent(
-        self, partials: Partials, rotary: Tensor, cache: Tensor, norm: Norm
+        self, qkv: Partials, cos_sin: Tensor, cache: KVCache, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        return store_latent(self.gpu, self.owners, partials, rotary, self._places, cache, self.heads, norm)
+        return store_latent(
+            self.gpu,
+            self.row_adapters,
+            qkv=qkv,
+            cos_sin=cos_sin,
+            positions=self.tables["positions"],
+            slot_mapping=self.tables[f"slot_mapping/{cache.group}"],
+            cache=cache.tensor,
+            heads=self.attention_groups[cache.group].heads,
+            norm=norm,
+        )
 
-    def attend_latent(self, queries: Tensor, rotated: Tensor, cache: Tensor) -> Tensor:
-        return self.attention.attend(queries, rotated, cache, 0, self.tables)
+    def latent_attention(self, q_latent: Tensor, q_rope: Tensor, cache: KVCache) -> Tensor:
+        return self.attention_groups[cache.group].forward(q_latent, q_rope, cache.tensor, self.tables)
 
     def route(self, logits: Partials, routing: Routing) -> tuple[Groups, Tensor]:
-        return route(self.gpu, logits, self.tables["slots"], routing)
+        return route(self.gpu, logits, self.tables["slot_mapping/0"], routing)
 
-    @cached_property
-    def by_head(self) -> Groups:
-        slots = self.tables["slots"]
-        heads = torch.arange(self.heads.num_heads, dtype=slots.dtype, device=slots.device)
-        return sort_into_groups(self.gpu, heads.repeat(len(slots), 1), len(heads))
-
-    @property
-    def _places(self) -> tuple[Tensor, Tensor]:
-        return self.tables["positions"], self.tables["slots"]
+    def head_groups(self, num_heads: int) -> Groups:
+        if num_heads not in self._head_groups:
+            token_ids = self.tables["token_ids"]
+            heads = torch.arange(num_heads, dtype=torch.int32, device=token_ids.device)
+            self._head_groups[num_heads] = make_groups(self.gpu, heads.repeat(len(token_ids), 1), num_heads)
+        return self._head_groups[num_heads]

@@ -1,9 +1,8 @@
-"""What lets one kernel run into the next.
+"""Programmatic dependent launch (PDL): from Hopper on, a kernel can start before the previous one has ended.
 
-From Hopper on, a kernel can start before the one ahead of it has ended (programmatic dependent launch).
-A decode step is some 300 short kernels, so the gaps between them add up. Kernels with `PDL` set call
-`pdl_wait` before they touch anything that an earlier kernel of the step writes or reads. Weights and
-the batch's tables stand still during a step, and may be read before it.
+A decode step is some 300 short kernels, so the gaps between them add up. A kernel that takes `PDL` must call
+`pdl_wait` before it touches anything that an earlier kernel of the step writes or reads. Weights, adapters
+and the batch's metadata are constant during a step, and may be read before the wait.
 """
 
 import triton
@@ -24,24 +23,17 @@ def pdl_wait(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(addresses: tl.tensor, size_bytes: tl.tensor) -> None:
-    """Starts to bring a stretch at each address into L2. Both must be multiples of 16. Hopper and later."""
+def prefetch_l2(ptrs: tl.tensor, num_elements: tl.tensor) -> None:
+    """Starts to load `num_elements` at each pointer into L2.
+
+    Both must be 16-byte aligned. Hopper or later.
+    """
+    size_bytes = num_elements * (ptrs.dtype.element_ty.primitive_bitwidth // 8)
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0",
         "=r,l,r",
-        [addresses.to(tl.int64), size_bytes],
+        [ptrs.to(tl.int64), size_bytes],
         dtype=tl.int32,
         is_pure=False,
         pack=1,
     )
-
-
-@triton.jit
-def load_partials(
-    addends: tl.tensor, offsets: tl.tensor, mask: tl.tensor, stride: tl.tensor, TERMS: tl.constexpr
-) -> tl.tensor:
-    """Loads from a product that comes as several terms, and adds them in a fixed order."""
-    total = tl.load(addends + offsets, mask, other=0.0).to(tl.float32)
-    for term in tl.static_range(1, TERMS):
-        total += tl.load(addends + term * stride + offsets, mask, other=0.0).to(tl.float32)
-    return total

@@ -1,4 +1,4 @@
-"""Sends rows to experts, and sorts the pairs by group, with no word to the host."""
+"""MoE routing: top-k softmax, and sorting the (row, expert) pairs by expert, with no host synchronization."""
 
 import torch
 import triton
@@ -7,84 +7,112 @@ from torch import Tensor
 
 from lorakeet.kernels.backend import Groups, Partials, Routing
 from lorakeet.kernels.triton.gpu import Gpu
-from lorakeet.kernels.triton.pdl import load_partials, pdl_launch_dependents, pdl_wait
+from lorakeet.kernels.triton.partials import load_partials
+from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
 
 
-@triton.jit(do_not_specialize=["rows"])
-def choose_experts(
-    logits: tl.tensor,
-    slots: tl.tensor,
-    choices: tl.tensor,
-    weights: tl.tensor,
-    rows: tl.tensor,
+@triton.jit(do_not_specialize=["num_rows"])
+def routing_top_k(
+    logits_ptr: tl.tensor,
+    slot_mapping_ptr: tl.tensor,
+    expert_ids_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    num_rows: tl.tensor,
     scale: tl.tensor,
-    EXPERTS: tl.constexpr,
-    CHOSEN: tl.constexpr,
-    NORMALISED: tl.constexpr,
-    TERMS: tl.constexpr,
+    NUM_EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    NUM_PARTIALS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program takes one row. A graph's padding goes to no expert, so it makes none be read."""
+    """One program routes one row. A graph's padding rows get the id NUM_EXPERTS, so they read no expert."""
     pdl_launch_dependents(PDL)
     row, expert = tl.program_id(0), tl.arange(0, BLOCK)
-    padding = tl.load(slots + row) < 0
+    is_padding = tl.load(slot_mapping_ptr + row) < 0
     pdl_wait(PDL)
-    scores = load_partials(logits, row * EXPERTS + expert, expert < EXPERTS, rows * EXPERTS, TERMS)
-    scores = tl.where(expert < EXPERTS, scores, -float("inf"))
-    shares = tl.exp(scores - tl.max(scores))
-    # An expert's standing is the number that beat it. NaN is made a number, so that each has its own.
-    known = tl.where(scores == scores, scores, -float("inf"))
-    beaten = (known[None, :] > known[:, None]) | (
-        (known[None, :] == known[:, None]) & (expert[None, :] < expert[:, None])
-    )
-    standing = tl.sum(beaten.to(tl.int32), 1)
-    chosen = standing < CHOSEN
-    whole = tl.sum(tl.where(chosen, shares, 0.0)) if NORMALISED else tl.sum(shares)
-    tl.store(choices + row * CHOSEN + standing, tl.where(padding, EXPERTS, expert), chosen)
-    tl.store(weights + row * CHOSEN + standing, shares * scale / whole, chosen)
+    mask = expert < NUM_EXPERTS
+    logits = load_partials(logits_ptr, row * NUM_EXPERTS + expert, mask, num_rows * NUM_EXPERTS, NUM_PARTIALS)
+    logits = tl.where(mask, logits, -float("inf"))
+    weights = tl.exp(logits - tl.max(logits))
+    # An expert's rank is the number of experts that beat it. NaN becomes -inf, so that the ranks are
+    # distinct.
+    keys = tl.where(logits == logits, logits, -float("inf"))
+    ties = (keys[None, :] == keys[:, None]) & (expert[None, :] < expert[:, None])
+    rank = tl.sum(((keys[None, :] > keys[:, None]) | ties).to(tl.int32), 1)
+    chosen = rank < TOP_K
+    total = tl.sum(tl.where(chosen, weights, 0.0)) if RENORMALIZE else tl.sum(weights)
+    tl.store(expert_ids_ptr + row * TOP_K + rank, tl.where(is_padding, NUM_EXPERTS, expert), chosen)
+    tl.store(weights_ptr + row * TOP_K + rank, weights * scale / total, chosen)
 
 
-@triton.jit(do_not_specialize=["pairs"])
-def sort_pairs(
-    of_pair: tl.tensor,
-    order: tl.tensor,
-    bounds: tl.tensor,
-    pairs: tl.tensor,
+@triton.jit(do_not_specialize=["num_pairs"])
+def routing_sort_pairs(
+    group_ids_ptr: tl.tensor,
+    sorted_pairs_ptr: tl.tensor,
+    group_starts_ptr: tl.tensor,
+    num_pairs: tl.tensor,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program counts the pairs of the groups before its own, and then lists its own."""
+    """A counting sort. One program counts the pairs of all groups before its own, and then lists its own."""
     pdl_launch_dependents(PDL)
     group, lanes = tl.program_id(0), tl.arange(0, BLOCK)
     pdl_wait(PDL)
     earlier = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, pairs, BLOCK):
-        earlier += (tl.load(of_pair + start + lanes, start + lanes < pairs, other=group) < group).to(tl.int32)
-    place = tl.sum(earlier)
+    for start in range(0, num_pairs, BLOCK):
+        earlier += (
+            tl.load(group_ids_ptr + start + lanes, start + lanes < num_pairs, other=group) < group
+        ).to(tl.int32)
+    position = tl.sum(earlier)
     if group == 0:
-        tl.store(bounds, 0)
-    for start in range(0, pairs, BLOCK):
-        own = (tl.load(of_pair + start + lanes, start + lanes < pairs, other=-1) == group).to(tl.int32)
-        tl.store(order + place + tl.cumsum(own, 0) - 1, start + lanes, own > 0)
-        place += tl.sum(own)
-    tl.store(bounds + group + 1, place)
+        tl.store(group_starts_ptr, 0)
+    for start in range(0, num_pairs, BLOCK):
+        in_group = (tl.load(group_ids_ptr + start + lanes, start + lanes < num_pairs, other=-1) == group).to(
+            tl.int32
+        )
+        tl.store(sorted_pairs_ptr + position + tl.cumsum(in_group, 0) - 1, start + lanes, in_group > 0)
+        position += tl.sum(in_group)
+    tl.store(group_starts_ptr + group + 1, position)
 
 
-def sort_into_groups(gpu: Gpu, choices: Tensor, groups: int) -> Groups:
-    """`choices` is [rows, pairs of a row]."""
-    of_pair = choices.flatten()
-    order, bounds = torch.empty_like(of_pair), of_pair.new_empty(groups + 1)
-    gpu.launch(sort_pairs, groups, of_pair, order, bounds, len(of_pair), 2048, num_warps=8)
-    return Groups(choices.shape[1], of_pair, order, bounds)
-
-
-def route(gpu: Gpu, logits: Partials, slots: Tensor, routing: Routing) -> tuple[Groups, Tensor]:
-    terms, rows, experts = logits.shape
-    choices = slots.new_empty(rows, routing.top_k)
-    weights = slots.new_empty(choices.numel(), dtype=torch.float32)
+def make_groups(gpu: Gpu, group_ids: Tensor, num_groups: int) -> Groups:
+    """`group_ids` is [rows, pairs of a row]. Where pairs seldom share a group, sorting them gains nothing."""
+    (num_rows, per_row), flat_ids = group_ids.shape, group_ids.flatten()
+    if num_rows == 1 or 4 * len(flat_ids) <= num_groups:
+        return Groups(per_row, flat_ids)
+    sorted_pairs, group_starts = torch.empty_like(flat_ids), flat_ids.new_empty(num_groups + 1)
     gpu.launch(
-        *(choose_experts, rows, logits, slots, choices, weights, rows, routing.scale),
-        *(experts, routing.top_k, routing.renormalize, terms, triton.next_power_of_2(experts)),
+        routing_sort_pairs,
+        num_groups,
+        group_ids_ptr=flat_ids,
+        sorted_pairs_ptr=sorted_pairs,
+        group_starts_ptr=group_starts,
+        num_pairs=len(flat_ids),
+        BLOCK=2048,
+        num_warps=8,
     )
-    return sort_into_groups(gpu, choices, experts), weights
+    return Groups(per_row, flat_ids, sorted_pairs, group_starts)
+
+
+def route(gpu: Gpu, logits: Partials, slot_mapping: Tensor, routing: Routing) -> tuple[Groups, Tensor]:
+    num_partials, num_rows, num_experts = logits.shape
+    expert_ids = logits.new_empty(num_rows, routing.top_k, dtype=torch.int32)
+    weights = logits.new_empty(expert_ids.numel(), dtype=torch.float32)
+    block = triton.next_power_of_2(num_experts)
+    gpu.launch(
+        routing_top_k,
+        num_rows,
+        logits_ptr=logits,
+        slot_mapping_ptr=slot_mapping,
+        expert_ids_ptr=expert_ids,
+        weights_ptr=weights,
+        num_rows=num_rows,
+        scale=routing.scale,
+        NUM_EXPERTS=num_experts,
+        TOP_K=routing.top_k,
+        RENORMALIZE=routing.renormalize,
+        NUM_PARTIALS=num_partials,
+        BLOCK=block,
+    )
+    return make_groups(gpu, expert_ids, num_experts), weights

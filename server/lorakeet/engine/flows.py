@@ -1,0 +1,82 @@
+"""Weighted fair queuing among flows, by tokens served. Importing this loads no torch.
+
+A flow is whoever must not be starved by the others: an adapter, or the base model. Each has a virtual time,
+the tokens that it has been served divided by its weight, and the flow that is furthest behind goes first. A
+flow that had nothing waiting starts level with those that have, so idle time earns no credit.
+"""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+
+from lorakeet.engine.sequence import Sequence
+
+
+def _order(sequence: Sequence) -> tuple[int, float, int]:
+    return sequence.priority, sequence.arrival_time, sequence.id
+
+
+@dataclass(eq=False, slots=True)
+class Flow:
+    name: str
+    weight: float
+    virtual_time: float = 0.0
+    waiting: list[Sequence] = field(default_factory=list)
+    running: list[Sequence] = field(default_factory=list)
+    """Both are sorted by priority and then by arrival."""
+    prefilling: list[Sequence] = field(default_factory=list)
+    """Those of `running` whose prompt has not been scheduled to its end, in the order of their admission."""
+    waiting_since: int = 0
+    """The step at which it last had a sequence admitted, or began to wait."""
+    protected_until: float = 0.0
+    """Before this virtual time, it is not preempted again to make room for another flow's adapter."""
+
+    @property
+    def is_backlogged(self) -> bool:
+        return bool(self.waiting or self.prefilling)
+
+    def charge(self, num_tokens: int) -> None:
+        self.virtual_time += num_tokens / self.weight
+
+    def start(self, sequence: Sequence) -> None:
+        del self.waiting[bisect_left(self.waiting, _order(sequence), key=_order)]
+        insort(self.running, sequence, key=_order)
+        self.prefilling.append(sequence)
+
+    def discard(self, sequence: Sequence) -> None:
+        for sequences in self.waiting, self.running:
+            index = bisect_left(sequences, _order(sequence), key=_order)
+            if sequences[index : index + 1] == [sequence]:
+                del sequences[index]
+        if sequence in self.prefilling:
+            self.prefilling.remove(sequence)
+
+
+class Flows:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Flow] = {}
+        """Those that have a sequence."""
+
+    def backlogged(self) -> list[Flow]:
+        return [flow for flow in self.by_name.values() if flow.is_backlogged]
+
+    def enqueue(self, sequence: Sequence, step: int) -> Flow:
+        flow = self.by_name.get(sequence.flow) or Flow(sequence.flow, sequence.weight)
+        if not flow.is_backlogged:
+            flow.virtual_time = max(flow.virtual_time, self._virtual_time())
+        if not flow.waiting:
+            flow.waiting_since = step
+        flow.weight, self.by_name[flow.name] = sequence.weight, flow
+        insort(flow.waiting, sequence, key=_order)
+        return flow
+
+    def remove(self, sequence: Sequence) -> None:
+        flow = self.by_name[sequence.flow]
+        flow.discard(sequence)
+        if not (flow.waiting or flow.running):
+            del self.by_name[flow.name]
+
+    def _virtual_time(self) -> float:
+        """That of the backlogged flow that is furthest behind. If nobody waits, nobody is owed anything."""
+        if backlogged := self.backlogged():
+            return min(flow.virtual_time for flow in backlogged)
+        return max((flow.virtual_time for flow in self.by_name.values()), default=0.0)
