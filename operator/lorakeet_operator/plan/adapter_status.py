@@ -80,7 +80,7 @@ def assess_readiness(revisions: Revisions, status_context: StatusContext) -> Rea
     warm = [pod for pod in entry.warm_on if pod in holders] if entry else []
     cause = not_ready or _served_cause(adapter.spec.warm_replicas, entry, len(status_context.ready))
     if not_ready is None and (warnings := [text for one in served for text in one.warnings or ()]):
-        cause = replace(cause, message=f"{cause.message} Warning: {'; '.join(dict.fromkeys(warnings))}")
+        cause = replace(cause, message=f"{cause.message} Warning: {' '.join(dict.fromkeys(warnings))}")
     pods = list(dict.fromkeys(warm + holders))[:MAX_LISTED_PODS]
     return Readiness(not_ready is None, cause, not_serving, len(warm), pods)
 
