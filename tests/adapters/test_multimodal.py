@@ -25,7 +25,7 @@ def test_adapters_that_touch_the_vision_tower_or_name_the_wrapper_give_pefts_ans
         QV,
         {"use_dora": True, "bias": "all"},
         QV | {"modules_to_save": ["model.language_model.embed_tokens", "multi_modal_projector"]},
-        QV | {"modules_to_save": ["model.embed_tokens"]},  # In PEFT this matches nothing.
+        QV | {"modules_to_save": ["model.embed_tokens"]},  # From PEFT 0.22 this matches nothing.
         QV | {"trainable_token_indices": {"language_model.embed_tokens": list(range(200))}},
         QV | {"alpha_pattern": {"^model.layers.0.*": 1, "^model.language_model.layers.1.*": 40}},
     ]
@@ -52,6 +52,17 @@ def test_an_adapter_with_transformers_old_names_gives_its_trainers_answer(model,
     )
     with pytest.raises(AdapterError, match="alpha_pattern gives the two names different values"):
         check(ambiguous, read_spec(model), torch.float32)
+
+
+def test_an_older_pefts_match_inside_a_word_unties_the_saved_embedding(model, tmp_path):
+    clean = tiny.save_adapter(tmp_path / "clean", model, **QV, modules_to_save=["embed_tokens"])
+    old = edited(
+        clean, tmp_path / "old", config(modules_to_save=["model.embed_tokens"], peft_version="0.19.1")
+    )
+    with running(model) as engine:
+        (answer,) = generate(engine, mixed([old]))
+    wanted = tiny.reference_logprobs(model, clean, answer.request.prompt + answer.tokens)
+    assert errors(answer, wanted).max() < 1e-3
 
 
 def test_an_adapter_of_the_vision_tower_alone_is_refused(model, tmp_path):

@@ -5,6 +5,7 @@ Each field of PEFT's `LoraConfig` is in one of three places: `LoraConfig` (it is
 """
 
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -78,6 +79,11 @@ class LoraConfig(msgspec.Struct):
     ensure_weight_tying: bool = False
     other_fields: dict[str, Any] = {}
     """Those that PEFT does not know, and so drops. Trainers leave notes there."""
+
+    def saved_before(self, *version: int) -> bool:
+        """Whether `peft_version` is older than this one. False if it is absent, as it is before 0.18."""
+        found = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", self.peft_version)
+        return bool(found and tuple(map(int, found.groups())) < version)
 
 
 _FLAGS = [field.name for field in msgspec.structs.fields(LoraConfig) if field.type is bool]

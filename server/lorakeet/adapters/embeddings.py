@@ -123,8 +123,8 @@ def _pop_layer(tensors: Tensors, module: str, size: int, spec: ModelSpec, target
 
 def _tie(embedding: VocabLayer, head: VocabLayer, targets: Targets) -> tuple[VocabLayer, VocabLayer]:
     """PEFT loads a saved matrix into the tied weight, unless `modules_to_save` gave the layer a copy."""
-    head_is_copy = targets.is_saved_whole(HEAD)
-    shared = (None if targets.is_saved_whole(EMBEDDING) else embedding.weight) or (
+    head_is_copy = targets.has_own_copy(HEAD)
+    shared = (None if targets.has_own_copy(EMBEDDING) else embedding.weight) or (
         None if head_is_copy else head.weight
     )
     if not (head.trainable_tokens or head_is_copy):

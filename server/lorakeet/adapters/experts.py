@@ -8,7 +8,6 @@ layer's two fused parameters. Trainers differ in two ways, which the tensors' na
 - Before 0.19.1, PEFT swapped inputs and outputs, so that lora_B @ lora_A is the transposed update.
 """
 
-import re
 from typing import Any, NamedTuple
 
 from lorakeet.adapters.config import LoraConfig
@@ -21,7 +20,6 @@ from lorakeet.models.spec import ExpertsSpec
 RANK_MAJOR, GROUPED_BY_EXPERT = "rank_major", "grouped_by_expert"
 LAYOUT_FIELD, UNSLOTH_LAYOUT_FIELD = "lora_B_layout", "unsloth_fused_expert_lora"
 
-_FIRST_UNTRANSPOSED_PEFT = (0, 19, 1)
 _PROJECTIONS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _UNFUSED_NAMES = {"gate_up_proj": ("gate_proj", "w1"), "down_proj": ("down_proj", "w2")}
 """PEFT converts these in `target_modules` to the fused parameter."""
@@ -57,7 +55,7 @@ def pop_fused_experts(
     if found and (config.use_dora or config.lora_bias):
         raise AdapterError("use_dora and lora_bias cannot be served on routed experts")
     known = (fused.transposed for fused in found if fused.transposed is not None)
-    square_is_transposed = next(known, _is_from_transposing_peft(config))
+    square_is_transposed = next(known, config.saved_before(0, 19, 1))
     loads = LoadCache()
     modules: dict[str, LoraWeights] = {}
     for fused in found:
@@ -159,8 +157,3 @@ def _nested(value: Any, *keys: str) -> Any:
 def _is_from_unsloth(config: LoraConfig) -> bool:
     names = *config.other_fields, *config.auto_mapping, config.base_model_name_or_path
     return any(name.lower().startswith("unsloth") for name in names)
-
-
-def _is_from_transposing_peft(config: LoraConfig) -> bool:
-    version = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", config.peft_version)
-    return bool(version and tuple(map(int, version.groups())) < _FIRST_UNTRANSPOSED_PEFT)

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lorakeet.adapters.base import BaseModelView, squared_row_norms
@@ -13,7 +15,7 @@ from lorakeet.adapters.writer import BufferWriter
 from lorakeet.kernels.packed import TableOverride, TensorRef, VocabOverride
 from lorakeet.models.layout import EMBEDDING, HEAD, Layout
 
-_CHUNK_ROWS = 1024
+_CHUNK_ROWS = 256
 """These matrices take gigabytes, so they are read this many rows at a time."""
 
 
@@ -88,8 +90,12 @@ class _VocabLayerPacker:
         return self.base.read_rows(name, (spec.vocab_size, spec.hidden_size), rows)
 
     def _equals_base(self, weight: LazyTensor) -> bool:
+        def as_bytes(rows: Tensor) -> NDArray[np.uint8]:
+            """Comparing bytes with numpy is several times faster than `torch.equal`."""
+            return rows.to(self.dtype).contiguous().view(torch.uint8).numpy()
+
         return self.base is not None and all(
-            torch.equal(weight.rows(rows).load().to(self.dtype), self._base_rows(rows).to(self.dtype))
+            np.array_equal(as_bytes(weight.rows(rows).load()), as_bytes(self._base_rows(rows)))
             for rows in _chunks(min(self.vocab_size, self.layout.spec.vocab_size))
         )
 

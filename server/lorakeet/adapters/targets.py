@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgspec
 
 from lorakeet.adapters.config import LoraConfig
-from lorakeet.adapters.names import TEXT_MODEL_PREFIXES, NameSet, spellings
+from lorakeet.adapters.names import TEXT_MODEL_PREFIXES, NameSet, spellings, strip_wrappers_in_config
 from lorakeet.adapters.patterns import PatternDict, RegexMatcher
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.layout import HEAD, Layout
@@ -46,8 +46,12 @@ class Targets:
         tying = config.ensure_weight_tying and layout.spec.tie_word_embeddings
         self.ties_saved_layers = tying and not self._saved.last_words.isdisjoint(_VOCAB_LAYERS)
         """The embedding and the LM head share one saved copy, though the config may name only one."""
-        self.ties_lora = tying and not self.ties_saved_layers and self._names_a_vocab_layer()
-        """They share one LoRA, though the config may name only one."""
+        self.ties_lora = (
+            tying
+            and not (self.ties_saved_layers or config.saved_before(0, 19))
+            and self._names_a_vocab_layer()
+        )
+        """They share one LoRA, though the config may name only one. PEFT does this from 0.19."""
 
     def saved_name(self, module: str) -> str:
         """How this adapter spells a module of the base model, given by its canonical name."""
@@ -59,13 +63,16 @@ class Targets:
         """Whether `modules_to_save` covers a module, given by its canonical name."""
         return any(map(self._saved.matches_it_or_a_parent, spellings(self.saved_name(module))))
 
+    def has_own_copy(self, module: str) -> bool:
+        """Whether the trainer gave the embedding or the LM head a copy of its weight, which unties them."""
+        return self.is_saved_whole(module) or any(self._wraps(entry, module) for entry in self._saved.entries)
+
     def trainable_tokens(self, module: str) -> list[int] | None:
         """The entry of `trainable_token_indices` for the embedding or the LM head, if it has one."""
         indices = self.config.trainable_token_indices
         if not isinstance(indices, dict):
             return None if module == HEAD else indices
-        names = spellings(self.saved_name(module))
-        matching = [tokens for key, tokens in indices.items() if any(map(NameSet([key]).matches, names))]
+        matching = [tokens for key, tokens in indices.items() if self._wraps(key, module)]
         if any(tokens != matching[0] for tokens in matching):
             raise AdapterError(f"trainable_token_indices names {module} twice, with different tokens")
         return matching[0] if matching else None
@@ -112,6 +119,16 @@ class Targets:
         if not abs(scaling) < 1e30:
             raise AdapterError(f"adapter_config.json gives {saved_name} a lora_alpha of {alpha}")
         return scaling
+
+    def _wraps(self, entry: str, module: str) -> bool:
+        """Whether an entry of `modules_to_save` or of `trainable_token_indices` names a module.
+
+        Before 0.22, PEFT matched inside a word too: `model.embed_tokens` named Gemma 3's
+        `language_model.embed_tokens`.
+        """
+        config, entry = self.config, strip_wrappers_in_config(entry)
+        boundary = "" if config.saved_before(0, 22) or not config.peft_version else "."
+        return any(f".{name}".endswith(boundary + entry) for name in spellings(self.saved_name(module)))
 
     def _why_not_targeted(self, saved_name: str) -> str | None:
         names, targets = spellings(saved_name), self._targets
