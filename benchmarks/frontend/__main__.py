@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.frontend.paced_engine import PROMPT_TOKEN_SECONDS, STEP_SECONDS
+from tests.support.processes import command_line, cpu_seconds, descendants
 
 STREAMS = 256
 ADAPTERS = 2000
@@ -66,9 +67,10 @@ def load_adapters(connection: http.client.HTTPConnection, folder: Path) -> None:
         call(connection, "/v1/load_lora_adapter", {"lora_name": f"tenant-{number}", "lora_path": str(folder)})
 
 
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+def server_cpu_seconds(pid: int) -> float:
+    """Of the front end and its text workers."""
+    workers = [each for each in descendants(pid) if b"paced_engine" not in command_line(each)]
+    return float(sum(map(cpu_seconds, [pid, *workers])))
 
 
 def bench(port: int, *flags: object) -> list[str]:
@@ -80,9 +82,9 @@ def streaming(port: int, server: int, endpoint: str, words: int, output: Path) -
     adapters = [f"tenant-{number}" for number in range(32)]
     flags = ["--prompts=text", "--prompt-tokens", words, "--requests", 6 * STREAMS, "--output", output]
     flags += ["--adapters", *adapters]
-    before, client_before = cpu_seconds(server), sum(os.times()[2:4])
+    before, client_before = server_cpu_seconds(server), sum(os.times()[2:4])
     subprocess.run(bench(port, "--endpoint", endpoint, *flags), check=True, stdout=subprocess.DEVNULL)
-    used, client_used = cpu_seconds(server) - before, sum(os.times()[2:4]) - client_before
+    used, client_used = server_cpu_seconds(server) - before, sum(os.times()[2:4]) - client_before
     figures = json.loads(output.read_text())["all"]
     rate, tokens = figures["output_tokens_per_second"], figures["output_tokens"]
     ideal = tokens / (tokens * STEP_SECONDS / STREAMS + figures["prompt_tokens"] * PROMPT_TOKEN_SECONDS)

@@ -77,3 +77,12 @@ def test_when_memory_is_full_the_largest_answer_of_the_largest_flow_is_dropped()
     assert [bool(each.eviction) for each in tickets] == [True, False, False]
     memory.resize(tickets[0], 50)
     assert memory.used == 75
+
+
+def test_a_burst_of_large_bodies_is_refused_before_it_cuts_off_a_running_answer():
+    memory = MemoryBudget(100)
+    running, new = (Ticket("batch", on_evict=lambda: None) for _ in range(2))
+    running.started = True
+    memory.resize(running, 60)
+    memory.resize(new, 50)
+    assert (running.eviction, new.eviction.code) == (None, "memory_full")

@@ -14,6 +14,9 @@ from lorakeet.api.metrics.exposition import single
 Flow = str | None
 """An adapter's name, "" for the base model, or None for a body that has not been parsed yet."""
 
+_STARTED_DISCOUNT = 4
+"""An answer in progress is dropped only if it is this many times the size of any request that still waits."""
+
 _arrivals = itertools.count()
 
 
@@ -119,7 +122,8 @@ class MemoryBudget(Budget):
                 f"requests and unread answers take more than the limit of {self.capacity >> 20} MiB of the "
                 "server's memory, and this is among the largest. Try again shortly, or split it"
             )
-            max(tickets, key=tickets.__getitem__).evict(ApiError(message, status=429, code="memory_full"))
+            victim = max(tickets, key=lambda each: tickets[each] / (_STARTED_DISCOUNT if each.started else 1))
+            victim.evict(ApiError(message, status=429, code="memory_full"))
 
 
 class Admission:

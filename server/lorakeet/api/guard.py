@@ -55,17 +55,17 @@ class _GuardedRequest(Request):
         service = service_of(self)
         limit = service.max_body_bytes
         declared = int(self.headers.get("content-length", 0))
-        body = bytearray()
+        chunks, size = [], 0
         if declared <= limit:
             async for chunk in self.stream():
-                body += chunk
-                if len(body) > limit:
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > limit:
                     break
-                if len(body) > parsing.SMALL_BYTES:
-                    service.admission.memory.resize(self._ticket, len(body))
-        if max(declared, len(body)) > limit:
+                if size > parsing.SMALL_BYTES:
+                    service.admission.memory.resize(self._ticket, size)
+        if max(declared, size) > limit:
             raise ApiError(f"the body is larger than {limit:,} bytes (--max-body-size)", status=413)
-        return bytes(body)
+        return b"".join(chunks)
 
     def _validate(self, body: bytes) -> Any:
         """FastAPI would validate on the event loop. It passes an instance of the model through."""

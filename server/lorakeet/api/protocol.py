@@ -71,7 +71,14 @@ class Protocol(HttpToolsProtocol):
 
     def _start_head_timer(self) -> None:
         if not self._head_timer:
-            self._head_timer = self.loop.call_later(limits.HEAD_SECONDS, self.transport.close)
+            self._head_timer = self.loop.call_later(limits.HEAD_SECONDS, self._on_head_timeout)
+
+    def _on_head_timeout(self) -> None:
+        self._head_timer = None
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.close()
+        else:  # Some clients send a blank line after a body, and its response may stream for longer.
+            self._start_head_timer()
 
     def _stop_head_timer(self) -> None:
         if self._head_timer:

@@ -9,10 +9,12 @@ from collections import Counter, deque
 from collections.abc import AsyncIterator
 from typing import Any
 
-from lorakeet.workers import sandbox
+from lorakeet.workers import pickling, sandbox
 from lorakeet.workers.fork_server import EXIT_CODE, HEADER, ForkServer, Limits
 
 logger = logging.getLogger(__name__)
+
+_INLINE_RESULT_BYTES = 256 * 1024
 
 
 class WorkerDiedError(Exception):
@@ -99,7 +101,10 @@ class Pool:
                     control.close()
                 else:
                     self._idle.append((jobs, control))
-        result, error = pickle.loads(payload)
+        is_small = len(payload) <= _INLINE_RESULT_BYTES
+        result, error = (
+            pickle.loads(payload) if is_small else await asyncio.to_thread(pickling.loads, payload)
+        )
         if error is not None:
             raise error
         return result

@@ -115,7 +115,12 @@ class RequestHandler(Response):
         while True:
             deltas = await state.take()
             ended, taken_bytes = state.ended, memory.answer_bytes
-            data = await writer.write(deltas)
+            if deltas[0].scored and sum(len(delta.scored) for delta in deltas) > _SCORED_INLINE:
+                data = await service.text_configs.run_in_thread(
+                    functools.partial(writer.write, deltas, writer.usage_for_chunk())
+                )
+            else:
+                data = writer.write(deltas, writer.usage_for_chunk())
             del deltas
             if ended:
                 metrics.end("success")
@@ -124,7 +129,10 @@ class RequestHandler(Response):
                 headers = _headers(body, target, len(data))
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 self._headers_sent = True
-            await _send_body(data, send, is_stream=body.stream, is_last=ended)
+            if len(data) <= _SEND_BYTES:
+                await send({"type": "http.response.body", "body": data, "more_body": not ended})
+            else:
+                await _send_in_slices(data, send, is_stream=body.stream, is_last=ended)
             if ended:
                 return
             memory.add(-taken_bytes)
@@ -166,8 +174,8 @@ def _headers(body: Completion | Chat, target: ResolvedModel, length: int) -> lis
     return [*headers, (b"x-lorakeet-revision", revision), (b"x-lorakeet-track", track)]
 
 
-async def _send_body(data: bytes, send: Send, *, is_stream: bool, is_last: bool) -> None:
-    """Sends slices, so that what a slow caller has not read stays here, where it is counted."""
+async def _send_in_slices(data: bytes, send: Send, *, is_stream: bool, is_last: bool) -> None:
+    """What a slow caller has not read then stays here, where it is counted, not in the transport."""
     start, end = 0, -1
     while end < len(data):
         end = start + _SEND_BYTES
@@ -194,7 +202,6 @@ class _ResponseWriter:
         state: RequestState,
         formatter: ResponseFormatter,
     ) -> None:
-        self._service = service
         self._body = body
         self._state = state
         self._formatter = formatter
@@ -207,14 +214,9 @@ class _ResponseWriter:
         if target.adapter:
             self._head["system_fingerprint"] = target.adapter.revision
 
-    async def write(self, deltas: list[Delta]) -> bytes:
-        options = self._body.stream_options
-        usage = self._usage() if options.continuous_usage_stats or not self._body.stream else None
-        if deltas[0].scored and sum(len(delta.scored) for delta in deltas) > _SCORED_INLINE:
-            return await self._service.text_configs.run_in_thread(
-                functools.partial(self._write, deltas, usage)
-            )
-        return self._write(deltas, usage)
+    def usage_for_chunk(self) -> Json | None:
+        wanted = self._body.stream_options.continuous_usage_stats or not self._body.stream
+        return self._usage() if wanted else None
 
     def closing(self) -> bytes:
         if not self._body.stream:
@@ -223,7 +225,7 @@ class _ResponseWriter:
         usage = _event(self._head | {"choices": [], "usage": self._usage()}) if wanted else b""
         return usage + b"data: [DONE]\n\n"
 
-    def _write(self, deltas: list[Delta], usage: Json | None) -> bytes:
+    def write(self, deltas: list[Delta], usage: Json | None) -> bytes:
         head = (
             self._head | {"usage": usage} if usage or self._body.stream_options.include_usage else self._head
         )

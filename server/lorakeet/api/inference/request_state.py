@@ -111,15 +111,11 @@ class RequestState:
     @property
     def ended(self) -> bool:
         """Whether every sequence has finished, and its output has been taken."""
-        return not (self._in_engine or self._changed or self._failure)
-
-    @property
-    def _in_engine(self) -> bool:
-        return bool(self._running or self._unsubmitted)
+        return not (self._running or self._unsubmitted or self._changed or self._failure)
 
     async def take(self) -> list[Delta]:
         """Waits for new output if the response is streamed, and otherwise for all of it."""
-        if self._in_engine and not (self._changed and self._body.stream):
+        if (self._running or self._unsubmitted) and not (self._changed and self._body.stream):
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         if self._failure:
@@ -184,7 +180,7 @@ class RequestState:
         else:
             self._failure = self._error_for(event)
             self.abort()
-        in_engine = self._in_engine
+        in_engine = self._running or self._unsubmitted
         if not in_engine:
             self._on_end()
         if self._waiter and (self._body.stream or not in_engine):

@@ -28,6 +28,7 @@ from lorakeet.api.text.tokenizer import Tokenizer
 from lorakeet.common.errors import AdapterError, ModelError
 from lorakeet.engine.client import EngineError
 from lorakeet.engine.messages import AdapterRef
+from lorakeet.workers import pickling
 from lorakeet.workers.fork_server import ForkServer, Limits
 from lorakeet.workers.pool import Pool, WorkerDiedError
 
@@ -109,7 +110,7 @@ class TextConfigCache:
             pickled = (
                 pickle.dumps(job)
                 if body_bytes <= _INLINE_BODY_BYTES
-                else await self.run_in_thread(partial(pickle.dumps, job))
+                else await self.run_in_thread(partial(pickling.dumps, job))
             )
             try:
                 result: T = await pool.run(pickled, flow)

@@ -95,12 +95,15 @@ def _call(functions: Sequence[Function], key: str, enforced: Callable[[Function]
 
 
 def _json(schema: dict[str, Any], param: str) -> str:
-    if len(json.dumps(schema, separators=(",", ":"))) > limits.SCHEMA_BYTES:
+    if len(_compact(schema).encode()) > limits.SCHEMA_BYTES:
         raise ApiError(f"{param}: the schema is larger than {limits.SCHEMA_BYTES:,} bytes", param)
     if _depth(schema) > limits.SCHEMA_DEPTH:
         raise ApiError(f"{param}: the schema nests deeper than {limits.SCHEMA_DEPTH} levels", param)
-    text = json.dumps(_narrow_bounds(schema) | {"x-guidance": _OPTIONS}, separators=(",", ":"))
-    return f"%json {text}"
+    return f"%json {_compact(_narrow_bounds(schema) | {'x-guidance': _OPTIONS})}"
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def _narrow_bounds(schema: Any) -> Any:
@@ -129,8 +132,9 @@ def _depth(value: object) -> int:
 
 
 def _check_size(lark: str, param: str) -> str:
-    if len(lark) > 2 * limits.SCHEMA_BYTES:
+    if len(lark.encode()) > 2 * limits.SCHEMA_BYTES:
         raise ApiError(
-            f"{param}: the schemas together are larger than {2 * limits.SCHEMA_BYTES:,} bytes", param
+            f"{param}: the schemas, regex or choices together are larger than {2 * limits.SCHEMA_BYTES:,} bytes",
+            param,
         )
     return lark
