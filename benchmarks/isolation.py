@@ -182,7 +182,7 @@ def main() -> None:
         address, front_end, engine = urlsplit(server.url).netloc, server.process.pid, engine_of(server)
         bystanders: dict[str, dict[str, Any]] = {
             "plain": {"ignore_eos": True},
-            "grammar": {"structured_outputs": {"regex": "[a-z ]*\\.{99}!"}},
+            "grammar": {"structured_outputs": {"regex": "[a-z ]{1000000}"}},
         }
         groups: dict[str, Callable[[], list[int]]] = {
             "all": lambda: [front_end, *descendants(front_end)],

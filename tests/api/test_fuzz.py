@@ -12,7 +12,7 @@ import re
 
 import jsonschema
 import pytest
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
 from lorakeet.api.bodies import Chat
@@ -28,7 +28,7 @@ fuzz = settings(
     derandomize=True,
     database=None,
     deadline=None,
-    phases=[Phase.generate],
+    phases=[Phase.explicit, Phase.generate],
     suppress_health_check=list(HealthCheck),
 )
 
@@ -134,8 +134,9 @@ OPTIONAL = {f"property{index}": {"type": "null"} for index in range(520)}
         {"enum": [{"maximum": 2**62}], "properties": {"maximum": {"type": "integer"}}},
         {"enum": [f"value {index}" for index in range(10_000)]},
         {"enum": ["東京"], "description": "東" * 80_000},
+        {"type": "string", "pattern": "^a$", "maxLength": 2**63 - 1},
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_large_schemas_within_the_limits_are_served(server, schema):
     body = {"prompt": "Hi", "max_tokens": 12_000, "seed": 0, "structured_outputs": {"json": schema}}
@@ -202,6 +203,7 @@ def test_any_chat_template_gives_a_prompt_or_a_refusal(model, tmp_path_factory):
 
     @fuzz
     @given(templates, st.sampled_from([1, 9]), st.sampled_from([[], TOOLS]))
+    @example("{% if messages | length == 9 %}{{ '\\ud83d' }}{% endif %}", 9, [])
     def render(source, turns, tools):
         folder = tmp_path_factory.mktemp("template")
         (folder / "chat_template.jinja").write_text(

@@ -20,6 +20,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 class ApiError(HTTPException):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None):
+        # A template's error can hold a lone surrogate, which JSON in UTF-8 cannot.
+        message = message.encode(errors="replace").decode()
         super().__init__(status, message, _HEADERS.get(status))
         self.param = param
         self.code = code

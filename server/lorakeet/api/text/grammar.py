@@ -27,6 +27,7 @@ _LARGEST_BOUND = 9 * 10**18
 """llguidance holds a bound as a float and then as an int64, which the limits of an int64 overflow."""
 _LOWER_BOUNDS = ("minimum", "exclusiveMinimum")
 _UPPER_BOUNDS = ("maximum", "exclusiveMaximum")
+_SIZE_BOUNDS = ("maxLength", "maxItems")
 _SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 
 
@@ -120,6 +121,8 @@ def _narrow_bounds(schema: Any) -> Any:
             result[key] = max(value, -_LARGEST_BOUND)
         elif key in _UPPER_BOUNDS and isinstance(value, int | float):
             result[key] = min(value, _LARGEST_BOUND)
+        elif key in _SIZE_BOUNDS and isinstance(value, int):
+            result[key] = min(value, 2**31 - 1)
         else:
             result[key] = value if key in ("const", "enum") else _narrow_bounds(value)
     return result
@@ -134,7 +137,7 @@ def _depth(value: object) -> int:
 def _check_size(lark: str, param: str) -> str:
     if len(lark.encode()) > 2 * limits.SCHEMA_BYTES:
         raise ApiError(
-            f"{param}: the schemas, regex or choices together are larger than {2 * limits.SCHEMA_BYTES:,} bytes",
+            f"{param}: the schemas or choices together are larger than {2 * limits.SCHEMA_BYTES:,} bytes",
             param,
         )
     return lark

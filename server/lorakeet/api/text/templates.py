@@ -65,4 +65,5 @@ def render_template(source: str, messages: list[Json], tools: list[Json], variab
         conversations=[messages], tools=list(tools) or None, chat_template=source, **variables
     )
     text: str = rendered[0][0]
+    text.encode()  # A template can write a lone surrogate, which no tokenizer takes.
     return text
