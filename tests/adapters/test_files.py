@@ -45,6 +45,16 @@ HARMLESS = {
     "qalora, which needs GPTQ": config(use_qalora=True),
     "no target_modules": without("target_modules"),
     "all-linear": config(target_modules="all-linear"),
+    "all-linear in a list": config(target_modules=["all-linear"]),
+    "a regex as a list of characters": config(target_modules=list(".*_proj")),
+    "a version as a number": config(peft_version=0.18),
+    "untargeted factors that are zero": tensors(
+        lambda saved: (
+            saved | {"lm_head.lora_A.weight": torch.ones(4, 72), "lm_head.lora_B.weight": torch.zeros(259, 4)}
+        )
+    ),
+    "fsdp around peft's inner model": renamed(r"^base_model\.", r"\g<0>_fsdp_wrapped_module."),
+    "inside a model with a value head": renamed("^", "pretrained_model."),
     "another adapter name": renamed(r"\.weight$", ".policy.weight"),
     "compiled": renamed("^", "_orig_mod."),
     "compiled first": renamed(r"^base_model\.model\.", r"\g<0>_orig_mod."),
@@ -63,6 +73,7 @@ HARMLESS = {
 }
 REFUSED = {
     "peft_type is 'IA3'": config(peft_type="IA3"),
+    'Write "LORA"': config(peft_type="lora"),
     "has no peft_type": without("peft_type"),
     "MLX's format": rewritten(
         CONFIG, lambda _: b'{"fine_tune_type": "lora", "lora_parameters": {"rank": 4}}'

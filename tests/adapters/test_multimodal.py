@@ -69,3 +69,10 @@ def test_an_adapter_of_the_vision_tower_alone_is_refused(model, tmp_path):
     folder = tiny.save_adapter(tmp_path, model, target_modules=".*vision_tower.*q_proj")
     with pytest.raises(AdapterError, match="only tensors of vision_tower, which text never runs"):
         check(folder, read_spec(model), torch.float32)
+
+
+def test_tied_layers_that_were_trained_apart_must_be_in_modules_to_save(model, tmp_path):
+    clean = tiny.save_adapter(tmp_path / "clean", model, **QV, modules_to_save=["embed_tokens", "lm_head"])
+    undeclared = edited(clean, tmp_path / "undeclared", config(modules_to_save=None))
+    with pytest.raises(AdapterError, match="differ, but the base model ties them"):
+        check(undeclared, read_spec(model), torch.float32)

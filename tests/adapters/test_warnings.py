@@ -1,5 +1,6 @@
 """Adapters that are served with a warning."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from lorakeet.engine.messages import Load, Loaded
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
 from tests.support import tiny
-from tests.support.edits import config, edited, tensors
+from tests.support.edits import config, edited, tensors, without
 from tests.support.engine import drain, errors, generate, mixed, ref, running
 
 
@@ -34,13 +35,18 @@ def zeroed(part):
         ("/models/tiny/", "", None),
         ("org/Tiny", "", None),
         ("org/model-instruct", "org/model", "but this model is 'org/model'"),
-        ("org/other", "", "name on the hub is not known"),
-        ("/data/model", "org/model", "That is a path"),
-        (r"C:\models\model", "org/model", "That is a path"),
+        ("mirror/model", "org/model", None),
+        ("/data/model", "org/model", None),
+        (r"C:\models\other", "org/model", None),
+        ("/checkpoints-fp8/other", "org/model", None),
+        ("org/other", "", None),
+        ("org/Other-0.1M-v2", "", None),
+        ("org/Other-8B-Instruct", "", "but this model has about 109,872 parameters"),
+        ("org/other-8x7b", "", "but this model has about"),
         ("unsloth/model-bnb-4bit", "org/model", "looks quantized"),
     ],
 )
-def test_a_declared_base_that_may_be_another_model_is_a_warning(
+def test_a_declared_base_is_a_warning_only_if_it_is_known_to_differ(
     tiny_model, clean, tmp_path, declared, served, warning
 ):
     layout = Layout(replace(read_spec(tiny_model), folder=Path("/models/tiny")))
@@ -49,16 +55,25 @@ def test_a_declared_base_that_may_be_another_model_is_a_warning(
     assert [warning in text for text in warnings] == ([True] if warning else [])
 
 
+def test_a_base_in_a_folder_is_known_by_the_name_in_its_config(tiny_model, clean, tmp_path):
+    fields = json.loads((tiny_model / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(fields | {"_name_or_path": "org/model"}))
+    folder = edited(clean, tmp_path / "adapter", config(base_model_name_or_path="org/other"))
+    (warning,) = read_adapter(folder, Layout(read_spec(tmp_path))).warnings
+    assert "but this model is 'org/model'" in warning
+
+
 @pytest.mark.parametrize(
     ("edit", "warning"),
     [
         (zeroed("lora_A"), "is zero everywhere"),
         (zeroed("layers.0"), None),
+        (without("target_modules"), "PEFT would apply only those of its default targets"),
         (config(use_next_years_variant=True, switched_off=False), "ignores: 'use_next_years_variant'."),
         (config(unsloth_training_method="lora", lora_B_layout="rank_major"), None),
     ],
 )
-def test_zero_factors_and_unknown_fields_are_warnings(tiny_model, clean, tmp_path, edit, warning):
+def test_zero_factors_and_unknown_or_missing_fields_are_warnings(tiny_model, clean, tmp_path, edit, warning):
     warnings = read_adapter(edited(clean, tmp_path / "adapter", edit), Layout(read_spec(tiny_model))).warnings
     assert [warning in text for text in warnings] == ([True] if warning else [])
 

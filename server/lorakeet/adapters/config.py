@@ -56,7 +56,7 @@ class LoraConfig(msgspec.Struct):
     """The fields that are served, with the meanings and the defaults that PEFT gives them."""
 
     peft_type: str = "LORA"
-    peft_version: str = ""
+    peft_version: str | float = ""
     base_model_name_or_path: str = ""
     auto_mapping: dict[str, Any] = {}
     r: Rank = 8
@@ -82,8 +82,13 @@ class LoraConfig(msgspec.Struct):
 
     def saved_before(self, *version: int) -> bool:
         """Whether `peft_version` is older than this one. False if it is absent, as it is before 0.18."""
-        found = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", self.peft_version)
+        found = re.match(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})", str(self.peft_version))
         return bool(found and tuple(map(int, found.groups())) < version)
+
+    def base_model_hint(self) -> str:
+        """A sentence to append to an error that another base model would explain."""
+        declared = self.base_model_name_or_path
+        return f". The adapter names {declared!r:.200} as its base" if declared else ""
 
 
 _FLAGS = [field.name for field in msgspec.structs.fields(LoraConfig) if field.type is bool]
@@ -109,12 +114,18 @@ def read_config(folder: Path) -> LoraConfig:
     except (OSError, ValueError, RecursionError) as error:
         raise AdapterError(f"adapter_config.json cannot be read: {error}") from error
     _refuse_variants(fields, config)
+    targets = config.target_modules
+    if isinstance(targets, list) and targets and (targets == ["all-linear"] or max(map(len, targets)) == 1):
+        # A string that was made a list for JSON, by `[text]` or `list(text)`. As a list it matches nothing.
+        config.target_modules = "".join(targets)
     return config
 
 
 def _refuse_other_methods(fields: dict[str, Any]) -> None:
     if (peft_type := fields.get("peft_type")) == "LORA":
         return
+    if str(peft_type).upper().removeprefix("PEFTTYPE.") == "LORA":
+        raise AdapterError(f'peft_type is {peft_type!r}, which PEFT does not know. Write "LORA"')
     if peft_type is not None:
         raise AdapterError(
             f"peft_type is {peft_type!r:.100}, but only 'LORA' adapters can be served. "

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import torch
+
 from lorakeet.adapters.factors import EMBEDDING_KEYS, LINEAR_KEYS, LoraWeights, pop_lora_weights
 from lorakeet.adapters.targets import Targets
 from lorakeet.adapters.tensors import LazyTensor, Tensors, pop_tensor
@@ -10,6 +12,7 @@ from lorakeet.models.layout import EMBEDDING, HEAD
 from lorakeet.models.spec import ModelSpec
 
 MAX_ADDED_TOKENS = 1 << 17
+_ROWS_COMPARED = 16
 
 
 @dataclass(frozen=True)
@@ -124,11 +127,27 @@ def _pop_layer(tensors: Tensors, module: str, size: int, spec: ModelSpec, target
 def _tie(embedding: VocabLayer, head: VocabLayer, targets: Targets) -> tuple[VocabLayer, VocabLayer]:
     """PEFT loads a saved matrix into the tied weight, unless `modules_to_save` gave the layer a copy."""
     head_is_copy = targets.has_own_copy(HEAD)
-    shared = (None if targets.has_own_copy(EMBEDDING) else embedding.weight) or (
-        None if head_is_copy else head.weight
-    )
+    tied_embedding = None if targets.has_own_copy(EMBEDDING) else embedding.weight
+    tied_head = None if head_is_copy else head.weight
+    if tied_embedding and tied_head:
+        _check_saved_alike(tied_embedding, tied_head)
+        embedding = replace(embedding, weight=tied_head)  # PEFT loads the head's last.
+    shared = tied_head or tied_embedding
     if not (head.trainable_tokens or head_is_copy):
         head = replace(
             head, trainable_tokens=embedding.trainable_tokens, trainable_rows=embedding.trainable_rows
         )
     return replace(embedding, weight=embedding.weight or shared), replace(head, weight=head.weight or shared)
+
+
+def _check_saved_alike(embedding: LazyTensor, head: LazyTensor) -> None:
+    """Compares only the first and the last rows, since the matrices take gigabytes."""
+    size = embedding.shape[0]
+    for rows in range(size)[:_ROWS_COMPARED], range(size)[-_ROWS_COMPARED:]:
+        if not torch.allclose(
+            embedding.rows(rows).load().float(), head.rows(rows).load().float(), rtol=0.01, equal_nan=True
+        ):
+            raise AdapterError(
+                f"{embedding.name} and {head.name} differ, but the base model ties them, so PEFT would use "
+                "only the second. If both were trained, list both in modules_to_save"
+            )

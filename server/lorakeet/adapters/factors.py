@@ -39,7 +39,15 @@ def pop_lora_weights(
     (lora_a, lora_b), config = pair, targets.config
     if (lora_b.shape[0], lora_a.shape[1]) != shape:
         raise _shape_error(module, found=(lora_b.shape[0], lora_a.shape[1]), needed=shape, targets=targets)
-    scaling = targets.module_scaling(lora_a.name.removesuffix(keys[0]), rank=lora_a.shape[0])
+    saved_name = lora_a.name.removesuffix(keys[0])
+    if reason := targets.why_ignored(saved_name):
+        if not (config.use_dora or config.lora_bias) and (lora_b.is_zero() or lora_a.is_zero()):
+            return None  # Applied or ignored, it changes nothing.
+        raise AdapterError(
+            f"the file has LoRA weights for {saved_name}, which PEFT would ignore, since {reason}. "
+            "Make adapter_config.json and the file agree"
+        )
+    scaling = targets.module_scaling(saved_name, rank=lora_a.shape[0])
     magnitude = bias = None
     if config.use_dora:
         name = f"{module}.lora_magnitude_vector"
@@ -80,5 +88,4 @@ def _shape_error(
     problem = f"{module} has {found[axis]} {side}, but the base model has {needed[axis]}"
     if targets.config.use_qalora and found[0] == needed[0]:
         return AdapterError(f"{problem}. use_qalora pools the inputs, which cannot be served")
-    declared = targets.config.base_model_name_or_path
-    return AdapterError(problem + (f". The adapter names {declared!r:.200} as its base" if declared else ""))
+    return AdapterError(problem + targets.config.base_model_hint())

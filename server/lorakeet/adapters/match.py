@@ -8,13 +8,14 @@ from pathlib import Path
 import msgspec
 
 from lorakeet.adapters.config import LoraConfig, read_config
+from lorakeet.adapters.declared_base import DeclaredBase
 from lorakeet.adapters.embeddings import Vocabulary, pop_vocabulary
 from lorakeet.adapters.experts import pop_fused_experts
 from lorakeet.adapters.factors import EMBEDDING_KEYS, LINEAR_KEYS, LoraWeights, pop_lora_weights
 from lorakeet.adapters.targets import Targets
 from lorakeet.adapters.tensors import FLOAT_DTYPES, LazyTensor, Tensors, pop_tensor, read_tensors
 from lorakeet.adapters.unused import pop_skipped, unused_tensor_error
-from lorakeet.adapters.warnings import base_model_warning, unknown_fields_warning, untrained_warning
+from lorakeet.adapters.warnings import undeclared_targets_warning, unknown_fields_warning, untrained_warning
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.layout import EMBEDDING, HEAD, Layout
 
@@ -73,7 +74,8 @@ def read_adapter(folder: Path, layout: Layout, base_name: str = "") -> Adapter:
     warnings = (
         *layout_warnings,
         untrained_warning(adapter.loras.values()),
-        base_model_warning(config, base_name=base_name, base_folder=spec.folder),
+        undeclared_targets_warning(config, adapter.loras, spec.family),
+        DeclaredBase(config.base_model_name_or_path, layout, base_name).warning(),
         unknown_fields_warning(config),
     )
     return replace(adapter, warnings=tuple(filter(None, warnings)))

@@ -8,8 +8,9 @@ _TORCH_WRAPPERS = "(?:_orig_mod|_fsdp_wrapped_module|_fpw_module|_checkpoint_wra
 
 _WRAPPER_IN_KEY = re.compile(rf"\.{_TORCH_WRAPPERS}(?=\.)")
 _WRAPPER_IN_CONFIG = re.compile(rf"\b{_TORCH_WRAPPERS}\\?\.")
-_PREFIXES = re.compile(rf"(?:(?:base_model\.model|module|{_TORCH_WRAPPERS})\.)*")
-"""`module` is DistributedDataParallel's. `base_model.model` is repeated if PEFT wrapped a model twice."""
+_PREFIXES = re.compile(rf"(?:(?:base_model\.model|module|pretrained_model|{_TORCH_WRAPPERS})\.)*")
+"""`module` is DistributedDataParallel's, and `pretrained_model` that of TRL's model with a value head.
+`base_model.model` is repeated if PEFT wrapped a model twice."""
 _ADAPTER_NAME = re.compile(
     r"(\.(?:lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|trainable_tokens_delta|modules_to_save))"
     r"\.(?!(?:weight|bias)$|base_layer\.|lora_)[^.]+"
@@ -22,11 +23,11 @@ TEXT_MODEL_PREFIXES = ("model.language_model.", "language_model.model.", "model.
 
 def strip_wrappers(key: str) -> str:
     """A tensor's key as it would be with no wrapper around the model, and without the adapter's name."""
+    if "._" in key:
+        key = _WRAPPER_IN_KEY.sub("", key)
     key = key.removeprefix("base_model.model.")
     if not key.startswith("model."):
         key = _PREFIXES.sub("", key, count=1)
-    if "._" in key:
-        key = _WRAPPER_IN_KEY.sub("", key)
     return key if key.endswith(("lora_A.weight", "lora_B.weight")) else _ADAPTER_NAME.sub(r"\1", key)
 
 

@@ -83,18 +83,18 @@ class Targets:
     def targets_module(self, saved_name: str) -> bool:
         return self._why_not_targeted(saved_name) is None
 
-    def module_scaling(self, saved_name: str, rank: int) -> float:
-        """The scaling of a module's LoRA. Refuses one that PEFT would ignore or reject."""
-        if self.targets_parameter(parameter := f"{saved_name}.weight"):
-            return self.scaling(parameter, rank)
-        if (reason := self._why_not_targeted(saved_name)) and not (
+    def why_ignored(self, saved_name: str) -> str | None:
+        """Why PEFT would not load a LoRA for this module, or None if it would."""
+        if self.targets_parameter(f"{saved_name}.weight") or (
             self.ties_lora and saved_name.endswith(_VOCAB_LAYERS)
         ):
-            raise AdapterError(
-                f"the file has LoRA weights for {saved_name}, which PEFT would ignore, since {reason}. "
-                "Make adapter_config.json and the file agree"
-            )
-        return self.scaling(saved_name, rank)
+            return None
+        return self._why_not_targeted(saved_name)
+
+    def module_scaling(self, saved_name: str, rank: int) -> float:
+        """Patterns match the parameter's name if `target_parameters` names it, and otherwise the module's."""
+        parameter = f"{saved_name}.weight"
+        return self.scaling(parameter if self.targets_parameter(parameter) else saved_name, rank)
 
     def scaling(self, saved_name: str, rank: int) -> float:
         """Of the module or the parameter with this name, whose saved factors have this rank."""

@@ -55,6 +55,10 @@ class LazyTensor:
     def transposed(self) -> "LazyTensor":
         return self.map(self.shape[::-1], torch.t)
 
+    def is_zero(self) -> bool:
+        """Reads only the first row, unless that is zero."""
+        return not (self.rows(range(1)).load().any() or self.load().any())
+
 
 Tensors = dict[str, LazyTensor]
 """By canonical name. Matching pops each tensor that it uses, so what remains is what does not fit."""

@@ -54,12 +54,12 @@ def _cause(name: str, *, dimensions: int, layout: Layout, config: LoraConfig) ->
     if module.partition(".")[0] in ("score", "classifier", "qa_outputs"):
         return "it belongs to a classification head, and this server only generates text"
     if (layer := _LAYER.match(name)) and int(layer[1]) >= spec.num_layers:
-        return f"the base model has only {spec.num_layers} layers" + _declared_base(config)
+        return f"the base model has only {spec.num_layers} layers" + config.base_model_hint()
     if f"model.{module}" in layout.shapes or f"model.{module}" == EMBEDDING:
         return "its name lacks 'model.', so it was trained on the model without its LM head (AutoModel)"
     if not is_adaptable:
         kind = spec.config.model_type
-        return f"the base model ({kind}) has no module {module} to adapt" + _declared_base(config)
+        return f"the base model ({kind}) has no module {module} to adapt" + config.base_model_hint()
     for part, field in _UNDECLARED.items():
         if part in name:
             return f"adapter_config.json has no {field} for it"
@@ -73,8 +73,3 @@ def _cause(name: str, *, dimensions: int, layout: Layout, config: LoraConfig) ->
         "it replaces a whole weight, which is served only for the embedding, the LM head and norms. "
         "Save the adapter alone, with PEFT's save_pretrained"
     )
-
-
-def _declared_base(config: LoraConfig) -> str:
-    declared = config.base_model_name_or_path
-    return f". The adapter names {declared!r:.200} as its base" if declared else ""

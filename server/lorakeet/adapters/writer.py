@@ -123,11 +123,10 @@ def _fill(buffers: list[Tensor], items: list[_PlacedTensor], scratch: Tensor) ->
 
 def _is_adjacent(span: _Span, before: _Span, packed: torch.dtype) -> bool:
     numel = (before.end - before.start) // packed.itemsize
-    return span.offset == before.offset + numel * before.dtype.itemsize and (
-        span.file,
-        span.dtype,
-        span.start,
-    ) == (before.file, before.dtype, before.end)
+    follows_in_file = (
+        span.file is before.file and span.offset == before.offset + numel * before.dtype.itemsize
+    )
+    return follows_in_file and span.dtype == before.dtype and span.start == before.end
 
 
 def _read(span: _Span, into: Tensor, scratch: Tensor) -> None:
