@@ -110,8 +110,12 @@ class BlockManager:
         sequence.block_tables, sequence.num_computed_tokens = [], 0
 
     def _end_block(self, pool: BlockPool, sequence: Sequence, num_computed: int) -> int:
-        num_tokens = sequence.num_tokens
-        return blocks_for(min(num_tokens, num_computed + self.max_chunk_size) if pool.window else num_tokens)
+        """A long prompt takes a whole window's blocks at once, and then only trades old ones for new."""
+        end = blocks_for(sequence.num_tokens)
+        if not pool.window:
+            return end
+        most = sliding_window_blocks(pool.window, self.max_chunk_size)
+        return min(end, first_visible_block(num_computed, pool.window) + most)
 
     def _longest_cached_prefix(self, sequence: Sequence) -> int:
         """In blocks. A prefix is cached if every group has the blocks that its next token attends to."""

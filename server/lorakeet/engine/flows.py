@@ -27,20 +27,13 @@ class Flow:
     """Those of `running` whose prompt has not been scheduled to its end, in the order of their admission."""
     waiting_since: int = 0
     """The step at which it last had a sequence admitted, or began to wait."""
+    waiting_since_arrival: float = 0.0
+    """The same moment as an arrival time: sequences that arrived later were not yet queued."""
     protected_until: float = 0.0
     """Before this virtual time, it is not preempted again to make room for another flow's adapter."""
 
-    @property
-    def is_backlogged(self) -> bool:
-        return bool(self.waiting or self.prefilling)
-
     def charge(self, num_tokens: int) -> None:
         self.virtual_time += num_tokens / self.weight
-
-    def start(self, sequence: Sequence) -> None:
-        del self.waiting[bisect_left(self.waiting, _order(sequence), key=_order)]
-        insort(self.running, sequence, key=_order)
-        self.prefilling.append(sequence)
 
     def discard(self, sequence: Sequence) -> None:
         for sequences in self.waiting, self.running:
@@ -55,19 +48,28 @@ class Flows:
     def __init__(self) -> None:
         self.by_name: dict[str, Flow] = {}
         """Those that have a sequence."""
+        self._latest_arrival = 0.0
 
     def backlogged(self) -> list[Flow]:
-        return [flow for flow in self.by_name.values() if flow.is_backlogged]
+        return [flow for flow in self.by_name.values() if flow.waiting or flow.prefilling]
 
     def enqueue(self, sequence: Sequence, step: int) -> Flow:
         flow = self.by_name.get(sequence.flow) or Flow(sequence.flow, sequence.weight)
-        if not flow.is_backlogged:
+        if not (flow.waiting or flow.prefilling):
             flow.virtual_time = max(flow.virtual_time, self._virtual_time())
+        self._latest_arrival = max(self._latest_arrival, sequence.arrival_time)
         if not flow.waiting:
-            flow.waiting_since = step
+            flow.waiting_since, flow.waiting_since_arrival = step, sequence.arrival_time
         flow.weight, self.by_name[flow.name] = sequence.weight, flow
         insort(flow.waiting, sequence, key=_order)
         return flow
+
+    def start(self, sequence: Sequence, step: int) -> None:
+        flow = self.by_name[sequence.flow]
+        del flow.waiting[bisect_left(flow.waiting, _order(sequence), key=_order)]
+        insort(flow.running, sequence, key=_order)
+        flow.prefilling.append(sequence)
+        flow.waiting_since, flow.waiting_since_arrival = step, self._latest_arrival
 
     def remove(self, sequence: Sequence) -> None:
         flow = self.by_name[sequence.flow]

@@ -1,12 +1,15 @@
-"""Chooses which sequences are preempted. These are pure functions of the flows, and load no torch."""
+"""Chooses which sequences are preempted. Importing this loads no torch."""
 
 from collections.abc import Callable, Collection
 
 from lorakeet.engine.flows import Flow
 from lorakeet.engine.sequence import Sequence
 
+_SERVICE_PER_LOST_TOKEN = 5
+"""So at most a fifth of a flow's service goes to computing again what it has lost to other adapters."""
 
-def _tokens_held(flow: Flow) -> int:
+
+def tokens_held(flow: Flow) -> int:
     return sum(sequence.num_tokens for sequence in flow.running)
 
 
@@ -16,7 +19,7 @@ def victim_for_decode(flows: Collection[Flow]) -> Sequence:
     A flow keeps its first sequence for as long as another has two, so every flow makes progress.
     """
     if several := [flow for flow in flows if len(flow.running) > 1]:
-        return max(several, key=lambda flow: _tokens_held(flow) / flow.weight).running[-1]
+        return max(several, key=lambda flow: tokens_held(flow) / flow.weight).running[-1]
     return max(
         (flow.running[0] for flow in flows if flow.running), key=lambda sequence: sequence.arrival_time
     )
@@ -27,8 +30,8 @@ def victim_for_admission(
 ) -> Sequence | None:
     """A sequence to make way for the starved flow's first waiting one. `size` measures what is short.
 
-    Its flow has been served more, and afterwards still holds at least the starved flow's share. So the two
-    never take turns preempting each other.
+    Its flow has been served more, and afterwards still holds four times what the starved flow has, plus what
+    that asks for. So busy flows do not preempt each other: their shares even out as their sequences end.
     """
 
     def share_left(flow: Flow) -> float:
@@ -36,7 +39,7 @@ def victim_for_admission(
 
     ahead = [flow for flow in flows if flow is not starved and flow.virtual_time >= starved.virtual_time]
     largest = max(ahead, key=share_left, default=None)
-    wanted_share = sum(map(size, [*starved.running, starved.waiting[0]])) / starved.weight
+    wanted_share = (4 * sum(map(size, starved.running)) + size(starved.waiting[0])) / starved.weight
     return largest.running[-1] if largest and share_left(largest) >= wanted_share else None
 
 
@@ -58,9 +61,11 @@ def flow_to_evict(flows: Collection[Flow], starved: Flow) -> Flow | None:
     )
 
 
-def protect(flow: Flow) -> None:
-    """Call this before evicting a flow.
+def protect(flow: Flow, num_lost_tokens: int) -> None:
+    """An evicted flow is not evicted again until it has been served several times what it has lost."""
+    flow.protected_until = flow.virtual_time + _SERVICE_PER_LOST_TOKEN * num_lost_tokens / flow.weight
 
-    At most a fifth of its service then goes to computing tokens again.
-    """
-    flow.protected_until = flow.virtual_time + 5 * _tokens_held(flow) / flow.weight
+
+def credit_cache_hit(flow: Flow, num_tokens: int) -> None:
+    """What a preempted sequence finds in the prefix cache was not lost after all."""
+    flow.protected_until -= _SERVICE_PER_LOST_TOKEN * num_tokens / flow.weight

@@ -17,6 +17,10 @@ from lorakeet.engine.sequence import Sequence, SequenceStatus
 
 PATIENCE_STEPS = 4
 """How long a flow waits for room to come free by itself, before another flow is preempted for it."""
+_MAX_STARVED_FLOWS = 16
+"""The most flows that others make way for in one step."""
+_LOOKAHEAD = 16
+"""How far into a flow's queue short prompts are looked for, to share a step with its long one."""
 
 
 class ScheduledChunk(NamedTuple):
@@ -44,10 +48,15 @@ class _Obstacle(Enum):
     NO_BLOCKS = auto()
 
 
+def _one_slot(_: Sequence) -> int:
+    return 1
+
+
 _SHORT_RESOURCE: dict[_Obstacle, Callable[[Sequence], int]] = {
-    _Obstacle.NO_SEQUENCE_SLOT: lambda _: 1,
+    _Obstacle.NO_SEQUENCE_SLOT: _one_slot,
     _Obstacle.NO_BLOCKS: lambda sequence: sequence.num_tokens,
 }
+"""For the obstacles that preempting one sequence can remove: how much of the resource a sequence holds."""
 
 
 class Scheduler:
@@ -72,6 +81,8 @@ class Scheduler:
         self._step = 0
         self._chunks: dict[Sequence, ScheduledChunk] = {}
         self._budget = 0
+        self._room_is_short = False
+        """In the last step a sequence could not be admitted, for lack of a slot, blocks or adapter memory."""
 
     def add(self, sequence: Sequence) -> None:
         self._enqueue(sequence, SequenceStatus.WAITING)
@@ -99,7 +110,8 @@ class Scheduler:
             for sequence in [sequence for sequence in self.running if self._needs_long_rope(sequence)]:
                 self._requeue(sequence)
         cache_is_full = self._extend_running()
-        self._admit_starved_flow()
+        if self._room_is_short or cache_is_full:
+            self._admit_starved_flows()
         for sequence, flow in self.running.items():
             if (
                 sequence.status is SequenceStatus.RUNNING
@@ -107,11 +119,9 @@ class Scheduler:
                 and not _is_done(sequence)
             ):
                 self._schedule_chunk(sequence, flow)
-        if flows := self._flows.backlogged():
-            if not cache_is_full and any(flow.prefilling for flow in flows):
-                self._schedule_short_prompts(flows)
-            self._schedule_prefills(flows, may_admit=not cache_is_full)
-        self._step += bool(self._chunks)
+        self._room_is_short = self._schedule_prefills(may_admit=not cache_is_full)
+        # Time passes also while every running sequence is paused, or those could keep their room for ever.
+        self._step += bool(self.running)
         return list(self._chunks.values())
 
     def _extend_running(self) -> bool:
@@ -123,23 +133,36 @@ class Scheduler:
                 and not _is_done(sequence)
                 and not self.block_manager.extend(sequence)
             ):
-                self._preempt(preemption.victim_for_decode(self._flows.by_name.values()))
+                self._preempt(preemption.victim_for_decode(self._running_flows()))
         return self.num_preemptions > before
 
-    def _admit_starved_flow(self) -> None:
-        """If the flow whose turn it is has waited too long, flows that hold over their share make way."""
-        waiting = [flow for flow in self._flows.by_name.values() if flow.waiting and not flow.prefilling]
-        flow = min(waiting, key=self._finish_time, default=None)
-        if flow is None or self._step - flow.waiting_since < PATIENCE_STEPS:
+    def _running_flows(self) -> list[Flow]:
+        return list(dict.fromkeys(self.running.values()))
+
+    def _admit_starved_flows(self) -> None:
+        """Flows that hold over their share make way for those that have waited too long."""
+        flows = self._running_flows()
+        if all(len(flow.running) == 1 for flow in flows):
             return
-        flows, sequence = self._flows.by_name.values(), flow.waiting[0]
+        waiting = [flow for flow in self._flows.by_name.values() if flow.waiting and not flow.prefilling]
+        for turn, flow in enumerate(heapq.nsmallest(_MAX_STARVED_FLOWS, waiting, key=self._finish_time)):
+            # Out of turn, a flow would take the room that is being freed for the first. Only a quiet one may.
+            if self._step - flow.waiting_since >= PATIENCE_STEPS and (
+                turn == 0 or preemption.victim_for_admission(flows, flow, _one_slot)
+            ):
+                self._admit_by_preempting(flow, flows)
+
+    def _admit_by_preempting(self, flow: Flow, running_flows: list[Flow]) -> None:
+        sequence = flow.waiting[0]
         while obstacle := self._admit(sequence, flow):
             if size := _SHORT_RESOURCE.get(obstacle):
-                if not (victim := preemption.victim_for_admission(flows, flow, size)):
+                if not (victim := preemption.victim_for_admission(running_flows, flow, size)):
                     return
                 self._preempt(victim)
-            elif obstacle is _Obstacle.NO_ADAPTER_ROOM and (evicted := preemption.flow_to_evict(flows, flow)):
-                preemption.protect(evicted)
+            elif obstacle is _Obstacle.NO_ADAPTER_ROOM and (
+                evicted := preemption.flow_to_evict(running_flows, flow)
+            ):
+                preemption.protect(evicted, num_lost_tokens=preemption.tokens_held(evicted))
                 if evicted.waiting:
                     self._adapters.unpin(evicted.waiting[0].id)
                 for victim in list(evicted.running):
@@ -147,21 +170,13 @@ class Scheduler:
             else:
                 return
 
-    def _schedule_short_prompts(self, flows: list[Flow]) -> None:
-        """While a long prompt is being prefilled, prompts that fit whole may take half of the step."""
-        reserved = self._budget // 2
-        for flow in sorted(flows, key=lambda flow: flow.virtual_time):
-            while flow.waiting and (sequence := flow.waiting[0]).num_tokens <= self._budget - reserved:
-                # An adapter that is not resident takes its turn for room in the fair order, not here.
-                if (sequence.adapter and not sequence.adapter.pins) or self._admit(sequence, flow):
-                    break
-                self._schedule_chunk(sequence, flow)
+    def _schedule_prefills(self, may_admit: bool) -> bool:
+        """Returns whether room was short.
 
-    def _schedule_prefills(self, flows: list[Flow], may_admit: bool) -> None:
-        """A sequence that lacks room holds back later ones, which would otherwise take that room for ever."""
-        queue = [
-            (self._finish_time(flow), index, flow) for index, flow in enumerate(flows) if self._next(flow)
-        ]
+        A sequence that lacks room holds back later ones, which would otherwise take that room for ever.
+        """
+        flows = [flow for flow in self._flows.backlogged() if self._next(flow)]
+        queue = [(self._finish_time(flow), index, flow) for index, flow in enumerate(flows)]
         heapq.heapify(queue)
         lacks_adapter_room: Flow | None = None
         while queue and self._budget:
@@ -169,45 +184,73 @@ class Scheduler:
             sequence = self._next(flow)
             assert sequence
             if sequence not in self.running:
-                if not may_admit or (
-                    lacks_adapter_room and self._must_yield_adapter_room(flow, lacks_adapter_room)
-                ):
+                if not may_admit:
+                    queue = sorted(entry for entry in queue if entry[-1].prefilling)
+                    continue
+                if lacks_adapter_room and self._must_yield_adapter_room(flow, lacks_adapter_room):
                     continue
                 if obstacle := self._admit(sequence, flow):
                     may_admit = obstacle not in _SHORT_RESOURCE
                     if obstacle is _Obstacle.NO_ADAPTER_ROOM:
                         lacks_adapter_room = lacks_adapter_room or flow
                     continue
+            if may_admit and not lacks_adapter_room and self._is_long(sequence):
+                self._schedule_short_prompts(flow, beside=sequence)
             self._schedule_chunk(sequence, flow)
             if self._next(flow):
                 heapq.heappush(queue, (self._finish_time(flow), index, flow))
+        return not may_admit or lacks_adapter_room is not None
+
+    def _is_long(self, sequence: Sequence) -> bool:
+        return sequence.num_uncomputed_tokens > self._max_num_batched_tokens
+
+    def _schedule_short_prompts(self, flow: Flow, beside: Sequence) -> None:
+        """Prompts that fit whole may take half of the turn of a long prompt of their own flow.
+
+        Those of other flows need no such rule: each chunk of the long prompt ends its flow's turn.
+        """
+        reserved, candidates = (self._budget + 1) // 2, flow.waiting[:_LOOKAHEAD]
+        for sequence in candidates:
+            if (
+                sequence.num_tokens <= self._budget - reserved
+                and sequence.priority == candidates[0].priority
+                and sequence.adapter is beside.adapter
+            ):
+                if self._admit(sequence, flow):
+                    self._adapters.unpin(sequence.id)
+                    return
+                self._schedule_chunk(sequence, flow)
 
     def _must_yield_adapter_room(self, flow: Flow, blocked: Flow) -> bool:
-        """Swapping adapters at every turn would keep batches tiny, so older requests may run ahead."""
+        """Swapping adapters at every turn would keep batches tiny.
+
+        So requests that were already queued when the blocked flow began to wait may run a few steps ahead.
+        """
         sequence = flow.waiting[0]
         if not sequence.adapter or sequence.id in sequence.adapter.pins:
             return False
         lead = (flow.virtual_time - blocked.virtual_time) * flow.weight
         return (
-            sequence.arrival_time > blocked.waiting[0].arrival_time or lead > 4 * self._max_num_batched_tokens
+            sequence.arrival_time > blocked.waiting_since_arrival or lead > 4 * self._max_num_batched_tokens
         )
 
     def _next(self, flow: Flow) -> Sequence | None:
         """The prompt that a flow computes next: one that it has begun, or else the first in its queue."""
-        begun = (sequence for sequence in flow.prefilling if sequence not in self._chunks)
-        return next(begun, flow.waiting[0] if flow.waiting else None)
+        for sequence in flow.prefilling:
+            if sequence not in self._chunks:
+                return sequence
+        return flow.waiting[0] if flow.waiting else None
 
     def _finish_time(self, flow: Flow) -> float:
         """The flow's virtual time after its next chunk.
 
-        Among flows that are level, short prompts go first.
+        Among flows that are level, short prompts go first. A chunk counts for less the longer its flow has
+        waited, or a stream of new flows with short prompts would keep a long one waiting for ever.
         """
         sequence = self._next(flow)
         assert sequence
-        return (
-            flow.virtual_time
-            + min(sequence.num_uncomputed_tokens, self._max_num_batched_tokens) / flow.weight
-        )
+        size = min(sequence.num_uncomputed_tokens, self._max_num_batched_tokens)
+        return flow.virtual_time + size / flow.weight / (1 + self._step - flow.waiting_since)
 
     def _admit(self, sequence: Sequence, flow: Flow) -> _Obstacle | None:
         if sequence.adapter and not self._adapters.pin(sequence.id):
@@ -224,8 +267,10 @@ class Scheduler:
         if sequence.first_scheduled_time is None:
             sequence.first_scheduled_time = time.perf_counter()
             sequence.num_cached_tokens = sequence.num_computed_tokens
-        sequence.status, self.running[sequence], flow.waiting_since = SequenceStatus.RUNNING, flow, self._step
-        flow.start(sequence)
+        else:
+            preemption.credit_cache_hit(flow, sequence.num_computed_tokens)
+        sequence.status, self.running[sequence] = SequenceStatus.RUNNING, flow
+        self._flows.start(sequence, self._step)
         return None
 
     def _schedule_chunk(self, sequence: Sequence, flow: Flow) -> None:
