@@ -86,7 +86,6 @@ def inputs(folder: Path) -> list[Input]:
             "n 128, logprobs 20, max_tokens 4000",
             COMPLETE,
             {"model": "other", "prompt": "Hi", "n": 128, "logprobs": 20, "max_tokens": 4000},
-            copies=2,
         ),
     ]
 
@@ -162,6 +161,22 @@ def longest_gap(address: str, extra: dict[str, Any]) -> Iterator[list[float]]:
             yield result
 
 
+@contextlib.contextmanager
+def slowest_health_check(address: str) -> Iterator[list[float]]:
+    """This shows whether a gap came from the front end's event loop, or from the engine."""
+    with contextlib.closing(http.client.HTTPConnection(address)) as connection:
+
+        def check() -> float:
+            time.sleep(0.005)
+            started = time.perf_counter()
+            connection.request("GET", "/health")
+            connection.getresponse().read()
+            return time.perf_counter() - started
+
+        with highest(check) as result:
+            yield result
+
+
 def memory_mib(pids: Callable[[], list[int]]) -> float:
     """Proportional set size, which counts a page that processes share once."""
     time.sleep(0.02)
@@ -197,6 +212,7 @@ def main() -> None:
             data = json.dumps(each.body, separators=(",", ":")).encode()
             with contextlib.ExitStack() as stack:
                 results = {key: stack.enter_context(longest_gap(address, e)) for key, e in bystanders.items()}
+                results["/health"] = stack.enter_context(slowest_health_check(address))
                 if args.memory:
                     results = {
                         key: stack.enter_context(highest(functools.partial(memory_mib, pids)))

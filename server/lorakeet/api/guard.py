@@ -65,7 +65,10 @@ class _GuardedRequest(Request):
                     service.admission.memory.resize(self._ticket, size)
         if max(declared, size) > limit:
             raise ApiError(f"the body is larger than {limit:,} bytes (--max-body-size)", status=413)
-        return b"".join(chunks)
+        if size <= _MEDIUM_BYTES:
+            return b"".join(chunks)
+        # Many uploads can end in one iteration of the loop. On a thread, `join` releases the GIL.
+        return await asyncio.get_running_loop().run_in_executor(_large_parser, b"".join, chunks)
 
     def _validate(self, body: bytes) -> Any:
         """FastAPI would validate on the event loop. It passes an instance of the model through."""

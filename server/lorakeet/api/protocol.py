@@ -19,6 +19,7 @@ _UPGRADE = b"upgrade:"
 _UPGRADE_LINE = re.compile(rb"^upgrade:.*\n", re.IGNORECASE | re.MULTILINE)
 _BLANK_LINE = re.compile(rb"\n\r?\n")
 _DISCARD_SECONDS = 30
+_DISCARD_PAUSE_SECONDS = 0.005
 
 
 class Protocol(HttpToolsProtocol):
@@ -52,6 +53,17 @@ class Protocol(HttpToolsProtocol):
         super().on_headers_complete()
         if not self.cycle.keep_alive:
             self.cycle.send = functools.partial(_send_before_closing, self.cycle)  # type: ignore[method-assign]
+
+    def on_body(self, body: bytes) -> None:
+        super().on_body(body)
+        if self.cycle.response_complete and not self.flow.read_paused:
+            # The rest of a refused body is discarded. Unpaused, libuv reads megabytes of it at a time.
+            self.flow.pause_reading()
+            self.loop.call_later(_DISCARD_PAUSE_SECONDS, self._resume_reading)
+
+    def _resume_reading(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0

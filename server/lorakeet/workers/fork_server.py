@@ -25,6 +25,10 @@ from typing import Any
 
 from lorakeet.workers import sandbox
 
+TOTAL_MEMORY_BYTES = 1 << 30
+"""What all workers together may allocate. Past it the largest is killed, with `TOTAL_MEMORY_EXIT`."""
+TOTAL_MEMORY_EXIT = -signal.SIGUSR1
+
 HEADER = struct.Struct("<Q?")
 """Precedes each pickle: its length and, for a result, whether the worker is exiting after it."""
 EXIT_CODE = struct.Struct("<i")
@@ -32,6 +36,7 @@ EXIT_CODE = struct.Struct("<i")
 _MAX_GROWTH_BYTES = 32 << 20
 """A worker that a job has grown by more than this exits, which returns the memory."""
 _MEASURE_AFTER_SECONDS = 0.01
+_CHECK_TOTAL_MILLISECONDS = 50
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,11 @@ def _serve(sock: socket.socket, context: object) -> None:
     # By both of the descriptors that are watched for each: its pid, its control socket and its exit pipe.
     workers: dict[int, tuple[int, int, int]] = {}
     while True:
-        fd = poller.poll()[0][0]
+        events = poller.poll(_CHECK_TOTAL_MILLISECONDS if workers else None)
+        _limit_total_memory({pid for pid, _, _ in workers.values()})
+        if not events:
+            continue
+        fd = events[0][0]
         if fd in workers:  # The worker has exited, or is no longer wanted.
             pid, control, exit_pipe = workers[fd]
             os.kill(pid, signal.SIGKILL)
@@ -155,3 +164,10 @@ def _serve(sock: socket.socket, context: object) -> None:
         for each in (control, exit_pipe):
             poller.register(each, select.POLLIN)
             workers[each] = pid, control, exit_pipe
+
+
+def _limit_total_memory(pids: set[int]) -> None:
+    inherited = sandbox.anonymous_memory(os.getpid())
+    grown = {pid: max(sandbox.anonymous_memory(pid) - inherited, 0) for pid in pids}
+    if sum(grown.values()) > TOTAL_MEMORY_BYTES:
+        os.kill(max(grown, key=grown.__getitem__), -TOTAL_MEMORY_EXIT)

@@ -10,7 +10,14 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from lorakeet.workers import pickling, sandbox
-from lorakeet.workers.fork_server import EXIT_CODE, HEADER, ForkServer, Limits
+from lorakeet.workers.fork_server import (
+    EXIT_CODE,
+    HEADER,
+    TOTAL_MEMORY_BYTES,
+    TOTAL_MEMORY_EXIT,
+    ForkServer,
+    Limits,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +31,7 @@ class WorkerDiedError(Exception):
         passed: dict[int, str] = {
             sandbox.TIME_LIMIT_EXIT: f"{limits.cpu_seconds:g} s of CPU time",
             sandbox.MEMORY_LIMIT_EXIT: f"{limits.memory_bytes >> 20} MiB of memory",
+            TOTAL_MEMORY_EXIT: f"{TOTAL_MEMORY_BYTES >> 20} MiB of memory, together with other requests' work",
         }
         self.over_limit = exit_code in passed
         super().__init__(
