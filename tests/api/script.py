@@ -1,6 +1,8 @@
 """What the parrot adapter is trained to say, and ways of asking that several test files share."""
 
 import json
+import socket
+from urllib.parse import urlsplit
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARROT_TEMPLATE = (
@@ -38,3 +40,13 @@ def events(response):
     for line in response.iter_lines():
         if line.startswith("data: {"):
             yield json.loads(line[6:])
+
+
+def post_and_read_nothing(server, body):
+    url, data = urlsplit(server.url), json.dumps(body).encode()
+    caller = socket.socket()
+    caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    caller.connect((url.hostname, url.port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(data)}\r\n"
+    caller.sendall(f"{head}Content-Type: application/json\r\n\r\n".encode() + data)
+    return caller

@@ -8,18 +8,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.api.script import ENDLESS
+from tests.api.script import ENDLESS, post_and_read_nothing
 from tests.support.server import wait_until
-
-
-def post_and_read_nothing(server, body):
-    url, data = urlsplit(server.url), json.dumps(body).encode()
-    caller = socket.socket()
-    caller.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-    caller.connect((url.hostname, url.port))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: {len(data)}\r\n"
-    caller.sendall(f"{head}Content-Type: application/json\r\n\r\n".encode() + data)
-    return caller
 
 
 @pytest.mark.parametrize("stream", [True, False])

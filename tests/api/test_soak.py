@@ -14,7 +14,7 @@ import httpx
 import pytest
 import torch
 
-from tests.api.script import CITY, events, user
+from tests.api.script import CITY, events, post_and_read_nothing, user
 from tests.support import costly, tiny
 from tests.support.processes import children, cpu_seconds, descendants, engine_of, is_gone, is_niced
 from tests.support.server import Server, wait_until
@@ -195,6 +195,31 @@ def test_an_adapter_whose_files_pass_a_limit_is_refused_as_it_loads(
     folder = costly.with_files(adapters["small"], tmp_path / "adapter", files)
     response = shared.http.post("/v1/load_lora_adapter", json={"lora_name": "new", "lora_path": str(folder)})
     assert (response.status_code, reason in response.text) == (400, True), response.text
+
+
+def test_beside_a_batch_job_that_fills_the_queue_others_are_served_and_it_is_refused(shared):
+    batch = {
+        "model": "large",
+        "prompt": ["Go on"] * 2048,
+        "max_tokens": 100,
+        "ignore_eos": True,
+        "stream": True,
+    }
+    short = {"prompt": "Hi", "max_tokens": 1}
+    with contextlib.ExitStack() as stack:
+        for _ in range(2):
+            stack.enter_context(post_and_read_nothing(shared, batch))
+        wait_until(lambda: shared.metric("vllm:num_requests_waiting") > 1024)
+        stack.enter_context(post_and_read_nothing(shared, batch | {"prompt": ["Go on"] * 16, "priority": 1}))
+        wait_until(lambda: shared.metric("lorakeet_admitted_sequences") == 4112)
+        refused = shared.http.post(COMPLETE, json=short | {"model": "large"})
+        assert (refused.status_code, refused.json()["error"]["code"]) == (429, "queue_full")
+        assert shared.http.post("/tokenize", json={"model": "large", "prompt": "Hi"}).is_success
+        assert shared.http.post(COMPLETE, json=short | {"model": "small"}).is_success
+        # That displaced the batch job's least urgent request, so its own flow has room again.
+        assert shared.http.post(COMPLETE, json=short | {"model": "large", "priority": -1}).is_success
+        assert shared.metric("vllm:num_requests_waiting") > 1024
+    wait_until(lambda: not any(sample.value for sample in shared.samples() if sample.name in GAUGES))
 
 
 def test_killed_workers_are_replaced_and_health_fails_when_they_cannot_be(shared):

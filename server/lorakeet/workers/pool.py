@@ -31,7 +31,7 @@ class WorkerDiedError(Exception):
         passed: dict[int, str] = {
             sandbox.TIME_LIMIT_EXIT: f"{limits.cpu_seconds:g} s of CPU time",
             sandbox.MEMORY_LIMIT_EXIT: f"{limits.memory_bytes >> 20} MiB of memory",
-            TOTAL_MEMORY_EXIT: f"{TOTAL_MEMORY_BYTES >> 20} MiB of memory, together with other requests' work",
+            TOTAL_MEMORY_EXIT: f"{TOTAL_MEMORY_BYTES >> 20} MiB of memory, together with other requests",
         }
         self.over_limit = exit_code in passed
         super().__init__(
