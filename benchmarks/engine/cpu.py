@@ -16,6 +16,9 @@ from lorakeet.engine.config import EngineConfig
 from lorakeet.engine.engine import Engine
 
 REQUESTS, PROMPT, NEW = 16, 32, 64
+IN_TURN = 4
+"""One after another, each request takes the same time, so a few give the rate."""
+PREFILL = 512
 
 
 def run(session: Session) -> None:
@@ -40,23 +43,26 @@ def run(session: Session) -> None:
         )
 
     def in_turn(new: int) -> None:
-        for name, prompt in zip(names, prompts, strict=True):
+        for name, prompt in zip(names[:IN_TURN], prompts[:IN_TURN], strict=True):
             peft.set_adapter(name)
             generate(prompt[None], new)
 
-    ways: dict[str, Callable[[int], object]] = {
-        "Lorakeet": lambda new: driver.seconds(REQUESTS, new, adapters),
-        "PEFT, one mixed batch": lambda new: generate(prompts, new, adapter_names=names),
-        "PEFT, in turn": in_turn,
+    ways: dict[str, tuple[int, Callable[[int], object]]] = {
+        "Lorakeet": (REQUESTS, lambda new: driver.seconds(REQUESTS, new, adapters)),
+        "PEFT, one mixed batch": (REQUESTS, lambda new: generate(prompts, new, adapter_names=names)),
+        "PEFT, in turn": (IN_TURN, in_turn),
     }
     row = session.table(
         f"CPU, {torch.get_num_threads()} threads", "server", "output tokens/s", "Lorakeet is faster by"
     )
     rates = []
-    for name, serve in ways.items():
+    for name, (num_requests, serve) in ways.items():
         serve(1)
         start = time.perf_counter()
         serve(NEW)
-        rates.append(REQUESTS * NEW / (time.perf_counter() - start))
+        rates.append(num_requests * NEW / (time.perf_counter() - start))
         row(name, rates[-1], f"{rates[0] / rates[-1]:.1f} times" if rates[1:] else "")
+    driver.prompt_tokens = PREFILL
+    seconds = min(driver.seconds(1, 1, adapters) for _ in range(3))
+    session.table("CPU prefill", "prompt tokens", "ms")(str(PREFILL), seconds * 1e3)
     driver.engine.close()

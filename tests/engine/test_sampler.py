@@ -1,10 +1,18 @@
 """Penalties, biases and limits, against their definitions applied to transformers' logits."""
 
+import shutil
+
 import pytest
 import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
 
+from lorakeet.engine.messages import SchedulerStats
 from tests.support import tiny
-from tests.support.engine import generate, prompt, request, running
+from tests.support.engine import TRITON, answers, drain, generate, mixed, prompt, request, running, scored
+
+PENALTIES = {"presence_penalty": -0.6, "frequency_penalty": 0.25, "repetition_penalty": 1.3}
+ADDED_VOCAB_SIZE = 300
 
 
 @pytest.fixture(scope="module")
@@ -14,19 +22,66 @@ def engine(tiny_model):
         yield engine
 
 
-def test_greedy_tokens_follow_every_penalty_and_bias_at_once(engine, tiny_model):
-    asked = {"presence_penalty": -0.6, "frequency_penalty": 0.25, "repetition_penalty": 1.3}
-    (answer,) = generate(engine, [request(prompt(40), max_tokens=60, logit_bias={7: 2.0, 9: -5.0}, **asked)])
+def assert_penalized(answer, model_folder):
+    sampling, num_prompt_tokens = answer.request.sampling, len(answer.request.prompt)
     tokens = torch.tensor(answer.request.prompt + answer.tokens)
+    adapter = answer.request.adapter and answer.request.adapter.folder
+    model = tiny.load_base(model_folder, vocab=adapter and ADDED_VOCAB_SIZE)
     with torch.no_grad():
-        rows = tiny.load_base(tiny_model)(tokens[None].to(tiny.DEVICE)).logits[0].cpu()
-    for length in range(40, 100):
-        logits, counts = rows[length - 1], tokens[40:length].bincount(minlength=259)
-        seen = tokens[:length].unique()
-        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / 1.3, logits[seen] * 1.3)
-        logits -= -0.6 * (counts > 0) + 0.25 * counts
-        logits[[7, 9]] += torch.tensor([2.0, -5.0])
-        assert logits.argmax() == tokens[length]
+        model = PeftModel.from_pretrained(model, adapter) if adapter else model
+        rows = model(tokens[None].to(tiny.DEVICE)).logits[0].cpu()
+    assert len(answer.tokens) == sampling.max_tokens
+    for length in range(num_prompt_tokens, len(tokens)):
+        logits, seen, penalty = rows[length - 1], tokens[:length].unique(), sampling.repetition_penalty
+        counts = tokens[num_prompt_tokens:length].bincount(minlength=len(logits))
+        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        logits -= sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
+        logits[list(sampling.logit_bias)] += torch.tensor(list(sampling.logit_bias.values()))
+        assert logits.max() - logits[tokens[length]] < 1e-4
+
+
+def test_greedy_tokens_follow_every_penalty_and_bias_at_once(engine, tiny_model):
+    asked = request(prompt(40), max_tokens=60, logit_bias={7: 2.0, 9: -5.0}, **PENALTIES)
+    assert_penalized(*generate(engine, [asked]), tiny_model)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_penalties_survive_preemption_reused_rows_and_a_wider_vocabulary(tiny_model, tmp_path, overlap):
+    adapter = tiny.save_adapter(
+        tmp_path, tiny_model, vocab=ADDED_VOCAB_SIZE, modules_to_save=["embed_tokens", "lm_head"]
+    )
+    early = [request(prompt(12, seed), max_tokens=70, **PENALTIES) for seed in range(4)]
+    added = [299, 280, *prompt(9)]
+    late = [request(added, adapter, max_tokens=40, logit_bias={290: 3.0}, **PENALTIES)]
+    late += [request(prompt(5, seed), max_tokens=20, **PENALTIES) for seed in range(2)]
+    late[1].flow, late[2].flow = "one", "two"
+    with running(tiny_model, max_num_seqs=3, kv_cache_bytes=9 * 2 * 2 * 2 * 16 * 12 * 4) as engine:
+        engine.step_loop.overlap, events = overlap, []
+        for requests in early, late:
+            for one in requests:
+                engine.send(one)
+            events += [event for _ in range(10) for event in engine.step()]
+        events += drain(engine)
+    assert [event for event in events if isinstance(event, SchedulerStats)][-1].preemptions > 2
+    assert 290 in answers(late, events)[0].tokens
+    for answer in answers(early + late, events):
+        assert_penalized(answer, tiny_model)
+
+
+@pytest.mark.parametrize("config", [{}, TRITON], ids=["torch", "triton"])
+def test_nan_logits_fail_only_their_own_request(tiny_model, tiny_adapters, tmp_path, config):
+    broken = shutil.copytree(tiny_adapters["small"], tmp_path / "overflows")
+    weights = broken / "adapter_model.safetensors"
+    save_file({name: tensor * 1e25 for name, tensor in load_file(weights).items()}, weights)
+    bad = [request(prompt(30), broken), request(prompt(14), broken, temperature=1.0, **PENALTIES)]
+    with running(tiny_model, prefix_cache=False, **config) as engine:
+        engine.step_loop.overlap = True
+        *failed, beside = generate(engine, [*bad, scored(prompt(5), tiny_adapters["small"], max_tokens=2)])
+        in_the_same_blocks = generate(engine, mixed([None] * 4, (3, 5), max_tokens=2))
+    for answer in failed:
+        assert (answer.tokens, answer.failure.cause) == ([], "engine")
+        assert "NaN" in answer.failure.message
+    tiny.assert_matches([beside, *in_the_same_blocks], tiny_model)
 
 
 def test_top_k_keeps_just_the_likeliest_of_each_row(engine):
