@@ -18,8 +18,7 @@ GPUS = {75: ("float16", 64), 80: ("bfloat16", 163), 86: ("bfloat16", 99), 90: ("
 ONLY_WHERE_TUNED = {
     "matmul_kernel",
     "matmul_fused_lora_kernel",
-    "attention_gather_kv",
-    "attention_prefill_tma",
+    "attention_prefill_hopper",
 }
 SHAPES = ["llama-8b", "phi-3-mini", "gemma-2b", "deepseek-v2-lite"]
 

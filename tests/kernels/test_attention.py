@@ -8,11 +8,10 @@ import torch
 
 from lorakeet.kernels.kv_cache import BLOCK_SIZE, AttentionHeads, CacheSpec, first_visible_block
 from lorakeet.kernels.pytorch.attention import PagedAttention
-from lorakeet.kernels.triton import attention_prefill_tma
 from lorakeet.kernels.triton.attention_decode import END, ROW, START, DecodeAttention
 from lorakeet.kernels.triton.backend import TritonBackend
 from lorakeet.kernels.triton.gpu import Gpu
-from lorakeet.kernels.triton.launch_config import LaunchConfig, table_for
+from lorakeet.kernels.triton.launch_config import table_for
 from tests.support.kernels import DEVICE, backend_config, ragged_batch
 
 GPU = DEVICE.type == "cuda"
@@ -50,17 +49,17 @@ def exact(batch, spec, queries, kvs):
     return torch.cat(outputs)
 
 
-def errors(heads, dtype, window=0, tma=None):
+def errors(heads, dtype, window=0, hopper=True, num_sms=None):
     """Of the Triton kernels, and of the PyTorch back end."""
     batch, spec = ragged_batch(*LENGTHS, window=window), CacheSpec(heads, dtype, window)
     queries, cache, kvs = inputs(batch, spec)
     gpu = Gpu.of(DEVICE, dtype)
     # In the interpreter, three SMs make decode split one sequence.
-    gpu = dataclasses.replace(
-        gpu, num_sms=max(gpu.num_sms, 3), configs=gpu.configs | {f"prefill_tma/{heads.head_dim}": tma}
-    )
+    configs = {name: config for name, config in gpu.configs.items() if hopper or "hopper" not in name}
+    if hopper and num_sms:
+        configs["prefill_hopper/64"] = configs.get("prefill_hopper/128")  # `lorakeet tune` may choose it.
+    gpu = dataclasses.replace(gpu, num_sms=num_sms or max(gpu.num_sms, 3), configs=configs)
     ops = TritonBackend(backend_config(heads, dtype, window), gpu).prepare(batch)
-    assert ("gather/0" in ops.tables) == bool(tma)
     q, q_rope = (part.contiguous() for part in queries.tensor_split([heads.v_head_dim], dim=2))
     triton = ops.attention_groups[0].forward(q, q_rope if heads.latent_dim else None, cache, ops.tables)
     pytorch = PagedAttention(batch, 0, spec, DEVICE).forward(queries, cache)
@@ -87,21 +86,15 @@ def test_more_heads_than_a_tile_holds_can_share_one_kv_head():
     assert max(errors(AttentionHeads(36, 2, 16, 0.3), torch.float32)) < 1e-5
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("hopper", [False, True])
 @pytest.mark.parametrize(
-    ("size", "window", "softcap"), [(128, 0, 0), (64, 50, 0), (256, 7, 1.5), (128, 500, 0)]
+    ("num_heads", "size", "window", "softcap"),
+    [(14, 128, 0, 0), (2, 64, 50, 0), (2, 256, 7, 1.5), (8, 96, 500, 0)],
 )
-def test_prefill_over_gathered_keys_is_right_in_float16(size, window, softcap, monkeypatch):
-    monkeypatch.setattr(attention_prefill_tma, "MIN_QUERIES_PER_KEY", 0)
-    monkeypatch.setattr(attention_prefill_tma, "L2_BYTES", 0 if window else 1 << 30)
-    config = (
-        table_for(90)[f"prefill_tma/{size}"]
-        if GPU
-        else LaunchConfig(block_m=32, block_n=16 if window else 32)
-    )
-    assert (
-        max(errors(AttentionHeads(6, 2, size, size**-0.5, float(softcap)), torch.float16, window, config))
-        < 2e-3
-    )
+def test_both_prefill_kernels_are_right_with_many_tiles_for_each_sm(num_heads, size, window, softcap, hopper):
+    heads = AttentionHeads(num_heads, 2, size, size**-0.5, float(softcap))
+    assert max(errors(heads, torch.float16, window, hopper, num_sms=3)) < 2e-3
 
 
 @pytest.mark.parametrize("seed", range(20))

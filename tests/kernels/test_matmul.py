@@ -45,7 +45,7 @@ def pool_of(layout, ranks):
 
 def linear_of(stack):
     sizes = tuple(len(part.rows) for part in stack.parts)
-    weight = (torch.randn(sum(sizes), HIDDEN) * 0.02 / GAIN).to(DEVICE, DTYPE)
+    weight = (torch.randn(sum(sizes), len(stack.parts[0].columns)) * 0.02 / GAIN).to(DEVICE, DTYPE)
     if stack.groups:
         return Linear(
             weight.unflatten(0, (stack.groups, -1)), None, sizes[: len(sizes) // stack.groups], stack.entry
@@ -66,7 +66,7 @@ def both_ops(layout, pool, adapters, query_lens, graph=None, configs=None):
 def test_a_matmul_with_adapters_of_mixed_ranks_is_right(tmp_path, way, monkeypatch):
     monkeypatch.setattr(lora_plan, "HIGH_RANK_MIN_ROWS", 0 if way == "high rank" else 1 << 20)
     layout = layout_of(tmp_path)
-    pool, adapters = pool_of(layout, [*RANKS, 139] if way == "high rank" else RANKS)
+    pool, adapters = pool_of(layout, [*RANKS[1:], 139] if way == "high rank" else RANKS)
     adapters = [(NO_ADAPTER, 0)] * 2 + ([] if way == "no LoRA" else [adapters[0]] * 18 + adapters[1:])
     query_lens = [1] * (len(adapters) - 1) + [250 if way in ("prefill", "high rank") else 1]
     linear, num_rows, graph, configs = linear_of(layout.stacks[0, "qkv"]), sum(query_lens), None, None
@@ -88,23 +88,29 @@ def test_a_matmul_with_adapters_of_mixed_ranks_is_right(tmp_path, way, monkeypat
 
 
 @pytest.mark.parametrize(("ranks", "function"), [([3, 16, 13], "silu"), ([8, 64, 43], "gelu_tanh")])
-def test_expand_fused_with_the_activation_is_right(tmp_path, ranks, function):
+def test_an_mlp_with_lora_fused_into_its_activation_is_right(tmp_path, ranks, function):
     layout, activation = layout_of(tmp_path), Activation(function, gated=True)
     pool, adapters = pool_of(layout, ranks)
     triton, pytorch = both_ops(layout, pool, [adapters[0], (NO_ADAPTER, 0), *adapters[1:]], [1, 70, 130, 60])
-    linear = linear_of(layout.stacks[0, "up"])
-    x = torch.randn(261, HIDDEN).to(linear.weight) * GAIN
-    wanted = pytorch.linear_activation(x, linear, activation)
-    torch.testing.assert_close(triton.linear_activation(x, linear, activation), wanted, atol=3e-2, rtol=6e-3)
-    without_lora = pytorch.activate(torch.addmm(linear.bias, x, linear.weight.T)[None], activation)
-    assert (wanted - without_lora)[[0, 100, 260]].abs().amax(1).min() > 0.06
+    up, down = linear_of(layout.stacks[0, "up"]), linear_of(layout.stacks[0, "down"])
+    (
+        down.weight.zero_(),
+        down.bias.zero_(),
+    )  # All that is left of the output has passed through the fused kernel.
+    x = torch.randn(261, HIDDEN).to(up.weight) * GAIN
+    wanted = pytorch.mlp(x, up, down, activation)[0].float()
+    errors = (triton.mlp(x, up, down, activation)[0] - wanted).norm(dim=1)
+    assert (errors <= 4e-3 * wanted.norm(dim=1)).all()
+    hidden_without_lora = pytorch.activate(torch.addmm(up.bias, x, up.weight.T)[None], activation)
+    effects = (pytorch.linear(hidden_without_lora, down)[0] - wanted).norm(dim=1) / wanted.norm(dim=1)
+    assert effects.nanmedian() > 0.03
 
 
 @pytest.mark.parametrize(("num_rows", "is_sorted"), [(1, False), (2, False), (5, True)])
 def test_experts_with_adapters_are_right_sorted_or_not(tmp_path, num_rows, is_sorted):
     experts = {
         "model_type": "qwen3_moe",
-        "num_experts": 16,
+        "num_experts": 32,
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 40,
     }
@@ -112,7 +118,7 @@ def test_experts_with_adapters_are_right_sorted_or_not(tmp_path, num_rows, is_so
     pool, adapters = pool_of(layout, [19, 8])
     adapters = [adapters[0], adapters[1], adapters[1], adapters[1], (NO_ADAPTER, 0)][:num_rows]
     triton, pytorch = both_ops(layout, pool, adapters, [1] * num_rows)
-    linear, logits = linear_of(layout.stacks[0, "experts_up"]), torch.randn(1, num_rows, 16).to(DEVICE, DTYPE)
+    linear, logits = linear_of(layout.stacks[0, "experts_up"]), torch.randn(1, num_rows, 32).to(DEVICE, DTYPE)
     x = torch.randn(num_rows, HIDDEN).to(linear.weight) * GAIN
     (groups, weights), (wanted_groups, wanted_weights) = (
         ops.route(logits, Routing(2, True, 1.0)) for ops in (triton, pytorch)

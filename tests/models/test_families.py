@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import tiny
-from tests.support.engine import TRITON, generate, mixed, running
+from tests.support.engine import TRITON, errors, generate, mixed, prompt, request, running
 from tests.support.families import FAMILIES
 
 DENSE = [
@@ -60,3 +60,14 @@ def test_the_most_unusual_families_match_peft_in_one_layer_of_triton_kernels(tmp
     ]
     with running(model, **TRITON) as engine:
         tiny.assert_matches(generate(engine, mixed(adapters, (3, 2), max_tokens=2)), model)
+
+
+def test_a_family_gives_them_when_the_last_layer_skips_the_prompts_other_rows(family):
+    model, adapters = family
+    requests = [
+        request(prompt(40 + n, n), folder, max_tokens=2, logprobs=5)
+        for n, folder in enumerate([None, *adapters])
+    ]
+    with running(model) as engine:
+        for answer in generate(engine, requests):
+            assert errors(answer, tiny.reference_for(answer, model)).max() < 1e-3

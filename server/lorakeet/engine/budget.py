@@ -11,7 +11,7 @@ from lorakeet.common.errors import ModelError
 from lorakeet.engine import kv_budget
 from lorakeet.engine.config import EngineConfig
 from lorakeet.engine.structured.limits import HOST_MEMORY_BYTES as GRAMMAR_WORKERS_BYTES
-from lorakeet.kernels.kv_cache import MAX_GATHER_BYTES, CacheSpec
+from lorakeet.kernels.kv_cache import CacheSpec
 from lorakeet.kernels.packed import ENTRY, UNIT, units
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
@@ -65,7 +65,6 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
         free, memory = torch.cuda.mem_get_info(0)
         # 1 GiB is left for CUDA graphs, the libraries' workspaces and NCCL's buffers.
         usable = min(free, int(memory * config.gpu_memory_utilization) - (memory - free)) - GIB
-        activations += MAX_GATHER_BYTES
     else:
         # The Python processes of this rank and of the front end count against a pod's limit too.
         memory, usable = host, host - GIB // 2 - GIB // 2 // tp_size

@@ -80,8 +80,8 @@ class Executor:
             self.close()
             raise
 
-    def forward(self, batch: Batch) -> None:
-        self._call("forward", batch)
+    def forward(self, batch: Batch, all_logits: bool) -> None:
+        self._call("forward", batch, all_logits)
 
     def logits(self, rows: list[int] | None) -> Tensor:
         logits: Tensor = self._call("logits", rows)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 from tqdm import tqdm
@@ -19,16 +20,18 @@ from lorakeet.engine.embedding_head import EmbeddingAndHead
 from lorakeet.engine.token_counts import TokenCounts
 from lorakeet.engine.warmup import dummy_batch, dummy_sampling, warmup_batches
 from lorakeet.kernels.backend import Backend, BackendConfig, GraphKey
-from lorakeet.kernels.batch import Batch
+from lorakeet.kernels.batch import Batch, Ints
 from lorakeet.kernels.packed import ENTRY
 from lorakeet.kernels.pytorch.backend import TorchBackend
-from lorakeet.models.decoder import Decoder
+from lorakeet.models.decoder import Decoder, OutputRows
 from lorakeet.models.layout import Layout
 from lorakeet.models.loading import load_decoder
 from lorakeet.models.weights import Checkpoint, RandomWeights
 
 logger = logging.getLogger(__name__)
 
+_MIN_SKIPPED_ROWS = 32
+"""With fewer rows to skip in the last layer, preparing a second batch costs more than it saves."""
 _GIL_SWITCH_SECONDS = 50e-6
 """How long the step loop may wait for the GIL while another thread reads an adapter. The default is 5 ms."""
 
@@ -88,19 +91,29 @@ class ModelRunner:
         self._graphs: dict[GraphKey, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         self._one_decode = dummy_batch([1], len(budget.num_blocks))
         self._last_batch, self._last_hidden = self._one_decode, self._graph_input[:1]
+        self._kept_rows: Ints | None = None
+        """The rows of the last batch that `_last_hidden` holds, unless it holds all."""
         if is_cuda and self.backend.name == "triton":
             self._warm_up(budget)
         self.store.pinned.result()
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
 
-    def forward(self, batch: Batch) -> None:
-        """Launches the batch, and returns without waiting for the device."""
+    def forward(self, batch: Batch, all_logits: bool) -> None:
+        """Launches the batch, and returns without waiting for the device.
+
+        Without `all_logits`, only each sequence's last row may be asked for its logits.
+        """
         if self._layout.tp_size > 1:
             distributed.broadcast(self.backend.sampled_tokens, 0)
-        self._run(self.model, batch, None if self._enforce_eager else self.backend.graph_key(batch))
+        if all_logits or len(batch.token_ids) - len(batch.query_lens) < _MIN_SKIPPED_ROWS:
+            self._run(self.model, batch, None if self._enforce_eager else self.backend.graph_key(batch))
+        else:
+            self._run_for_last_tokens(batch)
 
     def logits(self, rows: list[int] | None) -> Tensor:
         """Of some rows of the last batch, or of all."""
+        if rows is not None and self._kept_rows is not None:
+            rows = np.searchsorted(self._kept_rows, rows).tolist()
         return self._embedding_head.logits(self._last_hidden, self._last_batch, rows)
 
     def set_threads(self, threads: int) -> None:
@@ -129,6 +142,17 @@ class ModelRunner:
         else:
             hidden = model.forward(ops, x, self.caches)
         self._last_batch, self._last_hidden = batch, hidden[:num_rows]
+        self._kept_rows = None
+
+    def _run_for_last_tokens(self, batch: Batch) -> None:
+        ops, last_tokens = self.backend.prepare(batch), batch.last_tokens()
+        outputs = OutputRows(
+            self.backend.upload(torch.from_numpy(batch.last_rows)), self.backend.prepare(last_tokens)
+        )
+        x = self._graph_input.new_empty(len(batch.token_ids), self._layout.spec.hidden_size)
+        self._embedding_head.embed(ops, batch, x)
+        self._last_batch, self._last_hidden = last_tokens, self.model.forward(ops, x, self.caches, outputs)
+        self._kept_rows = batch.last_rows
 
     def _warm_up(self, budget: Budget) -> None:
         self.backend.pool[: self._layout.entries * ENTRY.itemsize] = 0
@@ -162,7 +186,7 @@ class ModelRunner:
                 self._capture(keys)
         torch.cuda.synchronize()
         # This creates cuBLAS's workspace on the default stream, so that the first request need not.
-        self._run(self.model, dummy_batch([min(2, budget.max_model_len)], len(budget.num_blocks)), None)
+        self._run_for_last_tokens(dummy_batch([min(2, budget.max_model_len)], len(budget.num_blocks)))
 
     def _capture(self, keys: Sequence[GraphKey]) -> None:
         memory_pool = torch.cuda.graph_pool_handle()

@@ -89,7 +89,10 @@ class StepLoop:
 
     def _forward(self, chunks: list[ScheduledChunk]) -> InFlightStep:
         start_time, batch = time.perf_counter(), build_batch(chunks)
-        self._executor.forward(batch)
+        all_logits = batch.has_prefill and any(
+            chunk.sequence.sampling.prompt_logprobs is not None for chunk in chunks
+        )
+        self._executor.forward(batch, all_logits)
         last_rows, sequences, num_rows, is_prefill = [], [], 0, False
         for chunk in chunks:
             sequence, start, size = chunk

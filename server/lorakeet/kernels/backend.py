@@ -89,8 +89,8 @@ class ForwardOps(Protocol):
 
     def linear(self, x: Tensor, linear: Linear) -> Partials: ...
 
-    def linear_activation(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
-        """`linear` and then `activate`, which a back end may fuse."""
+    def mlp(self, x: Tensor, gate_up_proj: Linear, down_proj: Linear, activation: Activation) -> Partials:
+        """`linear`, `activate` and `linear`, which a back end may fuse."""
 
     def grouped_linear(self, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
         """[pairs, outputs], before `rescale`. x has one row for each pair, or for each row of the batch."""

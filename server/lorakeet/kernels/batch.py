@@ -1,6 +1,6 @@
 """One step's input, as the host describes it to a back end. Importing this loads no torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -100,6 +100,19 @@ class Batch:
     def _seq_indices_and_positions(self) -> tuple[Ints, Ints]:
         seq_indices, offsets = expand_counts(self.query_lens)
         return seq_indices, self.context_lens[seq_indices] + offsets
+
+    @cached_property
+    def last_rows(self) -> Ints:
+        return self.query_starts + self.query_lens - 1
+
+    def last_tokens(self) -> "Batch":
+        """The batch of each sequence's last row alone."""
+        return replace(
+            self,
+            token_ids=self.token_ids[self.last_rows],
+            query_lens=np.ones_like(self.query_lens),
+            context_lens=self.seq_lens - 1,
+        )
 
     def rope_positions(self) -> Ints:
         """For each row, its row of the RoPE table."""

@@ -10,9 +10,6 @@ if TYPE_CHECKING:
 BLOCK_SIZE = 16
 """Tokens in one block of the paged KV cache."""
 
-MAX_GATHER_BYTES = 512 << 20
-"""The most of one layer's cache that prefill attention may copy into a contiguous buffer."""
-
 
 def blocks_for(num_tokens: int) -> int:
     return -(-num_tokens // BLOCK_SIZE)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, distributed
@@ -12,6 +12,13 @@ from lorakeet.kernels.backend import ForwardOps, KVCache, Linear, Norm, Partials
 from lorakeet.kernels.kv_cache import CacheSpec
 from lorakeet.models.layers import DecoderLayer
 from lorakeet.models.layout import Layout
+
+
+class OutputRows(NamedTuple):
+    """The rows whose final hidden states are wanted, and the operations for a batch of just those."""
+
+    indices: Tensor
+    ops: ForwardOps
 
 
 @dataclass(frozen=True)
@@ -52,13 +59,21 @@ class Decoder:
         pairs = list(pairwise((type(layer.mlp), layer.attention.cache_spec) for layer in self.layers))
         return replace(self, layers=self.layers[: max(map(pairs.index, pairs), default=0) + 2])
 
-    def forward(self, ops: ForwardOps, residual: Tensor, caches: Sequence[KVCache]) -> Tensor:
-        """From each row's embedding, which is overwritten, to its final hidden state."""
+    def forward(
+        self, ops: ForwardOps, residual: Tensor, caches: Sequence[KVCache], outputs: OutputRows | None = None
+    ) -> Tensor:
+        """From each row's embedding, which is overwritten, to its final hidden state.
+
+        With `outputs`, the last layer's MLP runs for those rows alone: no later layer reads the others.
+        """
         updates: list[Partials] = []
         update_norm = None
         for layer, cache in zip(self.layers, caches, strict=False):
             x = ops.add_norm(updates, residual, layer.attention_norm, update_norm)
             updates = [layer.attention(ops, x, cache)]
+            if outputs and layer is self.layers[-1]:
+                rows, ops = outputs
+                x, residual, updates = x[rows], residual[rows], [updates[0][:, rows]]
             if layer.mlp_norm:
                 x = ops.add_norm(
                     self._all_reduce(updates), residual, layer.mlp_norm, layer.post_attention_norm

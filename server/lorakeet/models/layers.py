@@ -56,7 +56,7 @@ class Mlp:
     activation: Activation
 
     def __call__(self, ops: ForwardOps, x: Tensor) -> list[Partials]:
-        return [ops.linear(ops.linear_activation(x, self.gate_up_proj, self.activation), self.down_proj)]
+        return [ops.mlp(x, self.gate_up_proj, self.down_proj, self.activation)]
 
 
 @dataclass(frozen=True)

@@ -30,11 +30,9 @@ _FUSED_MATMULS = [
     (128, 128, 3, 232),
     (128, 64, 4, 160),
 ]
-_TMA_PREFILL = _grid(
-    _PREFILL, [(128, 128, 8, 3), (128, 128, 8, 2), (128, 64, 8, 3), (64, 64, 4, 2), (64, 128, 4, 2)]
-)
+_HOPPER_PREFILL = [None, *_grid("block_n num_stages", [(128, 2), (128, 3), (64, 3)])]
 _EXPAND_ACTIVATION = _grid(
-    _DECODE, [(32, 4, 4), (64, 4, 2), (64, 4, 3), (128, 8, 3)], programs_per_sm=[8, 16, 32]
+    _DECODE, [(64, 4, 3), (64, 4, 2), (32, 4, 4), (128, 4, 2)], programs_per_sm=[4, 8], maxnreg=[None, 168]
 )
 
 _CANDIDATES = {
@@ -43,11 +41,11 @@ _CANDIDATES = {
     "prefill/576": _grid(
         _PREFILL, [(16, 16, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2), (32, 64, 8, 2), (32, 32, 8, 3)]
     ),
-    "prefill_tma/64": [None, *_TMA_PREFILL],
-    "prefill_tma/128": [None, *_TMA_PREFILL],
-    "prefill_tma/256": [
+    "prefill_hopper/64": _HOPPER_PREFILL,
+    "prefill_hopper/128": _HOPPER_PREFILL,
+    "prefill_hopper/256": [
         None,
-        *_grid(_PREFILL, [(128, 64, 8, 2), (128, 32, 8, 3), (64, 64, 4, 2), (64, 32, 4, 2)]),
+        *_grid("block_n num_stages", [(64, 2), (32, 3)]),
     ],
     "decode/128": _grid(_DECODE, [(32, 2, 3), (32, 2, 5), (64, 4, 3), (64, 4, 5)], programs_per_sm=[2, 3, 4]),
     "decode/256": _grid(_DECODE, [(16, 2, 5), (32, 4, 3), (32, 4, 5), (64, 4, 3)], programs_per_sm=[1, 2]),
@@ -61,13 +59,21 @@ _CANDIDATES = {
     "expand/64": _grid("block_n num_stages", [(64, 3), (128, 3)], programs_per_sm=[4, 8, 16]),
     "expand/128": _grid(
         "block_n block_k num_warps num_stages",
-        [(64, 64, 4, 3), (64, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 4)],
+        [(32, 128, 8, 3), (64, 128, 8, 3), (32, 256, 8, 3), (64, 256, 8, 3)],
+        programs_per_sm=[2, 4, 8],
     ),
     "expand_activation/16": _EXPAND_ACTIVATION,
     "expand_activation/64": _EXPAND_ACTIVATION,
     "grouped/1": _grid(
         "block_n block_k num_warps num_stages",
-        [(16, 256, 4, 4), (32, 256, 4, 4), (32, 256, 8, 4), (16, 512, 4, 3), (8, 512, 4, 3)],
+        [
+            (64, 128, 4, 3),
+            (64, 128, 4, 4),
+            (64, 128, 4, 5),
+            (64, 256, 4, 3),
+            (32, 128, 2, 4),
+            (32, 256, 2, 3),
+        ],
     ),
     "grouped/16": _grid(_GROUPED, [(16, 64, 128, 4, 3), (16, 64, 128, 4, 4), (16, 128, 128, 4, 3)]),
     "grouped/32": _grid(

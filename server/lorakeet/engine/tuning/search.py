@@ -22,8 +22,7 @@ _NOISE = 0.002
 
 _WORKLOADS = [
     (Workload(32), "decode|matmul|grouped/"),
-    (Workload(64, query_len=128), "prefill/|grouped/"),
-    (Workload(2, query_len=4096), "prefill_tma/(64|128|256)$"),
+    (Workload(8, query_len=1024), "prefill|grouped/"),
     (Workload(16, 16, query_len=512), "shrink|expand|grouped_lora"),
     *((Workload(16, 16, query_len=512, lora_rank=rank), "shrink|expand") for rank in (64, 256)),
     *((Workload(num_seqs), "matmul|grouped/") for num_seqs in (8, 64, 128, 256)),

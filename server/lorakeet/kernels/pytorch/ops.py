@@ -64,8 +64,8 @@ class TorchOps:
                 self._adapters.add(x, linear, out)
         return self.rescale(out[None], linear)
 
-    def linear_activation(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
-        return self.activate(self.linear(x, linear), activation)
+    def mlp(self, x: Tensor, gate_up_proj: Linear, down_proj: Linear, activation: Activation) -> Partials:
+        return self.linear(self.activate(self.linear(x, gate_up_proj), activation), down_proj)
 
     def grouped_linear(self, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
         assert groups.sorted_pairs is not None and groups.group_starts is not None

@@ -18,17 +18,19 @@ from lorakeet.kernels.triton.attention_tiles import (
     store_output,
 )
 from lorakeet.kernels.triton.gpu import Gpu
-from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
+from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait, prefetch_l2
 
 # The columns of the table of splits. A row of zeros is a graph's padding.
 ROW, TABLE_OFFSET, START, END, FIRST_SPLIT, NUM_SPLITS, SPLIT_COLUMNS = map(tl.constexpr, range(7))
 
+_MAX_PREFETCH_ROWS = 4
+"""Only in a batch this small does prefetching the first keys gain more than it costs."""
 _MERGE_TILE_ELEMENTS = 8192
 _MIN_BALANCED_KEYS = 512
 """A sequence is not cut shorter than this only to balance the batch."""
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["prefetch"])
 def attention_decode(
     splits_ptr: tl.tensor,
     block_tables_ptr: tl.tensor,
@@ -41,6 +43,7 @@ def attention_decode(
     partial_lse_ptr: tl.tensor,
     counters_ptr: tl.tensor,
     scale: tl.tensor,
+    prefetch: tl.tensor,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -67,6 +70,16 @@ def attention_decode(
     row, table_offset = tl.load(split_ptr + ROW), tl.load(split_ptr + TABLE_OFFSET)
     start, end = tl.load(split_ptr + START), tl.load(split_ptr + END)
     first_split, num_splits = tl.load(split_ptr + FIRST_SPLIT), tl.load(split_ptr + NUM_SPLITS)
+    kv_head_offset = group // (NUM_GROUPS // NUM_KV_HEADS) * BLOCK_SIZE * HEAD_DIM
+    if PDL and HEAD_DIM % 8 == 0:
+        if prefetch > 0:
+            # The new token is not stored yet, but a prefetch only fills L2, which sees that store later.
+            position = start + tl.arange(0, 2 * BLOCK_N)
+            block = tl.load(block_tables_ptr + table_offset + position // BLOCK_SIZE, position < end, other=0)
+            cache_row = block.to(tl.int64) * (NUM_KV_HEADS * BLOCK_SIZE) + position % BLOCK_SIZE
+            offsets, sizes = kv_head_offset + cache_row * HEAD_DIM, tl.where(position < end, HEAD_DIM, 0)
+            prefetch_l2(k_cache_ptr + offsets, sizes)
+            prefetch_l2(v_cache_ptr + offsets, sizes)
     pdl_wait(PDL)
     if num_splits == 0:
         return
@@ -74,7 +87,6 @@ def attention_decode(
     head = first_head + tl.minimum(tl.arange(0, BLOCK_M), GROUP_SIZE - 1)
     head_mask = tl.arange(0, BLOCK_M) < GROUP_SIZE
     q = load_queries(q_ptr, q_rope_ptr, row * NUM_HEADS + head, HEAD_DIM, V_DIM, BLOCK_D, BLOCK_TAIL)
-    kv_head_offset = group // (NUM_GROUPS // NUM_KV_HEADS) * BLOCK_SIZE * HEAD_DIM
     kv = (k_cache_ptr + kv_head_offset, v_cache_ptr + kv_head_offset, block_tables_ptr + table_offset)
     state = attend_paged(
         init_softmax(BLOCK_M, BLOCK_D, BLOCK_TAIL), q, kv, scale, start, end, end - 1,
@@ -229,5 +241,6 @@ class DecodeAttention:
             k_cache_ptr=cache[0],
             v_cache_ptr=cache[-1],
             out_ptr=out,
+            prefetch=int(len(q) <= _MAX_PREFETCH_ROWS),
             **self._arguments,
         )

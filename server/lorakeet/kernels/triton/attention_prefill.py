@@ -1,4 +1,4 @@
-"""Paged prefill attention, and the tiling of queries that it shares with the TMA kernel.
+"""Paged prefill attention, and the tiling of queries that it shares with the Hopper kernel.
 
 The query heads that share a KV head are packed into the rows of a tile (GQA packing): packed row r of a
 sequence is head r % group_size of its token r // group_size. A tile then spans fewer tokens, so less of the
@@ -23,20 +23,26 @@ from lorakeet.kernels.triton.attention_tiles import (
 )
 from lorakeet.kernels.triton.gpu import Gpu
 
-# The columns of the table of tiles. KEY_OFFSET says where the sequence's keys are, in each kernel's own way.
-QUERY_START, CONTEXT_LEN, FIRST_PACKED_ROW, NUM_PACKED_ROWS, KEY_OFFSET, TILE_COLUMNS = map(
+# The columns of the table of tiles.
+QUERY_START, CONTEXT_LEN, FIRST_PACKED_ROW, NUM_PACKED_ROWS, TABLE_OFFSET, TILE_COLUMNS = map(
     tl.constexpr, range(6)
 )
 
 
-def plan_tiles(batch: Batch, heads: AttentionHeads, block_m: int, key_offsets: Ints) -> Ints:
-    """The table of tiles, longest first. `key_offsets` has an entry for each prefill of the batch."""
+def plan_tiles(batch: Batch, heads: AttentionHeads, block_m: int, table_offsets: Ints) -> Ints:
+    """The table of tiles, longest first."""
     prefills, group_size = slice(batch.num_decodes, None), heads.num_heads // heads.num_kv_heads
     packed_rows = batch.query_lens[prefills] * group_size
     owners, indices = expand_counts(-(-packed_rows // block_m))
     first_rows, context_lens = indices * block_m, batch.context_lens[prefills][owners]
     num_rows = np.minimum(packed_rows[owners] - first_rows, block_m)
-    columns = [batch.query_starts[prefills][owners], context_lens, first_rows, num_rows, key_offsets[owners]]
+    columns = [
+        batch.query_starts[prefills][owners],
+        context_lens,
+        first_rows,
+        num_rows,
+        table_offsets[prefills][owners],
+    ]
     tiles: Ints = np.stack(columns, 1, dtype=np.int32)
     return tiles[np.argsort(-(context_lens + first_rows // group_size), kind="stable")]
 
@@ -106,7 +112,7 @@ def attention_prefill(
     index, mask, positions, first, last = locate_queries(tile_ptr, kv_head, NUM_HEADS, NUM_KV_HEADS, BLOCK_M)
     q = load_queries(q_ptr, q_rope_ptr, index, HEAD_DIM, V_DIM, BLOCK_D, BLOCK_TAIL)
     kv_head_offset = kv_head * BLOCK_SIZE * HEAD_DIM
-    block_table_ptr = block_tables_ptr + tl.load(tile_ptr + KEY_OFFSET)
+    block_table_ptr = block_tables_ptr + tl.load(tile_ptr + TABLE_OFFSET)
     kv = (k_cache_ptr + kv_head_offset, v_cache_ptr + kv_head_offset, block_table_ptr)
     start, unmasked, diagonal = key_ranges(first, last, BLOCK_N, WINDOW)
     state = init_softmax(BLOCK_M, BLOCK_D, BLOCK_TAIL)
@@ -142,7 +148,7 @@ class PagedPrefill:
         self._arguments = head_arguments(heads, block_d) | tiling
 
     def plan(self, batch: Batch, table_offsets: Ints) -> Ints:
-        return plan_tiles(batch, self._heads, self._config.block_m, table_offsets[batch.num_decodes :])
+        return plan_tiles(batch, self._heads, self._config.block_m, table_offsets)
 
     def run(
         self,

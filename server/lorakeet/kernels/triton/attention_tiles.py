@@ -104,7 +104,7 @@ def softmax_step(
     new_max = tl.maximum(row_max, tl.max(qk, 1) * factor)
     p = tl.exp2(qk * factor - new_max[:, None])
     alpha = tl.exp2(row_max - new_max)
-    return p, alpha[:, None], new_max, row_sum * alpha + tl.sum(p, 1)
+    return p, alpha, new_max, row_sum * alpha + tl.sum(p, 1)
 
 
 @triton.jit
@@ -145,10 +145,10 @@ def attend_paged(
         p, alpha, row_max, row_sum = softmax_step(
             qk, row_max, row_sum, scale, positions, query_positions, SOFTCAP, MASKED, WINDOW
         )
-        acc = tl.dot(p.to(v.dtype), v, acc * alpha, input_precision="ieee")
+        acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
         if V_DIM > MAIN:
             v_tail = load_rows(v_ptr + MAIN + offsets, V_DIM - MAIN, BLOCK_TAIL)
-            acc_tail = tl.dot(p.to(v.dtype), v_tail, acc_tail * alpha, input_precision="ieee")
+            acc_tail = tl.dot(p.to(v.dtype), v_tail, acc_tail * alpha[:, None], input_precision="ieee")
     return row_max, row_sum, acc, acc_tail
 
 

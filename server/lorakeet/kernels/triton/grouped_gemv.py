@@ -10,27 +10,10 @@ from torch import Tensor
 from lorakeet.kernels.backend import Groups, Linear
 from lorakeet.kernels.triton.adapter_table import ENTRY_A, ENTRY_B, aligned_ranks, load_entry, remainder_ptr
 from lorakeet.kernels.triton.gpu import Gpu
-from lorakeet.kernels.triton.lora import JOB_RANKS
+from lorakeet.kernels.triton.lora import JOB_RANKS, shrink_tile
 from lorakeet.kernels.triton.lora_plan import LoraWork
+from lorakeet.kernels.triton.matmul import matmul_tile
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
-
-
-@triton.jit
-def gemv_tile(
-    row_ptrs: tl.tensor,
-    x_ptr: tl.tensor,
-    in_features: tl.tensor,
-    BLOCK_K: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
-) -> tl.tensor:
-    """The dot product of x with the matrix row at each pointer."""
-    k = tl.arange(0, BLOCK_K)[None, :]
-    acc = tl.zeros((row_ptrs.shape[0], BLOCK_K), tl.float32)
-    for start in tl.range(0, in_features, BLOCK_K, num_stages=NUM_STAGES):
-        mask = start + k < in_features
-        rows = tl.load(row_ptrs[:, None] + start + k, mask, other=0.0)  # [rows, BLOCK_K]
-        acc += rows.to(tl.float32) * tl.load(x_ptr + start + k, mask, other=0.0).to(tl.float32)
-    return tl.sum(acc, 1)
 
 
 @triton.jit(do_not_specialize=["module", "num_modules"])
@@ -50,7 +33,8 @@ def grouped_gemv_kernel(
     pairs_per_row: tl.tensor,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    SHRINK_BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """One program computes BLOCK_N of the `size` outputs of one module, for one pair."""
@@ -71,22 +55,24 @@ def grouped_gemv_kernel(
         a_ptr, rank, scale = load_entry(pool_ptr, adapter, module + index, ENTRY_A)
         b_ptr = load_entry(pool_ptr, adapter, module + index, ENTRY_B)[0]
     weight_ptrs = weight_ptr + (index.to(tl.int64) * size + read_column) * in_features
-    acc = gemv_tile(weight_ptrs, x_ptr, in_features, BLOCK_K, NUM_STAGES)
+    # Tensor cores stream the weights faster than FMAs do, even though 15 of their 16 rows are padding.
+    row = tl.arange(0, 16)
+    acc = tl.sum(matmul_tile(weight_ptrs, x_ptr + 0 * row, row == 0, in_features, BLOCK_K, EVEN_K, ""), 1)
     if adapters_ptr is not None:
         # Every program of the module repeats the shrink. All but the first find A in L2.
         aligned = aligned_ranks(rank)
         for first in range(0, rank, JOB_RANKS):
-            ranks = first + tl.arange(0, JOB_RANKS)
-            aligned_ptrs = b_ptr + read_column[:, None] * aligned + ranks[None, :]
-            rest_ptrs = (
-                remainder_ptr(b_ptr, size, aligned) + (ranks[None, :] - aligned) * size + read_column[:, None]
-            )
+            ranks = first + tl.arange(0, JOB_RANKS)[None, :]
+            aligned_ptrs = b_ptr + read_column[:, None] * aligned + ranks
+            rest_ptrs = remainder_ptr(b_ptr, size, aligned) + (ranks - aligned) * size + read_column[:, None]
             b = tl.load(
-                tl.where(ranks[None, :] < aligned, aligned_ptrs, rest_ptrs), ranks[None, :] < rank, other=0.0
-            )
-            a_ptrs = a_ptr + tl.minimum(ranks, rank - 1) * in_features
-            shrunk = gemv_tile(a_ptrs, x_ptr, in_features, BLOCK_K, NUM_STAGES)
-            acc += tl.sum(b.to(tl.float32) * shrunk[None, :], 1) * scale
+                tl.where(ranks < aligned, aligned_ptrs, rest_ptrs), ranks < rank, other=0.0
+            )  # [BLOCK_N, ranks]
+            shrunk = shrink_tile(
+                x_ptr + 0 * row[:, None], row[:, None] == 0, a_ptr + first * in_features, rank - first,
+                in_features, in_features, JOB_RANKS, SHRINK_BLOCK_K, 3,
+            )  # fmt: skip
+            acc += tl.sum(b.to(tl.float32) * tl.sum(shrunk, 0)[None, :], 1) * scale
     tl.store(out_ptr + (pair * num_modules + which) * size + column, acc, column < size)
 
 
@@ -113,7 +99,8 @@ def gemv(gpu: Gpu, work: LoraWork | None, x: Tensor, linear: Linear, groups: Gro
         pairs_per_input=num_pairs // len(x),
         pairs_per_row=groups.per_row,
         BLOCK_N=config.block_n,
-        BLOCK_K=min(config.block_k, triton.next_power_of_2(in_features)),
-        NUM_STAGES=config.num_stages,
+        BLOCK_K=config.block_k,
+        EVEN_K=in_features % config.block_k == 0,
+        SHRINK_BLOCK_K=min(4 * config.block_k, 512),
     )
     return out

@@ -4,7 +4,7 @@ Three tables apply, each overriding the one before: DEFAULTS, which work on any 
 an architecture; and the table that `lorakeet tune` saves for one model of GPU.
 
     prefill/HEAD, decode/HEAD   paged attention, for heads of up to 96, 128, 256 or 576
-    prefill_tma/HEAD            prefill attention over gathered keys. Without an entry, the paged kernel runs
+    prefill_hopper/HEAD         Hopper's prefill attention. Without an entry, the general kernel runs
     shrink/ROWS, expand/ROWS    LoRA, for tiles of 16 or 64 rows; 128 is the high-rank prefill
     expand_activation/RANK      LoRA's expand fused with the MLP's activation, for ranks of up to 16 or 64
     grouped/ROWS                grouped matmul, by the rows that one expert gets; 1 is the unsorted GEMV
@@ -74,13 +74,13 @@ DEFAULTS: Table = {
     "decode/576": LaunchConfig(block_n=16, programs_per_sm=2),
     "shrink/16": LaunchConfig(block_k=256, num_stages=4),
     "shrink/64": LaunchConfig(block_k=128, num_stages=4, programs_per_sm=2),
-    "shrink/128": LaunchConfig(block_n=128, block_k=64, num_warps=8, num_stages=3),
+    "shrink/128": LaunchConfig(block_k=64, num_warps=8, num_stages=3),
     "expand/16": LaunchConfig(block_n=256, num_stages=3, programs_per_sm=4, maxnreg=128),
     "expand/64": LaunchConfig(block_n=128, num_stages=3, programs_per_sm=8),
-    "expand/128": LaunchConfig(block_n=128, block_k=64, num_warps=8, num_stages=3),
-    "expand_activation/16": LaunchConfig(block_n=64, num_stages=3, programs_per_sm=16),
-    "expand_activation/64": LaunchConfig(block_n=64, num_stages=3, programs_per_sm=16),
-    "grouped/1": LaunchConfig(block_n=32, block_k=256, num_stages=4),
+    "expand/128": LaunchConfig(block_n=32, block_k=128, num_warps=8, num_stages=3, programs_per_sm=4),
+    "expand_activation/16": LaunchConfig(block_n=64, num_stages=3, programs_per_sm=8),
+    "expand_activation/64": LaunchConfig(block_n=64, programs_per_sm=8),
+    "grouped/1": LaunchConfig(block_n=64, block_k=128, num_stages=4),
     "grouped/16": LaunchConfig(block_n=64, block_k=128, num_stages=4),
     "grouped/32": LaunchConfig(block_m=32, block_n=64, block_k=128, num_stages=4),
     "grouped/64": LaunchConfig(block_m=64, block_n=64, block_k=64, num_stages=4),

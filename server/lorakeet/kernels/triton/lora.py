@@ -317,7 +317,15 @@ def shrink(gpu: Gpu, work: LoraWork, x: Tensor, linear: Linear) -> None:
     )
 
 
-def expand(gpu: Gpu, work: LoraWork, out: Tensor, linear: Linear, accumulate: bool = True) -> None:
+def expand(
+    gpu: Gpu,
+    work: LoraWork,
+    out: Tensor,
+    linear: Linear,
+    accumulate: bool = True,
+    shrunk: Tensor | None = None,
+) -> None:
+    """`shrunk` is the result of another kernel than `shrink`, as [jobs, K splits, rows, ranks]."""
     config = gpu.config(f"expand/{work.tiling.tile_rows}").for_dtype(out.element_size(), "block_n")
     gpu.launch(
         lora_expand,
@@ -326,10 +334,10 @@ def expand(gpu: Gpu, work: LoraWork, out: Tensor, linear: Linear, accumulate: bo
         out_ptr=out,
         counts_ptr=work.counts,
         tiles_ptr=work.tiles,
-        shrunk_ptr=work.shrunk,
+        shrunk_ptr=work.shrunk if shrunk is None else shrunk,
         pool_ptr=work.pool,
         **module_arguments(linear),
-        shrink_programs=shrink_programs(gpu, work.tiling),
+        shrink_programs=shrink_programs(gpu, work.tiling) if shrunk is None else shrunk.shape[:2].numel(),
         TILE_ROWS=work.tiling.tile_rows,
         BLOCK_N=config.block_n,
         NUM_STAGES=config.num_stages,

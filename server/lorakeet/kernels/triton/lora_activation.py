@@ -1,7 +1,7 @@
-"""LoRA's expand for the gate and up projections, fused with the gated activation that follows them.
+"""The middle of an MLP with LoRA, as one kernel: expand for gate and up, the activation, and shrink for down.
 
-In prefill, expand is bound by reading and rewriting the base matmul's output, and two thirds of a layer's
-outputs are these. The activation has to read them anyway, so here LoRA adds no memory traffic.
+In prefill LoRA is bound by memory, and three quarters of its traffic is on these wide tensors. The activation
+has to read the one and write the other anyway, so here LoRA adds almost none.
 """
 
 import triton
@@ -9,29 +9,32 @@ import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.backend import Activation, Linear
-from lorakeet.kernels.triton.adapter_table import ENTRY_B, aligned_ranks, load_entry, remainder_ptr
+from lorakeet.kernels.triton.adapter_table import ENTRY_A, ENTRY_B, aligned_ranks, load_entry, remainder_ptr
 from lorakeet.kernels.triton.elementwise import apply_activation
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.lora import (
     JOB_RANKS,
-    choose_span,
+    MAX_K_SPLITS,
     count_k_splits,
     expand_tile,
     load_shrunk,
     shrink_programs,
 )
-from lorakeet.kernels.triton.lora_plan import MAX_LOW_RANK, NUM_JOBS, NUM_TILES, LoraWork, load_work
+from lorakeet.kernels.triton.lora_plan import MAX_LOW_RANK, NUM_JOBS, LoraWork, load_work
 
 
-@triton.jit(do_not_specialize=["module", "shrink_programs"])
+@triton.jit(do_not_specialize=["module", "down_module", "down_k_splits", "shrink_programs"])
 def lora_expand_activation(
     gate_up_ptr: tl.tensor,
     out_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     shrunk_ptr: tl.tensor,
+    down_shrunk_ptr: tl.tensor,
     pool_ptr: tl.tensor,
     module: tl.tensor,
+    down_module: tl.tensor,
+    down_k_splits: tl.tensor,
     size: tl.tensor,
     shrink_programs: tl.tensor,
     FUNCTION: tl.constexpr,
@@ -40,12 +43,13 @@ def lora_expand_activation(
     BLOCK_N: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
-    """One program takes one span of one tile's outputs. gate_up is [rows, 2 * size], and out [rows, size]."""
-    num_tiles = tl.load(counts_ptr + NUM_TILES)
-    span = choose_span(num_tiles, tl.num_programs(0), (size, 0, 0), BLOCK_N)
-    tile, start = tl.program_id(0) // tl.cdiv(size, span), tl.program_id(0) % tl.cdiv(size, span) * span
-    if tile >= num_tiles:
-        return
+    """One program takes one span of one tile's outputs, which is also one K split of down's shrink.
+
+    gate_up is [rows, 2 * size], and out is [rows, size].
+    """
+    tile, split = tl.program_id(0) // down_k_splits, tl.program_id(0) % down_k_splits
+    span = tl.cdiv(size, down_k_splits * BLOCK_N) * BLOCK_N
+    start = split * span
     end = tl.minimum(start + span, size)
     first_row, num_rows, adapter, first_job = load_work(tiles_ptr, tile)
     row = tl.arange(0, TILE_ROWS)[:, None]
@@ -80,6 +84,8 @@ def lora_expand_activation(
     up_shrunk = load_shrunk(
         shrunk_ptr + module_stride, 2 * module_stride, k_splits, num_rows, 0, up_rank, TILE_ROWS, BLOCK_RANK
     ).to(out_ptr.dtype.element_ty)
+    down_a_ptr, down_rank, _ = load_entry(pool_ptr, adapter, down_module, ENTRY_A)
+    down_shrunk = tl.zeros((TILE_ROWS, BLOCK_RANK), tl.float32)
     k = tl.arange(0, BLOCK_RANK)[:, None]
     for block in tl.range(tl.cdiv(end - start, BLOCK_N), num_stages=NUM_STAGES):
         column = start + block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
@@ -90,27 +96,56 @@ def lora_expand_activation(
         up = tl.load(gate_up_ptr + row * (2 * size) + size + column, mask, other=0.0)
         gate = tl.dot(gate_shrunk, gate_b, input_precision="ieee") * gate_scale + gate
         up = tl.dot(up_shrunk, up_b, input_precision="ieee") * up_scale + up
-        tl.store(out_ptr + row * size + column, apply_activation(gate, FUNCTION) * up, mask)
+        hidden = (apply_activation(gate, FUNCTION) * up).to(out_ptr.dtype.element_ty)
+        tl.store(out_ptr + row * size + column, hidden, mask)
+        down_a = tl.load(down_a_ptr + k * size + column, (k < down_rank) & (column < end), other=0.0)
+        down_shrunk = tl.dot(hidden, tl.trans(down_a), down_shrunk, input_precision="ieee")
+    ranks = tl.arange(0, BLOCK_RANK)[None, :]
+    item = (first_job + ranks // JOB_RANKS) * down_k_splits + split
+    offsets = (item * TILE_ROWS + row) * JOB_RANKS + ranks % JOB_RANKS
+    tl.store(
+        down_shrunk_ptr + offsets,
+        down_shrunk,
+        (row < num_rows) & (ranks // JOB_RANKS * JOB_RANKS < down_rank),
+    )
 
 
-def expand_and_activate(
-    gpu: Gpu, work: LoraWork, gate_up: Tensor, linear: Linear, activation: Activation
-) -> Tensor:
-    """No adapter's rank may be above MAX_LOW_RANK."""
+def expand_activate_shrink(
+    gpu: Gpu,
+    work: LoraWork,
+    gate_up: Tensor,
+    *,
+    gate_up_proj: Linear,
+    down_proj: Linear,
+    activation: Activation,
+) -> tuple[Tensor, Tensor]:
+    """Returns the activation, and down's shrink as [jobs, K splits, rows, ranks].
+
+    Ranks are at most MAX_LOW_RANK.
+    """
     block_rank = JOB_RANKS.value if work.max_rank <= JOB_RANKS.value else MAX_LOW_RANK
     config = gpu.config(f"expand_activation/{block_rank}").for_dtype(gate_up.element_size(), "block_n")
-    out = gate_up.new_empty(len(gate_up), size := linear.output_sizes[0])
+    out = gate_up.new_empty(len(gate_up), size := gate_up_proj.output_sizes[0])
+    k_splits = min(
+        triton.cdiv(size, config.block_n),
+        triton.cdiv(gpu.num_programs(config), len(work.tiles)),
+        MAX_K_SPLITS.value,
+    )
+    down_shrunk = work.shrunk.new_empty(len(work.jobs), k_splits, *work.tiling)
     gpu.launch(
         lora_expand_activation,
-        max(gpu.num_programs(config), len(work.tiles)),
+        len(work.tiles) * k_splits,
         config,
         gate_up_ptr=gate_up,
         out_ptr=out,
         counts_ptr=work.counts,
         tiles_ptr=work.tiles,
         shrunk_ptr=work.shrunk,
+        down_shrunk_ptr=down_shrunk,
         pool_ptr=work.pool,
-        module=linear.module,
+        module=gate_up_proj.module,
+        down_module=down_proj.module,
+        down_k_splits=k_splits,
         size=size,
         shrink_programs=shrink_programs(gpu, work.tiling),
         FUNCTION=activation.function,
@@ -119,4 +154,4 @@ def expand_and_activate(
         BLOCK_N=config.block_n,
         NUM_STAGES=config.num_stages,
     )
-    return out
+    return out, down_shrunk

@@ -1,4 +1,4 @@
-"""LoRA for large prefills with ranks above 64, where it is compute-bound: two plain tiled matmuls.
+"""LoRA for large prefills with ranks above 64, where its matmuls are large enough to want larger tiles.
 
 The kernels of `lora` would read the input again for every 16 ranks, and rewrite the output for every 64.
 """
@@ -10,7 +10,7 @@ from torch import Tensor
 from lorakeet.kernels.backend import Linear
 from lorakeet.kernels.triton.adapter_table import ENTRY_A, ENTRY_B, aligned_ranks, load_entry, remainder_ptr
 from lorakeet.kernels.triton.gpu import Gpu
-from lorakeet.kernels.triton.lora import shrink_tile
+from lorakeet.kernels.triton.lora import expand_tile, shrink_tile
 from lorakeet.kernels.triton.lora_plan import (
     HIGH_RANK,
     LoraWork,
@@ -60,42 +60,44 @@ def lora_expand_high_rank(
     size_0: tl.tensor,
     size_1: tl.tensor,
     size_2: tl.tensor,
+    span: tl.tensor,
     BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    BLOCK_RANK: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ) -> None:
-    """One program adds LoRA to BLOCK_N outputs of one tile, looping over the ranks."""
+    """One program adds LoRA to one span of one tile's outputs, BLOCK_RANK ranks at a time."""
     sizes = (size_0, size_1, size_2)
-    num_spans = count_spans(sizes, BLOCK_N)
+    num_spans = count_spans(sizes, span)
     first_row, num_rows, adapter, first_job = load_work(tiles_ptr, tl.program_id(0) // num_spans)
-    which, first_column, size, start = locate_span(tl.program_id(0) % num_spans, sizes, BLOCK_N)
+    which, first_column, size, start = locate_span(tl.program_id(0) % num_spans, sizes, span)
     b_ptr, rank, scale = load_entry(pool_ptr, adapter, module + which, ENTRY_B)
-    if rank == 0:
-        return
-    row, column, aligned = (
+    row, aligned, columns = (
         tl.arange(0, TILE_ROWS)[:, None],
-        start + tl.arange(0, BLOCK_N)[None, :],
         aligned_ranks(rank),
+        (start, tl.minimum(start + span, size)),
     )
-    out_ptrs = out_ptr + (first_row + row).to(tl.int64) * (size_0 + size_1 + size_2) + first_column + column
-    out_mask = (row < num_rows) & (column < size)
-    base = tl.load(out_ptrs, out_mask)  # [TILE_ROWS, BLOCK_N]
+    out_ptrs = out_ptr + (first_row + row).to(tl.int64) * (size_0 + size_1 + size_2) + first_column
     shrunk_ptrs = shrunk_ptr + ((first_job * num_modules + which) * TILE_ROWS + row) * JOB_RANKS
-    job_stride, k = num_modules * TILE_ROWS * JOB_RANKS, tl.arange(0, BLOCK_K)
-    acc = tl.zeros((TILE_ROWS, BLOCK_N), tl.float32)
-    for block in range(tl.cdiv(aligned, BLOCK_K)):
-        first = block * BLOCK_K
-        shrunk = tl.load(shrunk_ptrs + first // JOB_RANKS * job_stride + first % JOB_RANKS + k[None, :])
-        b_mask = (first + k[:, None] < aligned) & (column < size)
-        b = tl.load(b_ptr + column * aligned + first + k[:, None], b_mask, other=0.0)  # [BLOCK_K, BLOCK_N]
-        acc = tl.dot(shrunk, b, acc, input_precision="ieee")
+    job_stride = num_modules * TILE_ROWS * JOB_RANKS
+    for block in range(tl.cdiv(aligned, BLOCK_RANK)):
+        first = block * BLOCK_RANK
+        ranks = first + tl.arange(0, BLOCK_RANK)[None, :]
+        ptrs = shrunk_ptrs + ranks // JOB_RANKS * job_stride + ranks % JOB_RANKS
+        shrunk = tl.load(ptrs, ranks < aligned, other=0.0)  # [TILE_ROWS, BLOCK_RANK]
+        expand_tile(
+            shrunk, out_ptrs, row < num_rows, b_ptr + first, (aligned, 1), aligned - first, columns, scale,
+            True, BLOCK_N, NUM_STAGES, True,
+        )  # fmt: skip
+        tl.debug_barrier()
     if aligned < rank:
-        rest = tl.arange(0, 16)
-        rest_ptrs = shrunk_ptrs + aligned // JOB_RANKS * job_stride + aligned % JOB_RANKS + rest[None, :]
-        shrunk_rest = tl.load(rest_ptrs, rest[None, :] < rank - aligned, other=0.0)
-        b_ptrs = remainder_ptr(b_ptr, size, aligned) + rest[:, None] * size + column
-        b_rest = tl.load(b_ptrs, (rest[:, None] < rank - aligned) & (column < size), other=0.0)
-        acc = tl.dot(shrunk_rest, b_rest, acc, input_precision="ieee")
-    tl.store(out_ptrs, base + (acc * scale).to(base.dtype), out_mask)
+        rest = aligned + tl.arange(0, 16)[None, :]
+        shrunk_rest = tl.load(
+            shrunk_ptrs + rest // JOB_RANKS * job_stride + rest % JOB_RANKS, rest < rank, other=0.0
+        )
+        expand_tile(
+            shrunk_rest, out_ptrs, row < num_rows, remainder_ptr(b_ptr, size, aligned), (1, size),
+            rank - aligned, columns, scale, True, BLOCK_N, 2, True,
+        )  # fmt: skip
 
 
 def shrink(gpu: Gpu, work: LoraWork, x: Tensor, linear: Linear) -> None:
@@ -118,15 +120,19 @@ def shrink(gpu: Gpu, work: LoraWork, x: Tensor, linear: Linear) -> None:
 
 def expand(gpu: Gpu, work: LoraWork, out: Tensor, linear: Linear) -> None:
     config = gpu.config("expand/128").for_dtype(out.element_size(), "block_n", "block_k")
+    spans_per_tile = max(gpu.num_programs(config) // len(work.tiles), 1)
+    span = triton.cdiv(out.shape[-1], spans_per_tile * config.block_n) * config.block_n
     gpu.launch(
         lora_expand_high_rank,
-        len(work.tiles) * sum(triton.cdiv(size, config.block_n) for size in linear.output_sizes),
+        len(work.tiles) * sum(triton.cdiv(size, span) for size in linear.output_sizes),
         config,
         out_ptr=out,
         tiles_ptr=work.tiles,
         shrunk_ptr=work.shrunk,
         pool_ptr=work.pool,
         **module_arguments(linear),
+        span=span,
         BLOCK_N=config.block_n,
-        BLOCK_K=min(config.block_k, HIGH_RANK.job_ranks),
+        BLOCK_RANK=config.block_k,
+        NUM_STAGES=config.num_stages,
     )

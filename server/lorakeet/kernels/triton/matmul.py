@@ -34,7 +34,6 @@ from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait, prefetc
 PREFETCH_K = tl.constexpr(256)
 """The elements of each weight row that are prefetched before the previous kernel has ended."""
 MAX_SPLIT_K = 8
-PREFETCH_LOADS = ("few",)
 
 
 @triton.jit
@@ -132,8 +131,8 @@ def prefetch_b(
     pool_ptr: tl.tensor,
     module: tl.tensor,
     sizes: tl.tuple,
-) -> None:
-    """Brings an expand item's part of B into L2."""
+) -> tl.tensor:
+    """Brings an expand item's part of B into L2, and returns its rank."""
     num_spans = count_spans(sizes, span)
     adapter = load_work(tiles_ptr, item // num_spans)[2]
     which, _, size, start = locate_span(item % num_spans, sizes, span)
@@ -141,6 +140,7 @@ def prefetch_b(
     aligned, first = aligned_ranks(rank), start + tl.arange(0, 128) * tl.cdiv(span, 128)
     num_columns = tl.minimum(tl.cdiv(span, 128), tl.minimum(start + span, size) - first)
     prefetch_l2(b_ptr + first * aligned, num_columns * aligned)
+    return rank
 
 
 @triton.jit(do_not_specialize=["num_rows", "split_k", "module", "num_modules", "lora_programs"])
@@ -194,6 +194,7 @@ def matmul_fused_lora_kernel(
         k_splits = count_k_splits(num_jobs * num_modules, lora_programs)
         span = choose_span(num_tiles, lora_programs, sizes, EXPAND_BLOCK_N)
         num_shrinks, num_expands = num_jobs * num_modules * k_splits, num_tiles * count_spans(sizes, span)
+        must_wait = program < num_expands
         if PREFETCH and PDL and EVEN_K:
             # With little LoRA work, its time is a chain of dependent loads, which should all hit L2.
             if program < num_shrinks:
@@ -203,7 +204,9 @@ def matmul_fused_lora_kernel(
                 rank = tl.arange(0, JOB_RANKS)
                 prefetch_l2(a_ptr + rank * in_features, tl.where(rank < num_ranks, k_length, 0))
             if program < num_expands:
-                prefetch_b(program, span, tiles_ptr, pool_ptr, module, sizes)
+                # A program whose one item has no LoRA only writes zeros.
+                has_lora = prefetch_b(program, span, tiles_ptr, pool_ptr, module, sizes) > 0
+                must_wait = has_lora | (num_expands > lora_programs)
         pdl_wait(PDL)
         pdl_launch_dependents(PDL)
         if program < num_shrinks:
@@ -214,11 +217,11 @@ def matmul_fused_lora_kernel(
                 )  # fmt: skip
             tl.debug_barrier()
             tl.atomic_add(barriers_ptr + module, 1, sem="release")
-        if program < num_expands:
-            while tl.atomic_add(barriers_ptr + module, 0, sem="acquire") < tl.minimum(
-                num_shrinks, lora_programs
-            ):
+        if must_wait:
+            num_arrivals = tl.minimum(num_shrinks, lora_programs)
+            while tl.atomic_add(barriers_ptr + module, 0, sem="acquire") < num_arrivals:
                 pass
+        if program < num_expands:
             partial_ptr = out_ptr + split_k * num_rows * out_features
             for item in range(program, num_expands, lora_programs):
                 expand_item(
@@ -293,6 +296,6 @@ def matmul(
         SHRINK_BLOCK_K=lora_config.block_k,
         EXPAND_BLOCK_N=lora_config.block_n,
         LORA_STAGES=lora_config.num_stages,
-        PREFETCH=graph.lora_load in PREFETCH_LOADS,
+        PREFETCH=graph.lora_load == "few",
     )
     return out

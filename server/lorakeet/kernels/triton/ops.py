@@ -12,7 +12,7 @@ from lorakeet.kernels.triton.adapter_table import RowAdapters
 from lorakeet.kernels.triton.attention import PagedAttention
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.grouped_gemv import gemv
-from lorakeet.kernels.triton.lora_activation import expand_and_activate
+from lorakeet.kernels.triton.lora_activation import expand_activate_shrink
 from lorakeet.kernels.triton.lora_plan import HIGH_RANK, MAX_LOW_RANK, PREFILL, LoraWork
 from lorakeet.kernels.triton.rope import rope_and_cache
 from lorakeet.kernels.triton.rope_latent import store_latent
@@ -75,13 +75,23 @@ class TritonOps:
         main_stream.wait_stream(self.lora_stream)
         return partials
 
-    def linear_activation(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
+    def mlp(self, x: Tensor, gate_up_proj: Linear, down_proj: Linear, activation: Activation) -> Partials:
         work = self.lora
         can_fuse = activation.gated and not self.graph and self.row_adapters.addresses is None
-        if can_fuse and work and work.tiling == PREFILL and work.max_rank <= MAX_LOW_RANK:
-            lora.shrink(self.gpu, work, x, linear)
-            return expand_and_activate(self.gpu, work, _cublas_matmul(x, linear), linear, activation)
-        return self.activate(self.linear(x, linear), activation)
+        if not (can_fuse and work and work.tiling == PREFILL and work.max_rank <= MAX_LOW_RANK):
+            return self.linear(self.activate(self.linear(x, gate_up_proj), activation), down_proj)
+        lora.shrink(self.gpu, work, x, gate_up_proj)
+        hidden, shrunk = expand_activate_shrink(
+            self.gpu,
+            work,
+            _cublas_matmul(x, gate_up_proj),
+            gate_up_proj=gate_up_proj,
+            down_proj=down_proj,
+            activation=activation,
+        )
+        out = _cublas_matmul(hidden, down_proj)[None]
+        lora.expand(self.gpu, work, out, down_proj, shrunk=shrunk)
+        return out
 
     def grouped_linear(self, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
         if groups.sorted_pairs is None:

@@ -79,7 +79,7 @@ def routing_sort_pairs(
 def make_groups(gpu: Gpu, group_ids: Tensor, num_groups: int) -> Groups:
     """`group_ids` is [rows, pairs of a row]. Where pairs seldom share a group, sorting them gains nothing."""
     (num_rows, per_row), flat_ids = group_ids.shape, group_ids.flatten()
-    if num_rows == 1 or 4 * len(flat_ids) <= num_groups:
+    if num_rows == 1 or 8 * len(flat_ids) <= num_groups:
         return Groups(per_row, flat_ids)
     sorted_pairs, group_starts = torch.empty_like(flat_ids), flat_ids.new_empty(num_groups + 1)
     gpu.launch(
@@ -114,5 +114,6 @@ def route(gpu: Gpu, logits: Partials, slot_mapping: Tensor, routing: Routing) ->
         RENORMALIZE=routing.renormalize,
         NUM_PARTIALS=num_partials,
         BLOCK=block,
+        num_warps=min(max(block // 8, 1), 16),
     )
     return make_groups(gpu, expert_ids, num_experts), weights
