@@ -10,6 +10,9 @@ from lorakeet.engine.messages import Residency
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
 
+NEWER_PEER = {0: 7.35, 32: 17.57}
+"""vLLM 0.35.0 at batch 32, by the number of adapters. docs/performance.md has the conditions."""
+
 
 def run(session: Session) -> None:
     driver, layout, plain = session.driver(), Layout(read_spec(session.model)), session.adapters(32)
@@ -71,6 +74,7 @@ def plot(ours: dict[int, float], least: dict[int, float], path: Path) -> None:
     for column, label, colour in (1, "vLLM 0.26", "#c0392b"), (2, "vLLM 0.26, fast options", "#e59866"):
         peer = {count: figures[column] for (batch, count), figures in PEER_DECODE.items() if batch == 32}
         axes.plot(list(peer), [ms or 0 for ms in peer.values()], "s:", color=colour, label=label)
+    axes.plot(list(NEWER_PEER), list(NEWER_PEER.values()), "^:", color="#6c3483", label="vLLM 0.35")
     axes.plot(list(ours), list(ours.values()), "o-", color="#1e8449", label="Lorakeet")
     axes.plot(list(least), list(least.values()), "--", color="grey", label="memory floor")
     axes.set(xlabel="distinct rank-16 adapters in a batch of 32", ylabel="decode step, ms", xticks=list(ours))

@@ -11,16 +11,18 @@ from lorakeet.common.errors import ModelError
 from lorakeet.engine import kv_budget
 from lorakeet.engine.config import EngineConfig
 from lorakeet.engine.structured.limits import HOST_MEMORY_BYTES as GRAMMAR_WORKERS_BYTES
-from lorakeet.kernels.kv_cache import CacheSpec
+from lorakeet.kernels.kv_cache import CacheSpec, blocks_for
 from lorakeet.kernels.packed import ENTRY, UNIT, units
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
+from lorakeet.workers.fork_server import TOTAL_MEMORY_BYTES as TEXT_WORKERS_BYTES
 
 logger = logging.getLogger(__name__)
 
 GIB = 1 << 30
-_BYTES_PER_LOGIT = 16
-"""A step's logits, their processed float32 copy, log-probabilities and the token counts."""
+_BYTES_PER_LOGIT = 12
+"""A step's logits, their processed float32 copy, and log-probabilities."""
+_BYTES_PER_TOKEN_COUNT = 4
 _OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3_text")
 
 
@@ -69,16 +71,24 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
         # The Python processes of this rank and of the front end count against a pod's limit too.
         memory, usable = host, host - GIB // 2 - GIB // 2 // tp_size
     spare = usable - weights - activations
-    if not cuda:
-        # The grammar workers' ceiling is set aside, but never so much that a small pod could not start.
-        spare -= min(GRAMMAR_WORKERS_BYTES // tp_size, max(spare, 0) // 3)
     adapters = config.adapter_device_bytes or max(min(spare // 8, 16 * GIB if cuda else GIB), 0)
     adapters = max(units(adapters), units(layout.entries * ENTRY.itemsize)) * UNIT
     host_adapters = max((config.adapter_host_bytes or 0) // tp_size or min(2 * adapters, host // 4), UNIT)
     spare -= adapters if cuda else adapters + host_adapters
 
+    # Only some requests use these. They are set aside, but never so that a small pod could not start.
+    ceilings = _BYTES_PER_TOKEN_COUNT * max_num_seqs * spec.vocab_size
+    if not cuda:
+        ceilings += (GRAMMAR_WORKERS_BYTES + TEXT_WORKERS_BYTES) // tp_size
+    caches = layout.cache_specs(dtype, model_len)
+    block_bytes = sum(cache.block_bytes for cache in caches)
+    kept = blocks_for(model_len) * block_bytes
+    if not config.max_model_len:
+        kept = min(kept, 2 * spare // 3)
+    spare -= min(ceilings, max(spare - max(kept, 2 * block_bytes), 0))
+
     kv = kv_budget.divide(
-        layout.cache_specs(dtype, model_len),
+        caches,
         max(config.kv_cache_bytes or (spare if cuda else min(spare, 4 * GIB)), 0),
         max_model_len=model_len,
         length_is_required=config.max_model_len is not None,

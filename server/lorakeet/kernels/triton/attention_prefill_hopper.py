@@ -231,7 +231,7 @@ def kv_producer(
             for index in gl.static_range(BLOCK_N // BLOCK_SIZE):
                 is_visible = first_block + index >= first_key // BLOCK_SIZE
                 block = gl.load(block_tables_ptr + table_offset + first_block + index, is_visible, other=-1)
-                blocks = blocks + (block * NUM_KV_HEADS + kv_head,)  # noqa: RUF005
+                blocks = blocks + (block * NUM_KV_HEADS + kv_head,)  # type: ignore[assignment]  # noqa: RUF005
             shift = gl.where(key_tile == 0, BLOCK_SIZE - 1 - last % BLOCK_SIZE, 0)
             load_blocks(k_ring, count, k_desc, blocks, shift)
             load_blocks(v_ring, count, v_desc, blocks, shift)
