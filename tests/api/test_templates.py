@@ -155,6 +155,11 @@ def test_instructions_keep_their_place_in_the_conversation(name, expected):
     assert render(name, messages) == expected
 
 
+def test_a_template_that_marks_no_role_keeps_the_system_message_as_its_own_turn():
+    template = "{% for m in messages %}{{ m.content }}<end>{% endfor %}"
+    assert render(template, [SYSTEM, ASK]) == "Be brief<end>Q<end>"
+
+
 def test_mistral_gets_ids_of_nine_characters_and_keeps_its_system_message_during_a_call():
     messages = [
         SYSTEM,

@@ -25,7 +25,7 @@ from lorakeet.common.errors import AdapterError
 from lorakeet.engine.messages import AdapterRef, Logprobs, Token
 from lorakeet.engine.structured.tokenizer_json import for_llguidance
 from tests.api.script import REAL_MODEL
-from tests.support.tokenizer_kinds import KINDS, edit_json
+from tests.support.tokenizer_kinds import KINDS, edit_json, sentencepiece_named
 
 NEW_TOKENS = ["<think>", "SELECT", "[PAD]", "<|done|>", "▁▁▁", "é", "Ġx", "  ", "a b", "東京", "the", "Big"]
 FRAGMENTS = [*NEW_TOKENS, "Hello", " world", " ", "    ", "\n", " .", " n't", " ' ", "🦜", "<s>", "</s>", "▁"]
@@ -188,12 +188,39 @@ def test_a_tokenizer_json_alone_keeps_its_added_tokens_and_gets_the_bases_names(
     assert_agrees(read_adapter(tmp_path, saved["llama"]), theirs, random.Random(0))
 
 
-def test_files_that_disagree_on_whether_a_token_is_special_decode_as_in_transformers(saved, tmp_path):
+@pytest.mark.parametrize("split", [False, True])
+def test_files_that_disagree_on_whether_a_token_is_special_count_as_in_transformers(saved, tmp_path, split):
     tokenizer = AutoTokenizer.from_pretrained(saved["byte_level"])
     tokenizer.add_tokens(["<think>"], special_tokens=True)
     tokenizer.save_pretrained(tmp_path)
     not_special = {len(tokenizer) - 1: {"content": "<think>", "special": False}}
-    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=not_special)
+    edit_json(
+        tmp_path / "tokenizer_config.json", added_tokens_decoder=not_special, split_special_tokens=split
+    )
+    for ours in (read_base(tmp_path), read_adapter(tmp_path, saved["byte_level"])):
+        assert_agrees(ours, AutoTokenizer.from_pretrained(tmp_path), random.Random(0))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"model_max_length": float("inf")},
+        {"gguf_file": "model.gguf"},
+        {"fast_tokenizer_files": ["tokenizer.json"]},
+    ],
+)
+def test_a_setting_that_has_no_effect_in_transformers_is_accepted(saved, tmp_path, setting):
+    folder = shutil.copytree(saved["byte_level"], tmp_path / "own")
+    edit_json(folder / "tokenizer_config.json", **setting)
+    for ours in (
+        TextConfigCache(folder, threads=1).base.tokenizer,
+        read_adapter(folder, saved["byte_level"]),
+    ):
+        assert_agrees(ours, AutoTokenizer.from_pretrained(folder), random.Random(0))
+
+
+def test_sentencepiece_bpe_model_is_read(saved, tmp_path):
+    sentencepiece_named(tmp_path, "sentencepiece.bpe.model", tokenizer_class="XLMRobertaTokenizer")
     for ours in (read_base(tmp_path), read_adapter(tmp_path, saved["byte_level"])):
         assert_agrees(ours, AutoTokenizer.from_pretrained(tmp_path), random.Random(0))
 
@@ -209,7 +236,12 @@ def test_byte_order_marks_change_nothing(saved, tmp_path):
     ("file", "content", "cause"),
     [
         ("tokenizer_config.json", '{"sanitize_control_tokens": true}', "sanitize_control_tokens is not"),
-        ("tokenizer_config.json", '{"fast_tokenizer_files": ["a.json"]}', "fast_tokenizer_files is not"),
+        (
+            "tokenizer_config.json",
+            '{"fast_tokenizer_files": ["tokenizer.4.0.json"]}',
+            "fast_tokenizer_files is not",
+        ),
+        ("tokenizer_config.json", '{"gguf_file": "model.gguf"}', "gguf_file is not"),
         ("tokenizer_config.json", '{"tokenizer_class": "ByT5Tokenizer"}', "tokenizer_class ByT5Tokenizer"),
         ("tokenizer.model", "IQ== 0\nIg== 1\n", "tokenizer.model is not a SentencePiece model"),
         ("added_tokens.json", "[", "added_tokens.json: "),

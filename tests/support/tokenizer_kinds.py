@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import string
 
 import sentencepiece
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
@@ -128,6 +129,18 @@ def _llama_with_decoder(folder, decoder):
     _save(tokenizer, folder)
 
 
+def vocab_txt(folder):
+    letters = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "hello", "world", ".", "'", *letters]
+    (folder / "vocab.txt").write_text("\n".join(words))
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="BertTokenizer")
+
+
+def sentencepiece_named(folder, file, **settings):
+    (folder / file).write_bytes(_sentencepiece_model("unigram", True))
+    edit_json(folder / "tokenizer_config.json", **settings)
+
+
 KINDS = {
     "byte_level": byte_level,
     "vocab_and_merges": vocab_and_merges,
@@ -138,6 +151,10 @@ KINDS = {
         sentencepiece_alone, model_type="unigram", tokenizer_class="PreTrainedTokenizerFast"
     ),
     "code_llama": functools.partial(sentencepiece_alone, tokenizer_class="CodeLlamaTokenizer"),
+    "spiece": functools.partial(
+        sentencepiece_named, file="spiece.model", tokenizer_class="T5Tokenizer", extra_ids=0
+    ),
+    "vocab_txt": vocab_txt,
     "metaspace": metaspace,
     "wordpiece": wordpiece,
     "word_suffixes": word_suffixes,

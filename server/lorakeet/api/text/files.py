@@ -1,6 +1,7 @@
 """Reads the text files of a model or adapter folder, with or without a byte order mark."""
 
 import codecs
+import json
 import os
 from pathlib import Path
 from typing import TypeVar
@@ -19,7 +20,11 @@ def read_existing(folder: Path, names: tuple[str, ...]) -> dict[str, bytes]:
 
 def parse_json(files: dict[str, bytes], name: str, kind: type[T]) -> T:
     """A missing file is an empty object. Raises ValueError, with the file's name."""
+    data = files.get(name, b"{}")
     try:
-        return msgspec.json.decode(files.get(name, b"{}"), type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        # Python writes `"model_max_length": Infinity`, which is not JSON, and reads it back.
+        if name == "tokenizer_config.json" and (b"Infinity" in data or b"NaN" in data):
+            return msgspec.convert(json.loads(data), kind)
+        return msgspec.json.decode(data, type=kind)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{name}: {error}") from None

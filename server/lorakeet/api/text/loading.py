@@ -17,12 +17,17 @@ import sentencepiece
 import tokenizers
 from blake3 import blake3
 from transformers import AutoTokenizer
+from transformers.tokenization_utils_base import get_fast_tokenizer_file
 
 from lorakeet.api.text.files import parse_json, read_existing
 from lorakeet.api.text.tokenizer import Tokenizer, TokenizerSpec
 from lorakeet.common import logs
 
 logs.adopt("transformers")
+
+# transformers deep-copies every added token into `init_kwargs`, which only `save_pretrained` reads. With
+# Gemma 3's 6,400 that is half of the time that reading an adapter's tokenizer takes.
+setattr(tokenizers.AddedToken, "__deepcopy__", lambda token, _memo: token)  # noqa: B010
 
 _TOKENIZER = "tokenizer.json"
 _SENTENCEPIECE = "tokenizer.model"
@@ -40,11 +45,6 @@ _VOCABULARY_FILES = (
 )
 _TOKENIZER_FILES = (*_VOCABULARY_FILES, _CONFIG, "special_tokens_map.json", "added_tokens.json")
 
-_REFUSED_SETTINGS = {
-    "sanitize_control_tokens": "special tokens in messages are not escaped",
-    "fast_tokenizer_files": f"only {_TOKENIZER} is read",
-    "gguf_file": "GGUF files are not read",
-}
 _BPE_OPTIONS = (
     "dropout",
     "unk_token",
@@ -190,11 +190,14 @@ def _check(files: dict[str, bytes]) -> None:
     """transformers' own errors name neither the file nor the setting."""
     for name in files:
         if name.endswith(".json") and name != _MODEL_CONFIG:
-            parse_json(files, name, _RawObject)
+            parse_json(files, name, _RawObject if name in _VOCABULARY_FILES else _Settings)
     settings = parse_json(files, _CONFIG, _Settings)
-    for name, reason in _REFUSED_SETTINGS.items():
-        if settings.get(name):
-            raise ValueError(f"{_CONFIG}: {name} is not supported: {reason}. Remove it")
+    if settings.get("sanitize_control_tokens"):
+        raise _unsupported_setting("sanitize_control_tokens", "special tokens in messages are not escaped")
+    if get_fast_tokenizer_file(settings.get("fast_tokenizer_files") or []) != _TOKENIZER:
+        raise _unsupported_setting("fast_tokenizer_files", f"only {_TOKENIZER} is read")
+    if settings.get("gguf_file") and _TOKENIZER not in files:
+        raise _unsupported_setting("gguf_file", "GGUF files are not read")
     if _SENTENCEPIECE in files and _TOKENIZER not in files:
         try:
             sentencepiece.SentencePieceProcessor().LoadFromSerializedProto(files[_SENTENCEPIECE])
@@ -214,19 +217,31 @@ def _describe(hf: Any) -> TokenizerSpec:
     return TokenizerSpec(
         backend=backend,
         special_tokens=hf.special_tokens_map,
-        skipped_tokens=_skipped_tokens(backend),
+        skipped_tokens=_mend_special_tokens(backend),
         split_special_tokens=bool(hf.split_special_tokens),
         clean_up_spaces=bool(hf.clean_up_tokenization_spaces and may_clean_up),
         fill_token=hf.fill_token if hasattr(hf, "set_infilling_processor") else None,
     )
 
 
-def _skipped_tokens(backend: tokenizers.Tokenizer) -> frozenset[str]:
-    """Found by decoding, because the flag `special` misleads where the folder's files disagree on it."""
+def _mend_special_tokens(backend: tokenizers.Tokenizer) -> frozenset[str]:
+    """Returns the tokens that the backend treats as special, and gives each of them the flag `special`.
+
+    Where a folder's files disagree, a token stays special but loses the flag, which is all that is pickled.
+    """
     added = backend.get_added_tokens_decoder()
     # Twice each, since a decoder may strip a single space to nothing.
     texts = backend.decode_batch([[id, id] for id in added], skip_special_tokens=True)
-    return frozenset(token.content for token, text in zip(added.values(), texts, strict=True) if not text)
+    skipped = {id: token for (id, token), text in zip(added.items(), texts, strict=True) if not text}
+    for id, token in skipped.items():
+        if not token.special and backend.decode([id, id], skip_special_tokens=False):
+            token.special = True
+            backend.add_tokens([token])
+    return frozenset(token.content for token in skipped.values())
+
+
+def _unsupported_setting(name: str, reason: str) -> ValueError:
+    return ValueError(f"{_CONFIG}: {name} is not supported: {reason}. Remove it")
 
 
 def _unsupported_class(hf: Any) -> ValueError:

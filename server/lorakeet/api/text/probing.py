@@ -134,9 +134,14 @@ class _Prober:
         return tool_calls.detect_format(self._prompt(messages) or "")
 
     def _has_role(self, role: str, before: list[Json], after: list[Json]) -> bool:
-        """Many templates treat every role but the user's as the assistant's, which is no support."""
-        prompt = self._prompt([*before, _turn(role), *after])
-        return bool(prompt) and prompt != self._prompt([*before, _turn("assistant"), *after])
+        """Many templates treat every role but the user's as the assistant's, which is no support.
+
+        One that marks no role at all loses nothing.
+        """
+        prompt, as_assistant, as_user = (
+            self._prompt([*before, _turn(each), *after]) for each in (role, "assistant", "user")
+        )
+        return bool(prompt) and (prompt != as_assistant or prompt == as_user)
 
     def _adopt(
         self, messages: list[Json], options: Iterable[dict[str, Any]], tools: list[Json] | None = None
