@@ -47,6 +47,7 @@ HARMLESS = {
     "all-linear": config(target_modules="all-linear"),
     "all-linear in a list": config(target_modules=["all-linear"]),
     "a regex as a list of characters": config(target_modules=list(".*_proj")),
+    "many repeat counts that do not nest": config(target_modules=r".*_proj" + r"|\d{3}" * 20),
     "a version as a number": config(peft_version=0.18),
     "untargeted factors that are zero": tensors(
         lambda saved: (

@@ -21,7 +21,8 @@ T = TypeVar("T")
 _PLAIN_NAME = re.compile(r"\^?\w+(\\?\.\w+)*")
 _WILDCARD = re.compile(r"\?")
 _MAX_WILDCARD_SETS = 16
-_REPEAT_COUNT = re.compile(r"\{\s*0*(\d{1,9})")
+_REPEAT_COUNT = re.compile(r"([\w.\]]?)\{\s*0*(\d{1,9})")
+"""The first group is not empty if what repeats is a single character, which holds no other repeat."""
 
 
 class RegexMatcher:
@@ -61,10 +62,14 @@ def _compile(source: str) -> regex.Pattern[str]:
 
 
 def _check_length(field: str, pattern: str) -> None:
-    length = len(pattern)
-    for count in _REPEAT_COUNT.findall(pattern):
-        length = min(length * max(int(count), 1), MAX_LENGTH + 1)
-    if length > MAX_LENGTH:
+    """Counts of groups may nest, so they multiply. Of the counts of characters only the largest matters."""
+    length, largest = len(pattern), 1
+    for character, count in _REPEAT_COUNT.findall(pattern):
+        if character:
+            largest = max(largest, int(count))
+        else:
+            length = min(length * max(int(count), 1), MAX_LENGTH + 1)
+    if length * largest > MAX_LENGTH:
         raise AdapterError(
             f"{field} has a pattern of more than {MAX_LENGTH:,} characters, times its repeat counts: "
             f"{pattern!r:.200}"
