@@ -24,7 +24,7 @@ SHAPES = ["llama-8b", "phi-3-mini", "gemma-2b", "deepseek-v2-lite"]
 
 
 def launched():
-    sources = "".join(file.read_text() for file in Path(kernels.__file__).parent.glob("*.py"))
+    sources = "".join(file.read_text() for file in Path(kernels.__file__).parent.rglob("*.py"))
     return set(re.findall(r"\.launch\(\s*(\w+)", sources))
 
 

@@ -7,8 +7,8 @@ from lorakeet.kernels.batch import Batch, Ints
 from lorakeet.kernels.kv_cache import CacheSpec
 from lorakeet.kernels.triton.attention_decode import DecodeAttention
 from lorakeet.kernels.triton.attention_prefill import PagedPrefill
-from lorakeet.kernels.triton.attention_prefill_hopper import HopperPrefill, config_name
 from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.kernels.triton.hopper.attention import HopperPrefill, config_name
 from lorakeet.kernels.triton.transfer import padded
 
 
