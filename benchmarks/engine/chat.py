@@ -5,6 +5,7 @@ from msgspec import structs
 
 from benchmarks.engine.session import Session, change
 from benchmarks.workload import BASE, GREEDY, SAMPLED, Adapters, Driver
+from lorakeet.commands.bench.chat_traffic import chat_traffic
 from lorakeet.engine.messages import Generate, SamplingParams
 
 NUM_REQUESTS, NUM_ADAPTERS, MAX_MODEL_LEN = 384, 32, 32768
@@ -14,14 +15,12 @@ PEER = {"greedy": ("3,858", "2,217"), "sampled": ("3,840", "2,209")}
 
 def requests(driver: Driver, adapters: Adapters, sampling: SamplingParams, seed: int = 0) -> list[Generate]:
     rng = np.random.default_rng(seed)
-    prompt_lens = rng.lognormal(6.6, 0.9, NUM_REQUESTS).clip(16, 8000).astype(int)
-    output_lens = rng.lognormal(5, 0.7, NUM_REQUESTS).clip(8, 600).astype(int).tolist()
-    prompts = [(100 + np.minimum(rng.zipf(1.2, length), 100_000)).tolist() for length in prompt_lens]
+    traffic = chat_traffic(rng, NUM_REQUESTS, driver.engine.info.vocab_size)
     popularity = 1 / np.arange(1, len(adapters) + 1)
     chosen = rng.choice(len(adapters), NUM_REQUESTS, p=popularity / popularity.sum())
     return [
         Generate(next(driver.ids), prompt, structs.replace(sampling, max_tokens=length), adapters[index])
-        for prompt, length, index in zip(prompts, output_lens, chosen, strict=True)
+        for (prompt, length), index in zip(traffic, chosen, strict=True)
     ]
 
 

@@ -39,6 +39,27 @@ def test_bench_finds_the_adapters_and_counts_what_the_server_counts(server, tmp_
     assert figures["all"]["output_tokens"] == server.metric("lorakeet_generation_tokens_total") - before == 96
 
 
+def test_bench_sends_chat_traffic_with_the_sampling_that_was_asked_for(server, tmp_path):
+    flags = [
+        "--traffic=chat",
+        "--seed=0",
+        "--requests=3",
+        "--warmup=0",
+        "--vocab-size=259",
+        "--temperature=0.7",
+    ]
+    assert (
+        lorakeet("bench", server.url, *flags, "--top-k=20", "--output", tmp_path / "figures").returncode == 0
+    )
+    figures = json.loads((tmp_path / "figures").read_text())
+    assert figures["workload"]["sampling"] == {"temperature": 0.7, "top_k": 20}
+    bodies = [json.loads(call.body) for call in calls(Workload(**figures["workload"]))]
+    assert {(body["temperature"], body["top_k"]) for body in bodies} == {(0.7, 20)}
+    assert len({len(body["prompt"]) for body in bodies}) == 3
+    assert figures["all"]["prompt_tokens"] == sum(len(body["prompt"]) for body in bodies)
+    assert figures["all"]["output_tokens"] == sum(body["max_tokens"] for body in bodies)
+
+
 def test_bench_reports_failures_and_exits_with_1(server):
     flags = ["--endpoint=chat", "--prompt-tokens=3", "--output-tokens=3", "--requests=4", "--rate=100"]
     done = lorakeet("bench", server.url, *flags, "--adapters", "small", "nobody")

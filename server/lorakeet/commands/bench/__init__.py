@@ -41,6 +41,12 @@ def add_parser(commands: Commands) -> None:
         help="the k-th adapter has weight 1/k^S",
     )
     add("--prompts", choices=["ids", "text"], help="token ids, or short words (default: ids; for chat, text)")
+    add(
+        "--traffic",
+        choices=["fixed", "chat"],
+        default="fixed",
+        help="chat: uneven lengths, in place of the next two flags",
+    )
     add("--prompt-tokens", type=positive, default=512, metavar="N", help="ids or words in a prompt")
     add("--output-tokens", type=positive, default=128, metavar="N", help="in an answer")
     add("--vocab-size", type=positive, default=30000, metavar="N", help="random ids are below this")
@@ -50,6 +56,10 @@ def add_parser(commands: Commands) -> None:
         default=True,
         help="so that every answer has its full length (default: on)",
     )
+    add("--temperature", type=between(float, 0), default=0.0, metavar="T", help="0 is greedy")
+    add("--top-p", type=between(float, 0, 1), metavar="P", help="(default: the server's)")
+    add("--top-k", type=between(int, 0), metavar="K", help="(default: the server's)")
+    add("--repetition-penalty", type=between(float, 0.001), metavar="R", help="(default: the server's)")
     add("--seed", type=int, help="repeats a run's prompts, which a prefix cache may then hold")
 
     add = parser.add_argument_group("how much").add_argument

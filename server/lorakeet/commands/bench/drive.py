@@ -17,6 +17,7 @@ from lorakeet.commands.bench.workload import Call, Workload, calls
 from lorakeet.common.errors import LorakeetError
 
 _CONCURRENCY = 16
+_SAMPLING = ("temperature", "top_p", "top_k", "repetition_penalty")
 _PATHS = {"completions": "/v1/completions", "chat": "/v1/chat/completions"}
 
 
@@ -60,6 +61,7 @@ async def _workload(args: argparse.Namespace, session: aiohttp.ClientSession) ->
         "adapters": adapters,
         "prompts": args.prompts or ("text" if args.endpoint == "chat" else "ids"),
         "seed": random.randrange(2**31) if args.seed is None else args.seed,
+        "sampling": {name: value for name in _SAMPLING if (value := getattr(args, name)) is not None},
         "concurrency": args.concurrency or (None if args.rate else _CONCURRENCY),
     }
     return Workload(
