@@ -23,7 +23,7 @@ def edit_json(file, **changes):
 
 
 @functools.cache
-def _sentencepiece_model(model_type, dummy_prefix):
+def _sentencepiece_model(model_type, dummy_prefix, normalization="identity"):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS),
@@ -33,7 +33,7 @@ def _sentencepiece_model(model_type, dummy_prefix):
         hard_vocab_limit=False,
         byte_fallback=True,
         add_dummy_prefix=dummy_prefix,
-        normalization_rule_name="identity",
+        normalization_rule_name=normalization,
         remove_extra_whitespaces=False,
         num_threads=1,
         minloglevel=2,
@@ -137,7 +137,7 @@ def vocab_txt(folder):
 
 
 def sentencepiece_named(folder, file, **settings):
-    (folder / file).write_bytes(_sentencepiece_model("unigram", True))
+    (folder / file).write_bytes(_sentencepiece_model("unigram", True, normalization="nmt_nfkc"))
     edit_json(folder / "tokenizer_config.json", **settings)
 
 
