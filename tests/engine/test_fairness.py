@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.engine import chat
-from benchmarks.workload import GREEDY
+from benchmarks.workload import GREEDY, Driver
 from lorakeet.engine.sequence import SequenceStatus
 from tests.support.simulation import Simulation, adapter_ref
 
@@ -171,7 +171,8 @@ def test_busy_flows_that_take_turns_in_adapter_memory_keep_large_batches():
 def test_fairness_preempts_nothing_in_the_chat_workload(seed):
     simulation = Simulation()
     adapters = [adapter_ref(f"adapter{index}") for index in range(chat.NUM_ADAPTERS)]
-    for request in chat.requests(SimpleNamespace(ids=itertools.count()), adapters, GREEDY, seed):
+    driver = Driver(SimpleNamespace(info=SimpleNamespace(vocab_size=128_256)))
+    for request in chat.requests(driver, adapters, GREEDY, seed):
         simulation.add(request.prompt, request.sampling.max_tokens, adapter=request.adapter.revision)
     simulation.drain()
     assert simulation.scheduler.num_preemptions == 0
