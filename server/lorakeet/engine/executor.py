@@ -126,9 +126,12 @@ class Executor:
             for process in self._workers.values():
                 process.join(CLOSE_SECONDS)
         self._kill_workers()
+        # This goes last: a rank that is still leaving the group would wait minutes for its file to reappear.
+        self._rendezvous.cleanup()
 
     def _start_workers(self, config: EngineConfig, layout: Layout, budget: Budget) -> None:
-        rendezvous_folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lorakeet-ranks-"))
+        self._rendezvous = tempfile.TemporaryDirectory(prefix="lorakeet-ranks-")
+        rendezvous_folder = self._rendezvous.name
         context = multiprocessing.get_context("spawn")
         for tp_rank in range(1, layout.tp_size):
             ours, theirs = context.Pipe()
