@@ -7,6 +7,7 @@ from lorakeet.common.errors import ModelError
 from lorakeet.engine.budget import plan
 from lorakeet.engine.config import EngineConfig
 from lorakeet.engine.structured.limits import HOST_MEMORY_BYTES
+from lorakeet.workers.fork_server import TOTAL_MEMORY_BYTES
 
 SMOLLM2_135M = {
     "hidden_size": 576,
@@ -32,12 +33,16 @@ def test_a_small_pod_starts_though_the_grammar_workers_ceiling_does_not_fit(
     assert budget_for(tmp_path, mebibytes, max_model_len=max_model_len).max_model_len >= (max_model_len or 32)
 
 
-def test_a_larger_pod_sets_the_grammar_workers_memory_aside(tmp_path):
-    budget = budget_for(tmp_path, 4096)
+def test_setting_memory_aside_does_not_shorten_a_small_pods_context(tmp_path):
+    assert budget_for(tmp_path, 2368).max_model_len == 8192
+
+
+def test_a_larger_pod_sets_the_workers_memory_aside(tmp_path):
+    budget = budget_for(tmp_path, 9216)
     kv_cache = sum(30 * spec.block_bytes * blocks for spec, blocks in budget.num_blocks.items())
     used = budget.weight_bytes + budget.adapter_device_bytes + budget.adapter_host_bytes + kv_cache
     assert budget.max_model_len == 8192
-    assert budget.memory_bytes - used > (1 << 30) + HOST_MEMORY_BYTES
+    assert budget.memory_bytes - used > (1 << 30) + HOST_MEMORY_BYTES + TOTAL_MEMORY_BYTES
 
 
 def test_a_pod_that_is_too_small_is_told_what_takes_the_memory(tmp_path):

@@ -79,11 +79,11 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
     # Only some requests use these. They are set aside, but never so that a small pod could not start.
     ceilings = _BYTES_PER_TOKEN_COUNT * max_num_seqs * spec.vocab_size
     if not cuda:
-        ceilings += (GRAMMAR_WORKERS_BYTES + TEXT_WORKERS_BYTES) // tp_size
+        ceilings += min((GRAMMAR_WORKERS_BYTES + TEXT_WORKERS_BYTES) // tp_size, max(spare, 0) // 3)
     caches = layout.cache_specs(dtype, model_len)
     block_bytes = sum(cache.block_bytes for cache in caches)
     kept = blocks_for(model_len) * block_bytes
-    if not config.max_model_len:
+    if cuda and not config.max_model_len:
         kept = min(kept, 2 * spare // 3)
     spare -= min(ceilings, max(spare - max(kept, 2 * block_bytes), 0))
 

@@ -11,7 +11,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     model: str
     """A folder with `config.json` and safetensors weights."""
     model_name: str = ""
-    """Its repository on the hub, if it came from there. Adapters that declare another base get a warning."""
+    """Its repository on the hub, or its bucket or claim. Adapters that declare another base get a warning."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     max_model_len: int | None = None
