@@ -8,7 +8,7 @@ from benchmarks.workload import BASE, Adapters, Driver
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
 
-# vLLM 0.26.0 on the same card and workload; docs/performance.md has the conditions.
+# vLLM 0.26.0 on the same model of GPU and workload; docs/performance.md has the conditions.
 # For each case: with LoRA off, with it on, and with its fast options.
 PEER_DECODE = {
     (1, 0): (6.49, 6.49, 6.82),

@@ -37,16 +37,15 @@ def zeroed(part):
         ("org/model-instruct", "org/model", "but this model is 'org/model'"),
         ("mirror/model", "org/model", None),
         ("/data/model", "org/model", None),
-        (r"C:\models\other", "org/model", None),
-        ("/checkpoints-fp8/other", "org/model", None),
-        ("org/other", "", None),
-        ("org/Other-0.1M-v2", "", None),
-        ("org/Other-8B-Instruct", "", "but this model has about 109,872 parameters"),
-        ("org/other-8x7b", "", "but this model has about"),
+        ("org/Model-8B", "s3://models/model-8b/", None),
+        (r"C:\models\other", "org/model", "only its shapes could be checked"),
+        ("/checkpoints-fp8/other", "org/model", "only its shapes could be checked"),
+        ("org/other", "", "only its shapes could be checked"),
+        ("org/other", "pvc://models/model", "only its shapes could be checked"),
         ("unsloth/model-bnb-4bit", "org/model", "looks quantized"),
     ],
 )
-def test_a_declared_base_is_a_warning_only_if_it_is_known_to_differ(
+def test_a_declared_base_is_a_warning_unless_it_is_this_models_name(
     tiny_model, clean, tmp_path, declared, served, warning
 ):
     layout = Layout(replace(read_spec(tiny_model), folder=Path("/models/tiny")))

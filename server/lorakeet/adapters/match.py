@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from lorakeet.adapters.config import LoraConfig, read_config
-from lorakeet.adapters.declared_base import DeclaredBase
+from lorakeet.adapters.declared_base import declared_base_warning
 from lorakeet.adapters.embeddings import Vocabulary, pop_vocabulary
 from lorakeet.adapters.experts import pop_fused_experts
 from lorakeet.adapters.factors import EMBEDDING_KEYS, LINEAR_KEYS, LoraWeights, pop_lora_weights
@@ -43,7 +43,7 @@ class Adapter:
 
 
 def read_adapter(folder: Path, layout: Layout, base_name: str = "") -> Adapter:
-    """`base_name` is the base model's name on the hub, if that is known."""
+    """`base_name` is the base model's repository on the hub, or else its source."""
     config, tensors, spec = read_config(folder), read_tensors(folder), layout.spec
     not_float = {name: tensor for name, tensor in tensors.items() if tensor.dtype not in FLOAT_DTYPES}
     targets = Targets(config, layout, _text_model_names(tensors))
@@ -75,7 +75,7 @@ def read_adapter(folder: Path, layout: Layout, base_name: str = "") -> Adapter:
         *layout_warnings,
         untrained_warning(adapter.loras.values()),
         undeclared_targets_warning(config, adapter.loras, spec.family),
-        DeclaredBase(config.base_model_name_or_path, layout, base_name).warning(),
+        declared_base_warning(config.base_model_name_or_path, layout.spec, base_name),
         unknown_fields_warning(config),
     )
     return replace(adapter, warnings=tuple(filter(None, warnings)))

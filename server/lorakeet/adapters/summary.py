@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from lorakeet.adapters.declared_base import DeclaredBase
 from lorakeet.adapters.embeddings import VocabLayer
 from lorakeet.adapters.match import Adapter, read_adapter
 from lorakeet.adapters.pack import AdapterPacker
@@ -33,18 +32,10 @@ def check(folder: Path, spec: ModelSpec, dtype: torch.dtype, base_name: str = ""
         "targets": ", ".join(f"{name} ({count})" for name, count in targets.items()) or "none",
         "features": ", ".join(_features(adapter, spec)) or "plain LoRA",
         "memory": memory,
-        "base": _unverified_base(adapter.config.base_model_name_or_path, layout, base_name),
         "skipped": "\n".join(f"{count} tensors of {kind}" for kind, count in adapter.skipped.items()),
         "warning": "\n".join(adapter.warnings),
     }
     return {label: text for label, text in report.items() if text}
-
-
-def _unverified_base(declared: str, layout: Layout, base_name: str) -> str:
-    base = DeclaredBase(declared, layout, base_name)
-    if not declared or base.is_the_served_model() or base.warning():
-        return ""
-    return f"{declared!r:.200} may or may not be this model: only the shapes were checked"
 
 
 def _vocab_layers(adapter: Adapter) -> dict[str, VocabLayer]:

@@ -32,7 +32,7 @@ async def _check(args: argparse.Namespace) -> None:
     from lorakeet.adapters.summary import check
     from lorakeet.api.text.config_cache import TextConfigCache
     from lorakeet.common.errors import AdapterError
-    from lorakeet.common.sources import hub_repository
+    from lorakeet.common.sources import model_name
     from lorakeet.engine.messages import AdapterRef
     from lorakeet.models.spec import read_spec
     from lorakeet.storage.model import open_model
@@ -43,7 +43,7 @@ async def _check(args: argparse.Namespace) -> None:
     spec = read_spec(model)
     async with fetch_once(args.source, StoragePaths()) as folder:
         try:
-            facts = check(folder, spec, getattr(torch, args.dtype), hub_repository(args.model))
+            facts = check(folder, spec, getattr(torch, args.dtype), model_name(args.model))
             if any(model.glob("tokenizer*")):
                 await TextConfigCache(model, 1).of(AdapterRef("", str(folder)))
         except AdapterError as error:

@@ -221,7 +221,7 @@ async def _prepare(
 def _engine_config(args: argparse.Namespace, folder: Path, threads: ThreadManager) -> EngineConfig:
     return EngineConfig(
         model=str(folder),
-        model_name=sources.hub_repository(args.model),
+        model_name=sources.model_name(args.model),
         device=args.device,
         dtype=args.dtype,
         max_model_len=args.max_model_len,

@@ -102,6 +102,12 @@ def hub_repository(text: str) -> str:
     return source.repo if isinstance(source, Hub) else ""
 
 
+def model_name(text: str) -> str:
+    """What adapters' declared bases are compared with: the repository on the hub, or else the source."""
+    source = parse_argument(text)
+    return source.repo if isinstance(source, Hub) else "" if isinstance(source, Folder) else text.strip()
+
+
 def join(text: str, subfolder: str) -> str:
     """The source that names a subfolder of another. A bare hub name needs its scheme to take one."""
     scheme = "hf://" if "://" not in text and hub_repository(text) else ""
