@@ -49,6 +49,9 @@ def hold_memory(worker, mib, seconds):
 
 def test_past_the_limit_on_all_workers_the_largest_is_killed(monkeypatch):
     monkeypatch.setattr(fork_server, "TOTAL_MEMORY_BYTES", 100 << 20)
+    # A heap with 240 MB freed below its last block. Workers that reuse those pages must be charged for them.
+    blocks = [bytes([index % 256]) * 60_000 for index in range(4000)]
+    del blocks[:-1]
     pool = Pool(
         fork_server.ForkServer(None), fork_server.Limits(cpu_seconds=60, memory_bytes=1 << 30), size=2
     )

@@ -132,6 +132,8 @@ def _serve(sock: socket.socket, context: object) -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    # A worker could otherwise fill freed pages that it inherited, without seeming to grow.
+    sandbox.release_free_memory()
     gc.freeze()  # A collection would otherwise copy every page that holds an object.
     poller = select.poll()
     poller.register(sock, select.POLLIN)
