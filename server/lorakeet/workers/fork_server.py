@@ -9,7 +9,6 @@ worker's exit code, and closing it has the worker killed.
 
 import contextlib
 import functools
-import gc
 import os
 import pickle
 import select
@@ -130,11 +129,8 @@ def _stop(sock: socket.socket, pid: int) -> None:
 
 def _serve(sock: socket.socket, context: object) -> None:
     signal.set_wakeup_fd(-1)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    # A worker could otherwise fill freed pages that it inherited, without seeming to grow.
-    sandbox.release_free_memory()
-    gc.freeze()  # A collection would otherwise copy every page that holds an object.
+    sandbox.ignore_stop_signals()
+    sandbox.prepare_heap_for_workers()
     poller = select.poll()
     poller.register(sock, select.POLLIN)
     # By both of the descriptors that are watched for each: its pid, its control socket and its exit pipe.

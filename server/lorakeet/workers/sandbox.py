@@ -4,6 +4,7 @@ They contain faults (crashes, loops, huge allocations). They are not a security 
 """
 
 import ctypes
+import gc
 import os
 import resource
 import signal
@@ -52,10 +53,15 @@ def die_with_parent(parent: int) -> None:
         os._exit(0)
 
 
-def make_expendable() -> None:
-    """Leaves signals to the server, writes no core dumps, and volunteers for the OOM killer."""
+def ignore_stop_signals() -> None:
+    """The server handles these, and ends its helper processes itself."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+
+
+def make_expendable() -> None:
+    """Leaves signals to the server, writes no core dumps, and volunteers for the OOM killer."""
+    ignore_stop_signals()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     Path("/proc/self/oom_score_adj").write_text("1000")
 
@@ -79,9 +85,10 @@ def limit_memory(more_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (soft if hard < 0 else min(soft, hard), hard))
 
 
-def release_free_memory() -> None:
-    """Returns freed heap pages to the kernel."""
-    _libc.malloc_trim(0)
+def prepare_heap_for_workers() -> None:
+    """A fork server calls this once, before it forks any worker."""
+    _libc.malloc_trim(0)  # A worker could otherwise fill freed pages that it inherited, and not seem to grow.
+    gc.freeze()  # A collection in a worker would otherwise copy every page that holds an object.
 
 
 def anonymous_memory(pid: int) -> int:

@@ -7,7 +7,6 @@ their tokens differ.
 
 import contextlib
 import functools
-import gc
 import hashlib
 import mmap
 import os
@@ -100,8 +99,7 @@ def serve(
     """Indexes the vocabulary, then forks and reaps workers until the supervisor closes the socket."""
     with _limited(sock):
         tokenizer = _index(_tokenizer_json(folder, model_folder), vocab_size, eos_token_id)
-    sandbox.release_free_memory()
-    gc.freeze()  # A collection in a worker would otherwise copy every page that holds an object.
+    sandbox.prepare_heap_for_workers()
     sock.send(msgspec.msgpack.encode(Outcome()))
     workers = set()
     while True:
