@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from lorakeet.commands import Commands
+from lorakeet.commands import Commands, text_flags
 from lorakeet.commands.flags import api_key, between, positive, size, token_count
 from lorakeet.common.errors import LorakeetError
 
@@ -73,24 +73,14 @@ def add_parser(commands: Commands) -> None:
         help="of weights and activations",
     )
     add("--max-model-len", type=token_count, metavar="N", help="the most tokens in a prompt and its answer")
-    add("--chat-template", metavar="FILE", help="a Jinja template, or its text, in place of the model's")
-    add(
-        "--tool-call-parser",
-        choices=["hermes", "llama3_json", "mistral"],
-        help="how the model writes tool calls (default: read from the template)",
-    )
-    add(
-        "--generation-config",
-        choices=["auto", "vllm"],
-        default="auto",
-        help="take sampling defaults from the model, or OpenAI's with vllm",
-    )
     add(
         "--load-format",
         choices=["auto", "safetensors", "dummy"],
         default="auto",
         help="dummy makes random weights",
     )
+
+    text_flags.add_flags(parser)
 
     add = parser.add_argument_group("adapters").add_argument
     add(

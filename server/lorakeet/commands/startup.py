@@ -23,7 +23,7 @@ import uvloop
 from pydantic import ValidationError
 
 from lorakeet.api.threads import ThreadManager
-from lorakeet.commands.flags import read_text
+from lorakeet.commands import text_flags
 from lorakeet.common import logs, sources
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Pin
@@ -115,7 +115,7 @@ async def _run(
     stop: asyncio.Event,
 ) -> None:
     token = AdminToken(args.admin_token_file) if args.admin_token_file else None
-    template = _chat_template(args.chat_template)
+    template = text_flags.chat_template(args.chat_template)
     logger.info("Lorakeet %s is loading %s", version("lorakeet"), args.model)
     storage_paths = StoragePaths(args.cache_dir, args.claims_dir, args.model_cache_dir)
     model = await _open_model(args, storage_paths)
@@ -198,12 +198,8 @@ async def _prepare(
 
     def read_text_configs() -> "TextConfigCache":
         import lorakeet.api.app  # noqa: F401
-        from lorakeet.api.text.config_cache import TextConfigCache
 
-        follow = args.generation_config == "auto"
-        return TextConfigCache(
-            model.folder, threads.budget.front_end, template, args.tool_call_parser, follow
-        )
+        return text_flags.text_configs(args, model.folder, template, threads.budget.front_end)
 
     async def pin() -> Pin | None:
         return await model.pin() if args.admin_token_file or args.model_pin else None
@@ -269,8 +265,3 @@ def _run_in_background(work: Coroutine[Any, Any, None], stack: AsyncExitStack) -
     task = asyncio.create_task(work)
     task.add_done_callback(report)
     stack.callback(task.cancel)
-
-
-def _chat_template(given: str | None) -> str | None:
-    """As in vLLM, the flag takes a file or the template itself."""
-    return given if not given or "{{" in given or "{%" in given else read_text(Path(given), "--chat-template")

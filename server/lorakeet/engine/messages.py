@@ -42,6 +42,9 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     stop_token_ids: tuple[int, ...] = ()
     """These include the end-of-text tokens: the engine knows no others."""
+    allowed_token_ids: tuple[int, ...] | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """Runs of tokens that the answer must not hold: the last of each is banned after the others."""
     logprobs: int | None = None
     """How many alternatives to report for each new token, up to MAX_LOGPROBS."""
     prompt_logprobs: int | None = None
@@ -63,6 +66,8 @@ class Generate(Message):
     """Busy flows are served tokens in proportion to their weights."""
     priority: int = 0
     """Within a flow, lower values are served first, as in vLLM."""
+    tenant: str = ""
+    """Whose share of adapter memory its adapter counts against."""
 
 
 class Abort(Message):
