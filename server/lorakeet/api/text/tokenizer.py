@@ -40,12 +40,13 @@ class Tokenizer:
             self.backend = _with_vocabulary(spec.backend, base.backend.model)
         self.backend.encode_special_tokens = spec.split_special_tokens
         self.pieces = TokenBytes(self.backend, hidden=frozenset(), clean_up=spec.clean_up_spaces)
-        self._without_special: dict[str, TokenBytes] = {}
+        self._without_special: dict[frozenset[str], TokenBytes] = {}
 
-    def without_special(self, keep: str = "") -> TokenBytes:
+    def without_special(self, keep: frozenset[str] | str = frozenset()) -> TokenBytes:
         """Like `pieces`, for `skip_special_tokens`: every special token except `keep` is empty."""
+        keep = frozenset([keep]) if isinstance(keep, str) else keep
         if keep not in self._without_special:
-            skipped = self.spec.skipped_tokens - {keep}
+            skipped = self.spec.skipped_tokens - keep
             added = self.backend.get_added_tokens_decoder()
             hidden = frozenset(id for id, token in added.items() if token.content in skipped)
             self._without_special[keep] = TokenBytes(self.backend, hidden, self.spec.clean_up_spaces)
