@@ -5,18 +5,24 @@ Every admin route needs `Authorization: Bearer <admin token>`.
     PUT  /admin/catalog   Catalog -> Report        idempotent; a lower number than the pod's is ignored
     GET  /admin/report    -> Report
     POST /admin/admit     Candidate -> Admission   200 either way: a refusal is an answer
+    POST /admin/admit-confined                     the same, for a tenant's adapter
 
 The same catalog reaches pods as a mounted file (`encode`), so that one can start with the operator down.
 
 During an upgrade the operator and the pods are of different releases. So a field is only ever added, with a
 default, and readers ignore those that they do not know. A stored catalog that broke this rule would be a
 second format, under another key of the Secret.
+
+A field that restricts must not be ignored. So tenants' adapters travel in a list of their own and are checked
+at a route of their own: a pod that knows nothing of tenants neither serves nor fetches them.
 """
 
 import gzip
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+
+from lorakeet.common.tenants import Confinement, Tenancy
 
 Credentials = dict[str, str]
 """The keys of a user's Secret, such as `HF_TOKEN` or `AWS_ACCESS_KEY_ID`."""
@@ -50,6 +56,10 @@ class Entry(BaseModel):
     canary_percent: int = 0
     warm_on: list[str] = []
     """Names of the pods that keep it in memory."""
+    tenant: str = ""
+    """Its owner, to whose `sources` it is confined. "" is the deployment's own."""
+    shared_with: list[str] = []
+    """Other tenants that may call it. "*" is all."""
 
     @property
     def versions(self) -> list[Version]:
@@ -68,6 +78,24 @@ class Catalog(BaseModel):
     secrets: dict[str, Credentials] = Field(default={}, repr=False)
     peers: list[str] = []
     """URLs of the deployment's pods, which are asked for pinned bytes that the source has lost."""
+    tenancy: Tenancy | None = None
+    tenant_adapters: list[Entry] = []
+    """Only on the wire. In memory these entries are in `adapters`, which is then sorted by name."""
+
+    @model_validator(mode="after")
+    def _join_adapters(self) -> Self:
+        if self.tenant_adapters:
+            self.adapters = sorted([*self.adapters, *self.tenant_adapters], key=lambda entry: entry.name)
+            self.tenant_adapters = []
+        return self
+
+    @model_serializer(mode="wrap")
+    def _split_adapters(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        lists = {
+            "adapters": [entry for entry in self.adapters if not entry.tenant],
+            "tenant_adapters": [entry for entry in self.adapters if entry.tenant],
+        }
+        return serialize(self.model_copy(update=lists))
 
     def encode(self) -> bytes:
         return gzip.compress(self.model_dump_json(exclude_defaults=True).encode(), compresslevel=6, mtime=0)
@@ -84,6 +112,13 @@ class Candidate(BaseModel):
     credentials: Credentials = Field(default={}, repr=False)
     pin: Pin | None = None
     """Set to check bytes that are already pinned, after the base model has changed."""
+    confinement: Confinement | None = None
+    """Set for a tenant's adapter. Its `pin` must then come from its source, not from a cache or a peer,
+    unless the pod's catalog already gives that revision to that tenant."""
+
+    @property
+    def route(self) -> str:
+        return "/admin/admit-confined" if self.confinement else "/admin/admit"
 
 
 class Admitted(BaseModel):
@@ -123,6 +158,10 @@ class Report(BaseModel):
     """The fastest tier that holds each revision."""
     failed: dict[str, Refusal] = {}
     """Revisions of the catalog that this pod last tried and failed to load."""
+    failed_by_tenant: dict[str, dict[str, Refusal]] = {}
+    """The same for tenants' adapters. Two may have equal bytes, and a message names its source."""
+    features: list[str] = []
+    """What the pod's release knows beyond the first: "tenants"."""
     host_budget_bytes: int
     """The host memory that adapters may fill. The operator places `Entry.warm_on` within it."""
     running: int

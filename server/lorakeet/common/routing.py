@@ -20,11 +20,15 @@ class Occupancy(BaseModel):
     """Running and waiting."""
     models: list[str] = []
     """The base model's names, and those of adapters that are in memory or are to be kept there."""
+    has_tenants: bool = False
+    """It tells tenants apart. A pod of a release before tenants, or with an earlier catalog, does not."""
 
 
 class Pods(BaseModel):
     urls: list[str]
     """Server pods that have an address and are not being deleted. The gateway asks each if it is ready."""
+    key_owners: dict[str, str] | None = None
+    """`Tenancy.key_owners()`, or None without tenants. No other key is held for a pod."""
 
 
 class Demand(BaseModel):
