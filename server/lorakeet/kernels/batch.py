@@ -13,6 +13,7 @@ from lorakeet.kernels.packed import VocabOverride
 Ints = NDArray[np.int32]
 
 NO_ADAPTER = -1
+NO_SLOT = -1
 
 
 def exclusive_cumsum(counts: Ints) -> Ints:
@@ -38,6 +39,24 @@ class BlockTables(NamedTuple):
     def slots(self, seq_indices: Ints, positions: Ints) -> Ints:
         blocks: Ints = self.blocks[self.offsets[seq_indices] + positions // BLOCK_SIZE]
         return blocks * BLOCK_SIZE + positions % BLOCK_SIZE
+
+
+class StateSlots(NamedTuple):
+    """Where a batch's sequences keep their recurrent states (see `StateSpec`).
+
+    Several sequences may read one slot. A slot that one of them writes is read by no other.
+    """
+
+    sources: Ints
+    """For each sequence, the slot with its state before these rows. With NO_SLOT that state is zeros."""
+    targets: Ints
+    """The slot for its state after them, which is usually its source. With NO_SLOT nothing is stored."""
+    repeats: Ints
+    """1 for a decode whose token is in the state already: it computes that token's output again, and leaves
+    the state as it is. Its target is its source."""
+    snapshots: Ints
+    """[snapshots, 3], sorted: a sequence's index, a number of its rows, and a slot that gets the state after
+    those rows. That number is above 0 and below the sequence's query length, so only prefills have any."""
 
 
 class AdapterSegments(NamedTuple):
@@ -71,6 +90,16 @@ class Batch:
     """By address, the adapters that change the embedding or the LM head."""
     rope_offsets: Ints | None = None
     """For each sequence, what is added to its positions to index the RoPE table. Only LongRoPE needs it."""
+    states: StateSlots | None = None
+    """Only for models with recurrent layers. Back ends read `state_slots`."""
+
+    @cached_property
+    def state_slots(self) -> StateSlots:
+        """Without `states`, as in warm-up, every sequence starts from zeros and stores nothing."""
+        if self.states:
+            return self.states
+        nowhere = np.full_like(self.query_lens, NO_SLOT)
+        return StateSlots(nowhere, nowhere, np.zeros_like(nowhere), np.empty((0, 3), np.int32))
 
     @cached_property
     def num_decodes(self) -> int:
@@ -106,12 +135,13 @@ class Batch:
         return self.query_starts + self.query_lens - 1
 
     def last_tokens(self) -> "Batch":
-        """The batch of each sequence's last row alone."""
+        """The batch of each sequence's last row alone, for the layers after the last that writes a cache."""
         return replace(
             self,
             token_ids=self.token_ids[self.last_rows],
             query_lens=np.ones_like(self.query_lens),
             context_lens=self.seq_lens - 1,
+            states=None,
         )
 
     def rope_positions(self) -> Ints:

@@ -1,4 +1,4 @@
-"""What a layer declares about its KV cache. Importing this loads no torch."""
+"""What a layer declares about its KV cache or its recurrent state. Importing this loads no torch."""
 
 import math
 from dataclasses import dataclass
@@ -63,3 +63,37 @@ class CacheSpec:
     @property
     def block_bytes(self) -> int:
         return math.prod(self.shape(1)) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """The recurrent state of one Gated DeltaNet layer on one tensor-parallel rank.
+
+    A state has the same size at any length. It lies in a slot, and a slot's number indexes every such layer's
+    tensors. Neighbouring value heads share a key head.
+    """
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def conv_channels(self) -> int:
+        """Queries, keys and values."""
+        return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
+
+    def conv_shape(self, num_slots: int) -> tuple[int, ...]:
+        """The convolution's last inputs, oldest first, in the model's dtype.
+
+        That is one more than the next token needs, so that the last token can be computed again.
+        """
+        return num_slots, self.conv_width, self.conv_channels
+
+    def recurrent_shape(self, num_slots: int) -> tuple[int, ...]:
+        """In float32."""
+        return num_slots, self.num_value_heads, self.key_dim, self.value_dim
+
+    def slot_bytes(self, dtype: "torch.dtype") -> int:
+        return math.prod(self.conv_shape(1)) * dtype.itemsize + math.prod(self.recurrent_shape(1)) * 4

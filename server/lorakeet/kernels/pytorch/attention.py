@@ -73,7 +73,7 @@ class PagedAttention:
         for half, new in zip(cache, keys_and_values, strict=True):
             half.view(-1, self.heads.head_dim).index_copy_(0, self._written_rows, new.flatten(0, 1))
 
-    def forward(self, queries: Tensor, cache: Tensor) -> Tensor:
+    def forward(self, queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
         heads = self.heads
         out = queries.new_empty(len(queries), heads.num_heads, heads.v_head_dim)
         for query_rows, cache_rows, mask in self._buckets:
@@ -87,14 +87,21 @@ class PagedAttention:
             if query_rows.shape[1] == 1:
                 # The query heads that share a KV head become rows of one head, so its keys are read once.
                 q = q.reshape(kv_shape)
-            out[query_rows] = self._attention(q, keys, values, mask).reshape(out_shape).transpose(1, 2)
+            out[query_rows] = self._attention(q, keys, values, mask, sinks).reshape(out_shape).transpose(1, 2)
         return out
 
-    def _attention(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    def _attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None
+    ) -> Tensor:
         scale, softcap = self.heads.scale, self.heads.softcap
-        if not softcap:
+        if not softcap and sinks is None:
             return scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
         qk = queries.unflatten(1, (self.heads.num_kv_heads, -1)) @ keys[:, :, None].mT
-        scores: Tensor = (qk.float() * (scale / softcap)).tanh() * softcap
-        probs = scores.masked_fill(~mask[:, None], -torch.inf).softmax(-1)
+        scores: Tensor = (qk.float() * (scale / softcap)).tanh() * softcap if softcap else qk.float() * scale
+        scores = scores.masked_fill(~mask[:, None], -torch.inf)
+        probs = scores.softmax(-1)
+        if sinks is not None:
+            # The keys' share of a softmax that has the sink too. In a decode, the query heads are rows.
+            by_head = sinks.view(*scores.shape[1:3], -1, 1)
+            probs *= (scores.logsumexp(-1, keepdim=True) - by_head).sigmoid()
         return probs.to(values.dtype) @ values[:, :, None]

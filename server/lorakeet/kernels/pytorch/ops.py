@@ -10,17 +10,22 @@ from torch.nn import functional
 from torch.profiler import record_function
 
 from lorakeet.kernels.backend import (
+    PLAIN_ATTENTION,
     Activation,
+    AttentionOptions,
     BackendConfig,
+    DeltaWeights,
     Groups,
     KVCache,
     Linear,
     Norm,
     Partials,
     Routing,
+    StateCache,
 )
 from lorakeet.kernels.batch import Batch
 from lorakeet.kernels.pytorch.attention import PagedAttention, apply_rope
+from lorakeet.kernels.pytorch.gated_delta import GatedDelta
 from lorakeet.kernels.pytorch.lora import BatchAdapters
 from lorakeet.kernels.pytorch.matmul import matmul
 from lorakeet.kernels.pytorch.tokens import look_up, resolve_token_ids
@@ -51,6 +56,7 @@ class TorchOps:
         self._attention = [
             PagedAttention(batch, group, spec, device) for group, spec in enumerate(config.cache_specs)
         ]
+        self._gated_delta = config.state_spec and GatedDelta(batch, config.state_spec, device)
         self._adapters = BatchAdapters(batch, pool, config.dtype, config.num_modules)
 
     def embed(self, table: Tensor, first_token: int, out: Tensor) -> None:
@@ -67,7 +73,9 @@ class TorchOps:
     def mlp(self, x: Tensor, gate_up_proj: Linear, down_proj: Linear, activation: Activation) -> Partials:
         return self.linear(self.activate(self.linear(x, gate_up_proj), activation), down_proj)
 
-    def grouped_linear(self, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
+    def grouped_linear(
+        self, x: Tensor, linear: Linear, groups: Groups, bias_weights: Tensor | None = None
+    ) -> Tensor:
         assert groups.sorted_pairs is not None and groups.group_starts is not None
         x = x.repeat_interleave(len(groups.group_ids) // len(x), dim=0)
         out = x.new_empty(len(x), linear.weight.shape[1])
@@ -76,6 +84,9 @@ class TorchOps:
                 if start < end:
                     pairs = groups.sorted_pairs[start:end]
                     out[pairs] = matmul(x[pairs], linear.weight[group])
+        if linear.bias is not None:
+            bias = linear.bias[groups.group_ids]
+            out += bias if bias_weights is None else bias * bias_weights[:, None]
         if self._batch.has_adapter:
             with record_function("LoRA"):
                 self._adapters.add_grouped(x, linear, groups, out)
@@ -92,12 +103,29 @@ class TorchOps:
         return out[None]
 
     def add_norm(
-        self, updates: Sequence[Partials], residual: Tensor, norm: Norm, update_norm: Norm | None = None
+        self,
+        updates: Sequence[Partials],
+        residual: Tensor,
+        norm: Norm | None,
+        update_norm: Norm | None = None,
+        scale: float | None = None,
     ) -> Tensor:
         if updates:
             update = sum(map(_sum, updates[1:]), _sum(updates[0]))
             residual += self._norm(update, update_norm) if update_norm else update
-        return self._norm(residual, norm)
+        if scale is not None:
+            residual *= scale
+        return self._norm(residual, norm) if norm else residual
+
+    def sum_normed(self, updates: tuple[Partials, Partials], norms: tuple[Norm, Norm]) -> Partials:
+        return (self._norm(_sum(updates[0]), norms[0]) + self._norm(_sum(updates[1]), norms[1]))[None]
+
+    def sigmoid_gate(self, partials: Partials, logits: Partials) -> Partials:
+        return (_sum(partials) * _sum(logits)[:, -1:].sigmoid())[None]
+
+    def per_layer_inputs(self, projected: Partials, embedded: Tensor, norm: Norm, scale: float) -> Tensor:
+        normed = self._norm(_sum(projected).unflatten(1, (-1, len(norm.weight))), norm)
+        return (normed + scale * embedded.view_as(normed)) * 2**-0.5
 
     def _norm(self, x: Tensor, norm: Norm) -> Tensor:
         normalize = functional.rms_norm if norm.bias is None else functional.layer_norm
@@ -118,26 +146,70 @@ class TorchOps:
 
     def activate(self, partials: Partials, activation: Activation, weights: Tensor | None = None) -> Tensor:
         halves = _sum(partials).chunk(1 + activation.gated, dim=-1)
-        out: Tensor = _ACTIVATIONS[activation.function](halves[0])
-        if activation.gated:
-            out *= halves[1]
-        return out if weights is None else out.mul_(weights[:, None])
+        if activation.function == "clamped_silu":
+            gate, limit = halves[0].clamp(max=activation.limit), activation.limit
+            out = gate * (activation.alpha * gate).sigmoid() * (halves[1].clamp(-limit, limit) + 1)
+        else:
+            out = _ACTIVATIONS[activation.function](halves[0])
+            if activation.gated:
+                out *= halves[1]
+        return out if weights is None else out.mul_(weights.view(len(out), -1))
 
     def attention(
-        self, qkv: Partials, cos_sin: Tensor, cache: KVCache, qk_norms: tuple[Norm, Norm] | None
+        self,
+        qkv: Partials,
+        cos_sin: Tensor,
+        cache: KVCache,
+        qk_norms: tuple[Norm, Norm] | None,
+        options: AttentionOptions = PLAIN_ATTENTION,
+        mean_squares: Tensor | None = None,
     ) -> Tensor:
         attention = self._attention[cache.group]
         heads = attention.heads
         with record_function("attention"):
-            qk, values = (
-                _sum(qkv).unflatten(1, (-1, heads.head_dim)).tensor_split([-heads.num_kv_heads], dim=1)
-            )
+            x, gates = _sum(qkv).unflatten(1, (-1, heads.head_dim)), None
+            if options.gated:
+                end = 2 * heads.num_heads
+                x, gates = torch.cat([x[:, :end:2], x[:, end:]], dim=1), x[:, 1:end:2]
+            qk, values = x[:, : heads.num_heads + heads.num_kv_heads], x[:, -heads.num_kv_heads :]
             if qk_norms:
-                both = qk.tensor_split([heads.num_heads], dim=1)
-                qk = torch.cat([self._norm(x, norm) for x, norm in zip(both, qk_norms, strict=True)], dim=1)
+                qk = self._qk_norm(qk.tensor_split([heads.num_heads], dim=1), qk_norms, mean_squares)
+                if options.norm_values:
+                    normed = functional.rms_norm(values.float(), (heads.head_dim,), eps=qk_norms[0].eps)
+                    values = normed.to(values.dtype)
             queries, keys = apply_rope(qk, cos_sin[self._positions]).tensor_split([heads.num_heads], dim=1)
-            attention.store(cache.tensor, keys, values)
-            return attention.forward(queries, cache.tensor).flatten(1)
+            if options.query_scales is not None:
+                queries *= options.query_scales[self._positions, None, None]
+            if options.kv != "shared":
+                attention.store(cache.tensor, keys, values)
+            out = attention.forward(queries, cache.tensor, options.sinks)
+            return (out if gates is None else out * gates.sigmoid()).flatten(1)
+
+    def _qk_norm(self, qk: Sequence[Tensor], norms: tuple[Norm, Norm], mean_squares: Tensor | None) -> Tensor:
+        if mean_squares is None:
+            return torch.cat([self._norm(x, norm) for x, norm in zip(qk, norms, strict=True)], dim=1)
+        normed = []
+        for x, norm, mean_square in zip(qk, norms, mean_squares.T, strict=True):
+            flat = x.flatten(1) * (mean_square[:, None] + norm.eps).rsqrt()
+            normed.append((flat * self._norm_vector(norm.weight, norm.module, "gain", flat)).view_as(x))
+        return torch.cat(normed, dim=1).to(qk[0].dtype)
+
+    def qk_mean_squares(self, qkv: Partials, cache: KVCache) -> Tensor:
+        heads = self._attention[cache.group].heads
+        sizes = [
+            count * heads.head_dim for count in (heads.num_heads, heads.num_kv_heads, heads.num_kv_heads)
+        ]
+        return torch.stack([x.float().square().mean(1) for x in _sum(qkv).split(sizes, dim=1)[:2]], dim=1)
+
+    def gated_delta(self, projected: Partials, weights: DeltaWeights, cache: StateCache) -> Tensor:
+        assert self._gated_delta
+        spec = self._gated_delta.spec
+        with record_function("attention"):
+            num_heads = spec.num_value_heads
+            sizes = [spec.conv_channels, num_heads * spec.value_dim, num_heads, num_heads]
+            qkv, z, b, a = _sum(projected).split(sizes, dim=1)
+            out = self._norm(self._gated_delta.forward(qkv, b, a, weights, cache), weights.norm)
+            return (out.flatten(1) * functional.silu(z.float())).to(z.dtype)
 
     def store_latent(
         self, qkv: Partials, cos_sin: Tensor, cache: KVCache, norm: Norm
@@ -158,11 +230,17 @@ class TorchOps:
         with record_function("attention"):
             return self._attention[cache.group].forward(torch.cat([q_latent, q_rope], dim=2), cache.tensor)
 
-    def route(self, logits: Partials, routing: Routing) -> tuple[Groups, Tensor]:
-        weights, expert_ids = _sum(logits).softmax(-1, dtype=torch.float32).topk(routing.top_k)
+    def route(
+        self, logits: Partials, routing: Routing, expert_scales: Tensor | None = None
+    ) -> tuple[Groups, Tensor]:
+        num_experts = logits.shape[2] - routing.shared_gate
+        probs = _sum(logits)[:, :num_experts].softmax(-1, dtype=torch.float32)
+        weights, expert_ids = probs.topk(routing.top_k)
         if routing.renormalize:
             weights /= weights.sum(-1, keepdim=True)
-        return _sort_pairs(expert_ids, logits.shape[2]), weights.flatten() * routing.scale
+        if expert_scales is not None:
+            weights *= expert_scales[expert_ids]
+        return _sort_pairs(expert_ids, num_experts), weights.flatten() * routing.scale
 
     def head_groups(self, num_heads: int) -> Groups:
         heads = torch.arange(num_heads, device=self._token_ids.device)
