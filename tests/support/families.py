@@ -20,6 +20,13 @@ DEEPSEEK = EXPERTS | {
     "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
     "rms_norm_eps": 1e-2,
 }
+GRANITE = {
+    "embedding_multiplier": 12,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.263,
+    "logits_scaling": 1,
+    "rms_norm_eps": 0.3,
+}
 
 FAMILIES = {
     "llama-3": ("llama", {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 32}}),
@@ -54,6 +61,13 @@ FAMILIES = {
     "gemma-3": (
         "gemma3_text",
         GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "granite-3": ("granite", GRANITE | {"attention_bias": True}),
+    "granite-4": (
+        "granitemoehybrid",
+        GRANITE
+        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "num_local_experts": 0}
+        | {"shared_intermediate_size": 88, "mamba_n_heads": 8},
     ),
     "deepseek": ("deepseek_v2", DEEPSEEK),
     "mixtral": ("mixtral", HEADS | {"num_local_experts": 5}),

@@ -38,7 +38,7 @@ class Decoder:
         """Rounded to the model's dtype, as transformers rounds it."""
         spec = self.layout.spec
         if not spec.family.scaled_embedding:
-            return 1
+            return spec.embedding_multiplier
         return torch.tensor(spec.hidden_size**0.5, dtype=self.embedding.dtype).item()
 
     def allocate_caches(self, num_blocks: dict[CacheSpec, int]) -> list[KVCache]:

@@ -83,6 +83,11 @@ FAMILIES = {
         fixed={"attn_logit_softcapping": None, "final_logit_softcapping": None},
         text_prefix="model.language_model.",
     ),
+    "granite": Family(),
+    "granitemoehybrid": Family(
+        dict.fromkeys(["gate", "up"], "shared_mlp.input_linear") | {"down": "shared_mlp.output_linear"},
+        required={"num_local_experts": 0, "position_embedding_type": "rope"},
+    ),
     "deepseek_v2": Family(
         fixed={"norm_topk_prob": False},
         required={"q_lora_rank": None, "topk_method": "greedy", "mlp_bias": False},

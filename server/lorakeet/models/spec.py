@@ -67,6 +67,8 @@ class ModelSpec:
     attention_scale: float
     attention_softcap: float
     logit_softcap: float
+    logit_divisor: float
+    embedding_multiplier: float
     windows: tuple[int, ...]
     """Each layer's sliding window, or 0 for full attention."""
     rotaries: tuple[Rotary, ...]
@@ -134,10 +136,13 @@ def _build_spec(config: PreTrainedConfig, family: Family) -> ModelSpec:
     modules = {role: name for role, name in {**MODULES, **family.modules}.items() if name}
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     layer_types = field("layer_types", default=["sliding_attention"] * layers)
-    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
+    if unknown := set(layer_types) - {"full_attention", "sliding_attention", "attention"}:
         raise ModelError(f"the model has layers of type {min(unknown)!r}, which is not supported")
     rotaries = {kind: Rotary.of(config, kind, head_dim) for kind in layer_types}
     scale, latent = field("query_pre_attn_scalar", default=head_dim) ** -0.5, None
+    scale = field("attention_multiplier", default=scale)
+    # Granite multiplies every update by this. Dividing the residual by it instead gives the same norms.
+    residual_multiplier = field("residual_multiplier", default=1)
     if field("kv_lora_rank"):
         latent = LatentSpec(config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim)
         scale = (latent.key + head_dim) ** -0.5 * _yarn_mscale_squared(dict(config.rope_parameters or {}))
@@ -150,17 +155,19 @@ def _build_spec(config: PreTrainedConfig, family: Family) -> ModelSpec:
         ),
         num_layers=layers,
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
+        intermediate_size=field("shared_intermediate_size", "intermediate_size", default=0),
         num_heads=config.num_attention_heads,
         num_kv_heads=1 if latent else config.num_key_value_heads,
         head_dim=head_dim,
         vocab_size=config.vocab_size,
         tie_word_embeddings=config.tie_word_embeddings,
-        norm_eps=float(field("rms_norm_eps", "layer_norm_eps", default=0)),
+        norm_eps=float(field("rms_norm_eps", "layer_norm_eps", default=0)) / residual_multiplier**2,
         activation=Activation(_ACTIVATIONS[function], gated="gate" in modules),
         attention_scale=scale,
         attention_softcap=float(field("attn_logit_softcapping", default=0)),
         logit_softcap=float(field("final_logit_softcapping", default=0)),
+        logit_divisor=float(field("logits_scaling", default=1)),
+        embedding_multiplier=field("embedding_multiplier", default=1) / residual_multiplier,
         windows=tuple(
             field("sliding_window", default=0) * (kind == "sliding_attention") for kind in layer_types
         ),
