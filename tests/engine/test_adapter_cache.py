@@ -102,3 +102,45 @@ def test_a_failed_stage_fails_every_waiter_once_and_frees_the_memory_for_another
     assert [event.id for event in harness.events if isinstance(event, Failed)] == [1, 2]
     assert not harness.cache.busy
     harness.pinned(3, "dora*4")
+
+
+def in_host_memory(harness, tenant):
+    return sum(bool(one.host) for one in harness.cache._adapters.values() if one.tenant == tenant)
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_tenant_that_cycles_through_adapters_leaves_another_its_share(at_once):
+    harness = Harness(host_units=10)
+    for index in range(3):
+        harness.cache.load(index, adapter_ref(f"quiet{index}"), "quiet")
+    harness.settle()
+    for index in range(3, 40):
+        harness.cache.load(index, adapter_ref(f"busy{index}"), "busy")
+        if not at_once:
+            harness.settle()
+    harness.settle()
+    assert sum(isinstance(event, Loaded) for event in harness.events) == 40
+    assert (in_host_memory(harness, "quiet"), in_host_memory(harness, "busy")) == (3, 7)
+
+
+def test_a_tenant_that_comes_late_gets_half_of_a_full_tier():
+    harness = Harness(host_units=10)
+    for index in range(40):
+        tenant = "early" if index < 20 else "late"
+        harness.cache.load(index, adapter_ref(f"{tenant}{index}"), tenant)
+        harness.settle()
+    assert (in_host_memory(harness, "early"), in_host_memory(harness, "late")) == (5, 5)
+
+
+def test_a_tenants_only_adapter_stays_though_it_is_the_largest_and_the_oldest():
+    harness = Harness(host_units=10, device_units=10)
+    harness.cache.load(0, adapter_ref("large*7"), "quiet")
+    harness.settle()
+    for index in range(1, 9):
+        harness.cache.add_request(index, adapter_ref(f"busy{index}"), "busy")
+        harness.settle()
+        assert harness.cache.pin(index)
+        harness.settle()
+        harness.cache.remove_request(index)
+    assert harness.cache._adapters["large*7"].on_device
+    assert in_host_memory(harness, "quiet") == 1

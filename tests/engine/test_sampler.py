@@ -6,6 +6,13 @@ import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from lorakeet.engine.messages import SchedulerStats
 from tests.support import tiny
@@ -103,3 +110,74 @@ def test_a_stop_token_waits_for_min_tokens(engine):
     at_once, later = generate(engine, [request([5], **asked), request([5], min_tokens=4, **asked)])
     assert (at_once.tokens, at_once.finish) == ([7], "stop")
     assert (later.tokens.index(7), later.finish) == (4, "stop")
+
+
+@pytest.mark.parametrize("config", [{}, TRITON], ids=["torch", "triton"])
+def test_only_allowed_tokens_are_sampled_beside_a_free_request(tiny_model, config):
+    limited = request([5], max_tokens=5, temperature=5.0, seed=1, allowed_token_ids=(31, 32, 258))
+    with running(tiny_model, **config) as engine:
+        found, free = generate(engine, [limited, scored([5], max_tokens=2)])
+    assert len(set(found.tokens)) > 1 and set(found.tokens) <= {31, 32, 258}
+    assert free.tokens[0] == tiny.reference_for(free, tiny_model)[0].argmax()
+
+
+def test_a_bad_word_is_never_completed_though_its_tokens_stay_usable(engine):
+    asked = {"max_tokens": 6, "logit_bias": {6: 99.0, 7: 80.0, 8: 60.0, 9: 40.0}}
+    (found,) = generate(engine, [request([7, 7], bad_words=((6,), (7, 7, 7), (7, 7, 8), (9, 7)), **asked)])
+    assert found.tokens == [7, 7, 9, 8, 7, 7]
+
+
+@pytest.mark.parametrize(
+    "asked", [{"allowed_token_ids": (259,)}, {"bad_words": ((1, -1),)}, {"bad_words": ((),)}]
+)
+def test_token_lists_are_checked(engine, asked):
+    assert generate(engine, [request([5], **asked)])[0].failure.cause == "request"
+
+
+def test_a_prompt_tokens_rank_is_its_place_in_the_vocabulary(engine, tiny_model):
+    (answer,) = generate(engine, [scored(prompt(12))])
+    order = tiny.reference_for(answer, tiny_model).argsort(descending=True).tolist()
+    wanted = [order[position].index(token) + 1 for position, token in enumerate(answer.request.prompt[1:])]
+    assert [score.rank for score in answer.started.prompt_logprobs] == wanted
+
+
+@pytest.mark.parametrize("mode", ["raw_logits", "processed_logits", "processed_logprobs"])
+def test_reported_values_follow_the_logprobs_mode(tiny_model, mode):
+    settings = [
+        ({"temperature": 0.7}, [TemperatureLogitsWarper(0.7)]),
+        (
+            {"temperature": 0.0, "top_k": 2, "repetition_penalty": 1.5},
+            [RepetitionPenaltyLogitsProcessor(1.5)],
+        ),
+        (
+            {"temperature": 0.3, "top_k": 12, "top_p": 0.8},
+            [TemperatureLogitsWarper(0.3), TopKLogitsWarper(12), TopPLogitsWarper(0.8)],
+        ),
+        ({"temperature": 1.0, "min_p": 0.5}, [MinPLogitsWarper(0.5)]),
+    ]
+    requests = [request(prompt(20), max_tokens=5, logprobs=20, seed=1, **asked) for asked, _ in settings]
+    with running(tiny_model, logprobs_mode=mode) as engine:
+        _, *found = generate(engine, [request([5]), *requests])
+    for answer, (_, processors) in zip(found, settings, strict=True):
+        tokens = torch.tensor([answer.request.prompt + answer.tokens], device=tiny.DEVICE)
+        with torch.no_grad():
+            logits = tiny.load_base(tiny_model)(tokens).logits
+        for length, scores in enumerate(answer.logprobs, 20):
+            wanted = logits[:, length - 1]
+            for processor in processors if "processed" in mode else []:
+                wanted = processor(tokens[:, :length], wanted)
+            wanted = (wanted.log_softmax(-1) if "logprobs" in mode else wanted)[0].clamp(min=-9999)
+            assert scores.chosen == pytest.approx(wanted[tokens[0, length]].item(), abs=1e-3)
+            assert [value for _, value in scores.top] == pytest.approx(
+                wanted.topk(20).values.tolist(), abs=1e-3
+            )
+
+
+def test_an_engines_seed_repeats_requests_that_have_none(tiny_model):
+    def tokens(seed):
+        with running(tiny_model, seed=seed) as engine:
+            return [one.tokens for one in generate(engine, [request([5], temperature=1.0) for _ in range(2)])]
+
+    first = tokens(3)
+    assert first == tokens(3) != tokens(4)
+    assert first[0] != first[1]

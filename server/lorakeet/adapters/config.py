@@ -16,7 +16,6 @@ from lorakeet.common.errors import AdapterError
 MAX_CONFIG_BYTES = 16 << 20
 
 IGNORED_FIELDS = {
-    "task_type": "the tensors show whether there is a head for another task",
     "revision": "it describes the base model",
     "inference_mode": "training only",
     "lora_dropout": "training only",
@@ -56,6 +55,7 @@ class LoraConfig(msgspec.Struct):
     """The fields that are served, with the meanings and the defaults that PEFT gives them."""
 
     peft_type: str = "LORA"
+    task_type: str = ""
     peft_version: str | float = ""
     base_model_name_or_path: str = ""
     auto_mapping: dict[str, Any] = {}

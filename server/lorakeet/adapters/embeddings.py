@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from lorakeet.adapters.factors import EMBEDDING_KEYS, LINEAR_KEYS, LoraWeights, pop_lora_weights
+from lorakeet.adapters.score_head import pop_score_head
 from lorakeet.adapters.targets import Targets
 from lorakeet.adapters.tensors import LazyTensor, Tensors, pop_tensor
 from lorakeet.common.errors import AdapterError
@@ -33,6 +34,8 @@ class Vocabulary:
     size: int
     embedding: VocabLayer
     head: VocabLayer
+    score: LazyTensor | None = None
+    """A classification head, which takes the LM head's place."""
 
 
 def _saved_keys(module: str, parameter: str) -> list[str]:
@@ -42,13 +45,18 @@ def _saved_keys(module: str, parameter: str) -> list[str]:
 
 def pop_vocabulary(tensors: Tensors, spec: ModelSpec, targets: Targets) -> Vocabulary | None:
     size = _vocab_size(tensors, spec)
+    if score := pop_score_head(tensors, spec, targets.config):
+        embedding = _pop_layer(tensors, EMBEDDING, size, spec, targets)
+        if not embedding.weight and targets.is_saved_whole(EMBEDDING):
+            raise _unsaved_weight_error(EMBEDDING)
+        return Vocabulary(size, embedding, VocabLayer(), score)
     embedding, head = (_pop_layer(tensors, module, size, spec, targets) for module in (EMBEDDING, HEAD))
     if targets.ties_saved_layers:
         weight = head.weight or embedding.weight
         embedding, head = replace(embedding, weight=weight), replace(head, weight=weight)
     for module, layer in (EMBEDDING, embedding), (HEAD, head):
         if not layer.weight and targets.is_saved_whole(module):
-            raise AdapterError(f"modules_to_save names {module}, but the file does not hold its weight")
+            raise _unsaved_weight_error(module)
     if targets.ties_lora and bool(embedding.lora) != bool(head.lora):
         raise AdapterError(
             f"ensure_weight_tying is set, but the file has LoRA weights for only one of {EMBEDDING} and "
@@ -88,6 +96,10 @@ def _refuse_lora_of_a_resized_layer(tensors: Tensors, spec: ModelSpec) -> None:
             tokens, hidden_size = (inputs, outputs) if module == EMBEDDING else (outputs, inputs)
             if hidden_size == spec.hidden_size and tokens > spec.vocab_size:
                 raise _missing_rows_error(module, added=tokens - spec.vocab_size)
+
+
+def _unsaved_weight_error(module: str) -> AdapterError:
+    return AdapterError(f"modules_to_save names {module}, but the file does not hold its weight")
 
 
 def _missing_rows_error(module: str, *, added: int) -> AdapterError:

@@ -27,3 +27,8 @@ class AdapterMetadata(NamedTuple):
     vocabulary: "VocabOverride | None"
     warnings: tuple[str, ...] = ()
     """Reasons why it may not answer as its author expects, though it is served."""
+
+    @property
+    def num_labels(self) -> int:
+        """The outputs of its classification head. 0 if it generates text."""
+        return self.vocabulary.score.shape[0] if self.vocabulary and self.vocabulary.score else 0

@@ -46,7 +46,8 @@ class AdapterPacker:
         vocabulary = None
         if adapter.vocabulary:
             vocabulary = pack_vocabulary(adapter.vocabulary, layout, dtype, self._writer, base)
-        vocab_ranks = [min(layer.a.shape) for layer in vocabulary[1:] if layer.a] if vocabulary else []
+        vocab_layers = (vocabulary.embedding, vocabulary.head) if vocabulary else ()
+        vocab_ranks = [min(layer.a.shape) for layer in vocab_layers if layer.a]
         self.metadata = AdapterMetadata(
             units=self._writer.units,
             rank=max([int(self._table["rank"].max()), *vocab_ranks]),

@@ -31,6 +31,9 @@ def pack_vocabulary(
         for module, layer in ((EMBEDDING, vocabulary.embedding), (HEAD, vocabulary.head))
     )
     shard = embedding.add_shard()
+    if vocabulary.score:
+        score = writer.add(vocabulary.score, dtype)
+        return VocabOverride(vocabulary.size, embedding.pack(shard), TableOverride(), score)
     head_shard = shard if head.layer.weight is embedding.layer.weight else head.add_shard()
     return VocabOverride(vocabulary.size, embedding.pack(shard), head.pack(head_shard))
 

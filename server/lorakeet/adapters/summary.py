@@ -47,7 +47,9 @@ def _features(adapter: Adapter, spec: ModelSpec) -> list[str]:
     config, vocab_layers = adapter.config, _vocab_layers(adapter)
     added = adapter.vocabulary.size - spec.vocab_size if adapter.vocabulary else 0
     trained = max((len(layer.trainable_tokens) for layer in vocab_layers.values()), default=0)
+    labels = adapter.vocabulary.score.shape[0] if adapter.vocabulary and adapter.vocabulary.score else 0
     present = {
+        "a reward head" if labels == 1 else f"a classification head of {labels:,} labels": labels,
         "DoRA": config.use_dora,
         "rsLoRA": config.use_rslora,
         "ranks or alphas by module": config.rank_pattern or config.alpha_pattern,

@@ -51,8 +51,8 @@ def _cause(name: str, *, dimensions: int, layout: Layout, config: LoraConfig) ->
         return "that is how MLX names its factors. Convert the adapter to PEFT's format"
     if "unembed_tokens" in name or (".experts." in name and ".lora_" in name and dimensions == 3):
         return "that is Tinker's own format. Convert it with tinker_cookbook.weights.build_lora_adapter"
-    if module.partition(".")[0] in ("score", "classifier", "qa_outputs"):
-        return "it belongs to a classification head, and this server only generates text"
+    if module.partition(".")[0] in ("classifier", "qa_outputs"):
+        return "of the heads for other tasks, only `score`, which classifies a sequence, is served"
     if (layer := _LAYER.match(name)) and int(layer[1]) >= spec.num_layers:
         return f"the base model has only {spec.num_layers} layers" + config.base_model_hint()
     if f"model.{module}" in layout.shapes or f"model.{module}" == EMBEDDING:

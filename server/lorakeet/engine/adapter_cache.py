@@ -2,7 +2,7 @@
 
 An adapter passes three stages, which `AdapterStore` runs in other threads: it is inspected, packed into host
 memory, and uploaded. The scheduler pins the adapters of the sequences that it runs. Pinned adapters always
-fit the device budget together, and the others are evicted least recently used first.
+fit the device budget together, and `eviction` chooses among the others.
 """
 
 import logging
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from lorakeet.adapters.allocator import Extent, Move, PoolAllocator
 from lorakeet.adapters.metadata import AdapterMetadata, SquaredNorms
 from lorakeet.common.errors import AdapterError
+from lorakeet.engine.eviction import choose_victims
 from lorakeet.engine.messages import (
     AdapterInfo,
     AdapterRef,
@@ -58,6 +59,8 @@ class CachedAdapter:
 
     revision: str
     folder: str
+    tenant: str = ""
+    """The first tenant that asked for it, whose share of memory it counts against."""
     metadata: AdapterMetadata = _NOT_INSPECTED
     squared_norms: SquaredNorms | None = None
     host: list[Extent] | None = None
@@ -126,9 +129,9 @@ class AdapterCache:
             adapter.metadata.vocabulary.size if adapter and adapter.metadata.vocabulary else self._vocab_size
         )
 
-    def add_request(self, request_id: int, ref: AdapterRef) -> CachedAdapter:
+    def add_request(self, request_id: int, ref: AdapterRef, tenant: str = "") -> CachedAdapter:
         """`poll` returns the request once its adapter has been inspected. From then on it can be pinned."""
-        adapter = self._by_request[request_id] = self._get(ref)
+        adapter = self._by_request[request_id] = self._get(ref, tenant)
         adapter.requests.add(request_id)
         if adapter.units:
             self._inspected_requests.append(request_id)
@@ -164,9 +167,9 @@ class AdapterCache:
                 self._pending[adapter] = None
             self._forget_if_unused(adapter)
 
-    def load(self, command_id: int, ref: AdapterRef) -> None:
+    def load(self, command_id: int, ref: AdapterRef, tenant: str = "") -> None:
         """Brings it to host memory, and on to the device if that evicts nothing."""
-        self._get(ref).loads.append(command_id)
+        self._get(ref, tenant).loads.append(command_id)
 
     def drop(self, revision: str) -> None:
         """Frees its memory once its last request has finished."""
@@ -185,10 +188,10 @@ class AdapterCache:
         failed, self._inspected_requests, self._failed_requests = self._failed_requests, [], []
         return inspected, failed
 
-    def _get(self, ref: AdapterRef) -> CachedAdapter:
+    def _get(self, ref: AdapterRef, tenant: str) -> CachedAdapter:
         adapter = self._adapters.setdefault(ref.revision, CachedAdapter(ref.revision, ref.folder))
         self._adapters.move_to_end(ref.revision)
-        adapter.folder, adapter.dropped = ref.folder, False
+        adapter.folder, adapter.dropped, adapter.tenant = ref.folder, False, adapter.tenant or tenant
         self._pending[adapter] = None
         return adapter
 
@@ -207,7 +210,7 @@ class AdapterCache:
             self._start_packing(adapter)
         elif not adapter.pins and self._pools["device"].free < adapter.units:
             return True
-        elif self._evict("device", adapter.units) and (extent := self._allocate_on_device(adapter.units)):
+        elif self._evict("device", adapter) and (extent := self._allocate_on_device(adapter.units)):
             adapter.device = extent
             self._start_task(adapter, self._store.upload(adapter.host, extent), self._on_uploaded)
         return False
@@ -215,7 +218,7 @@ class AdapterCache:
     def _start_packing(self, adapter: CachedAdapter) -> None:
         if adapter.metadata.needs_norm_reduction and not adapter.squared_norms:
             self._start_task(adapter, self._store.squared_norms(adapter.folder), self._on_squared_norms)
-        elif self._evict("host", adapter.units):
+        elif self._evict("host", adapter):
             adapter.host = self._pools["host"].allocate_scattered(adapter.units)
             packing = self._store.pack(adapter.folder, adapter.host, adapter.squared_norms)
             self._start_task(adapter, packing, self._on_packed)
@@ -230,33 +233,27 @@ class AdapterCache:
         self._store.compact(pool.compact_for(units))
         return pool.take(units)
 
-    def _evict(self, tier: Tier, units: int) -> bool:
-        """Makes that much free, or frees nothing.
+    def _evict(self, tier: Tier, incoming: CachedAdapter) -> bool:
+        """Makes room for an adapter, or frees nothing.
 
         Warm adapters go last, and before them those with requests.
         """
-        missing = units - self._pools[tier].free
+        missing = incoming.units - self._pools[tier].free
         if missing <= 0:
             return True
         if tier == "device":
-            evictable = [
-                adapter for adapter in self._adapters.values() if adapter.on_device and not adapter.pins
-            ]
+            resident = [adapter for adapter in self._adapters.values() if adapter.device]
+            evictable = [adapter for adapter in resident if adapter.on_device and not adapter.pins]
         else:
-            loading = {adapter for adapter in self._pending if not adapter.on_device}
-            evictable = [
-                adapter for adapter in self._adapters.values() if adapter.host and adapter not in loading
-            ]
-        if sum(adapter.units for adapter in evictable) < missing:
-            return False
-        for adapter in sorted(
-            evictable, key=lambda one: (one.revision in self.keep_warm, bool(one.requests))
-        ):
-            if self._pools[tier].free >= units:
-                break
+            resident = [adapter for adapter in self._adapters.values() if adapter.host]
+            evictable = [adapter for adapter in resident if adapter.on_device or adapter not in self._pending]
+        evictable.sort(key=lambda one: (one.revision in self.keep_warm, bool(one.requests)))
+        # Loads end by themselves, so host memory is worth waiting for. A pin has been promised its room.
+        victims = choose_victims(incoming, missing, resident, evictable, may_wait=tier == "host")
+        for adapter in victims:
             self._free(adapter, tier)
             self._forget_if_unused(adapter)
-        return True
+        return bool(victims)
 
     def _free(self, adapter: CachedAdapter, tier: Tier) -> None:
         if tier == "host":
@@ -282,7 +279,11 @@ class AdapterCache:
         metadata = adapter.metadata
         for command_id in adapter.loads:
             info = AdapterInfo(
-                metadata.rank, self._size_bytes(adapter), self.vocab_size(adapter), metadata.warnings
+                metadata.rank,
+                self._size_bytes(adapter),
+                self.vocab_size(adapter),
+                metadata.warnings,
+                metadata.num_labels,
             )
             self._emit(Loaded(command_id, info))
         adapter.loads.clear()

@@ -39,6 +39,7 @@ from lorakeet.engine.messages import (
     Profile,
     Profiled,
     SchedulerStats,
+    Scores,
     Started,
     Token,
 )
@@ -180,13 +181,17 @@ class EngineClient(asyncio.Protocol):
         """The listener gets every event of the sequence, until its last token, a failure or `abort`."""
         self._send_with_listener(command, listener)
 
+    def classify(self, command: Generate, listener: Callable[[Started | Scores | Failed], None]) -> None:
+        """As `generate`, for a command with `SamplingParams.classify`."""
+        self._send_with_listener(command, listener)
+
     def abort(self, id: int) -> None:
         if self._listeners.pop(id, None):
             self.send(Abort(id))
 
-    async def load(self, adapter: AdapterRef) -> AdapterInfo:
+    async def load(self, adapter: AdapterRef, tenant: str = "") -> AdapterInfo:
         """Raises AdapterError if the adapter cannot be served, and EngineError for any other failure."""
-        answer = await self._call(Load(self.new_id(), adapter))
+        answer = await self._call(Load(self.new_id(), adapter, tenant))
         assert isinstance(answer, Loaded)
         return answer.info
 
@@ -247,7 +252,7 @@ class EngineClient(asyncio.Protocol):
     def _deliver(self, event: Event) -> None:
         for callback in self._subscribers[type(event)]:
             callback(event)
-        if isinstance(event, Failed | Loaded | Profiled):
+        if isinstance(event, Failed | Loaded | Profiled | Scores):
             listener = self._listeners.pop(event.id, None)
         else:
             listener = self._listeners.get(event.id) if isinstance(event, Started) else None

@@ -4,6 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from lorakeet.engine.messages import MAX_LOGPROBS
+
+LogprobsMode = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+"""Raw values are the model's own. Processed ones are after penalties, masks, temperature, top-k and top-p."""
+
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
     """A field left at None is derived from the model and the machine."""
@@ -32,6 +37,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     """The host memory that all ranks together may use; None is the machine's."""
     threads: int | None = None
     """Intra-op threads of each rank; None leaves torch's own count."""
+    seed: int | None = None
+    """Requests with no seed of their own take one from a generator that starts with this."""
+    max_logprobs: int = MAX_LOGPROBS
+    logprobs_mode: LogprobsMode = "raw_logprobs"
     backend: Literal["auto", "triton", "torch"] = "auto"
     """Triton on CUDA and PyTorch on CPU, unless a test wants Triton's interpreter."""
     share_gpu: bool = False
@@ -57,3 +66,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_model_len: int
     vocab_size: int
     threads: int
+    max_logprobs: int = MAX_LOGPROBS
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    pad_token_id: int | None = None
+    """Of the model's config. A classification head reads the last token that is not this one."""

@@ -58,7 +58,10 @@ class EmbeddingAndHead:
             out *= self._embedding_scale
 
     def logits(self, hidden: Tensor, batch: Batch, rows: list[int] | None) -> Tensor:
-        """Of some of the batch's rows, or of all. Tokens outside a row's own vocabulary get -inf."""
+        """Of some of the batch's rows, or of all. Tokens outside a row's own vocabulary get -inf.
+
+        The row of an adapter with a classification head starts with the scores of its labels instead.
+        """
         model, vocab_size = self._model, self._model.layout.spec.vocab_size
         if rows is not None:
             hidden = hidden[self._backend.upload(torch.tensor(rows))]
@@ -81,10 +84,12 @@ class EmbeddingAndHead:
             logits[:, vocab_size:] = -torch.inf
         for segment, adapted_logits in zip(segments, adapted, strict=True):
             logits[segment.rows] = -torch.inf
-            logits[segment.rows, : segment.override.size] = adapted_logits
+            logits[segment.rows, : adapted_logits.shape[1]] = adapted_logits
         return logits
 
     def _adapt_logits(self, segment: _Segment, hidden: Tensor, base_logits: Tensor) -> Tensor:
+        if segment.override.score:
+            return hidden @ segment.tensor(segment.override.score).T
         head, size = segment.override.head, segment.override.size
         logits = base_logits[:, :size].clone()
         if head.tokens:

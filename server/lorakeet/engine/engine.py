@@ -1,5 +1,6 @@
 """The engine: takes commands, runs one step at a time, and returns events."""
 
+import itertools
 import math
 import random
 import time
@@ -32,6 +33,12 @@ from lorakeet.models.layout import Layout
 
 _IDLE_SECONDS = 0.001
 """How long an idle step waits for an adapter or a grammar, before the engine takes commands again."""
+_NOT_A_CLASSIFIER = (
+    "this model has no classification head. /classify takes an adapter that saved a `score` layer"
+)
+_NOT_A_GENERATOR = (
+    "this adapter has a classification head, so it generates no text. Call it through /classify"
+)
 
 
 class Engine:
@@ -64,7 +71,10 @@ class Engine:
             Path(config.model), spec.vocab_size, spec.config.eos_token_id, torch.get_num_threads()
         )
         self._structured_outputs = StructuredOutputs(grammars, self._scheduler, self._reject)
-        self._sampler = Sampler(self.executor.runner.backend, budget.max_num_seqs, spec.vocab_size)
+        self._sampler = Sampler(
+            self.executor.runner.backend, budget.max_num_seqs, spec.vocab_size, config.logprobs_mode
+        )
+        self._seeds = random.Random(config.seed)
         self.step_loop = StepLoop(
             scheduler=self._scheduler,
             executor=self.executor,
@@ -76,7 +86,7 @@ class Engine:
         self._trace: Trace | None = None
         self._stats: SchedulerStats | None = None
         self._has_new_command = True
-        self.info = _info(self.executor.runner, layout, budget)
+        self.info = _info(self.executor.runner, config, layout, budget)
 
     @property
     def busy(self) -> bool:
@@ -92,8 +102,8 @@ class Engine:
             case messages.Abort(request_id) if self._trace and self._trace.id == request_id:
                 self._trace.cancel()
                 self._trace = None
-            case messages.Load(command_id, adapter):
-                self._adapters.load(command_id, adapter)
+            case messages.Load(command_id, adapter, tenant):
+                self._adapters.load(command_id, adapter, tenant)
             case messages.Drop(revision):
                 self._adapters.drop(revision)
             case messages.KeepWarm(revisions):
@@ -141,7 +151,7 @@ class Engine:
             num_prompt_tokens=len(prompt),
             max_len=min(len(prompt) + sampling.max_tokens, self.info.max_model_len),
             sampling=sampling,
-            seed=random.getrandbits(63) if sampling.seed is None else sampling.seed,
+            seed=self._seeds.getrandbits(63) if sampling.seed is None else sampling.seed,
             arrival_time=time.perf_counter(),
             flow=command.flow or revision,
             weight=command.weight,
@@ -152,7 +162,7 @@ class Engine:
             status=SequenceStatus.WAITING_FOR_ADAPTER,
         )
         if command.adapter:
-            sequence.adapter = self._adapters.add_request(sequence.id, command.adapter)
+            sequence.adapter = self._adapters.add_request(sequence.id, command.adapter, command.tenant)
         else:
             self._enqueue(sequence)
 
@@ -164,9 +174,13 @@ class Engine:
             max(sequence.token_ids),
             *sampling.logit_bias,
             *sampling.stop_token_ids,
+            *(sampling.allowed_token_ids or ()),
+            *itertools.chain.from_iterable(sampling.bad_words),
         ]
         if outside := [token_id for token_id in token_ids if not 0 <= token_id < vocab_size]:
             self._reject(sequence, f"token {outside[0]} is outside the vocabulary of {vocab_size:,}")
+        elif sampling.classify != bool(sequence.adapter and sequence.adapter.metadata.num_labels):
+            self._reject(sequence, _NOT_A_CLASSIFIER if sampling.classify else _NOT_A_GENERATOR)
         elif sampling.grammar is None:
             self._scheduler.add(sequence)
         else:
@@ -215,7 +229,7 @@ class Engine:
             self._emit(stats)
 
 
-def _info(runner: ModelRunner, layout: Layout, budget: Budget) -> EngineInfo:
+def _info(runner: ModelRunner, config: EngineConfig, layout: Layout, budget: Budget) -> EngineInfo:
     return EngineInfo(
         backend=runner.backend.name,
         device=torch.cuda.get_device_name(runner.device) if runner.device.type == "cuda" else "cpu",
@@ -230,6 +244,9 @@ def _info(runner: ModelRunner, layout: Layout, budget: Budget) -> EngineInfo:
         max_model_len=budget.max_model_len,
         vocab_size=layout.spec.vocab_size,
         threads=torch.get_num_threads(),
+        max_logprobs=min(config.max_logprobs, layout.spec.vocab_size),
+        logprobs_mode=config.logprobs_mode,
+        pad_token_id=getattr(layout.spec.config, "pad_token_id", None),
     )
 
 
@@ -251,6 +268,8 @@ def _validate(command: Generate, info: EngineInfo) -> str | None:
         < 0
     ):
         return "max_tokens must be at least 1, and top_k and logprobs at least 0"
+    if sampling.allowed_token_ids == () or not all(sampling.bad_words):
+        return "allowed_token_ids and each of bad_words must hold at least one token"
     if not 0 < command.weight < math.inf:
         return "a flow's weight must be a positive number"
     return None

@@ -18,15 +18,31 @@ class LogprobsTensors:
     chosen: Tensor
     top_token_ids: Tensor
     top: Tensor
+    ranks: Tensor | None = None
 
     @classmethod
-    def compute(cls, logits: Tensor, token_ids: Tensor, num_top: int) -> Self:
-        logprobs = logits.log_softmax(-1, dtype=torch.float32).nan_to_num_(_MIN_LOGPROB, 0, _MIN_LOGPROB)
-        top, top_token_ids = logprobs.topk(min(num_top, logits.shape[1]))
+    def compute(
+        cls, logits: Tensor, token_ids: Tensor, num_top: int, *, normalize: bool, with_ranks: bool = False
+    ) -> Self:
+        """Without `normalize`, the values are the logits themselves."""
+        values = logits.log_softmax(-1, dtype=torch.float32) if normalize else logits.float()
+        top, top_token_ids = values.topk(min(num_top, logits.shape[1]))
         # A row that could not be sampled has a negative id.
-        chosen = logprobs.gather(1, token_ids.clamp(min=0)[:, None])[:, 0]
-        return cls(*(values.to("cpu", non_blocking=True) for values in (chosen, top_token_ids, top)))
+        chosen = values.gather(1, token_ids.clamp(min=0)[:, None])
+        results = [_finite(chosen[:, 0]), top_token_ids, _finite(top)]
+        if with_ranks:
+            results.append((values > chosen).sum(1) + 1)
+        return cls(*(result.to("cpu", non_blocking=True) for result in results))
 
     def read(self, num_top: list[int]) -> list[Logprobs]:
-        rows = zip(self.chosen.tolist(), self.top_token_ids.tolist(), self.top.tolist(), num_top, strict=True)
-        return [Logprobs(chosen, list(zip(ids[:n], top[:n], strict=True))) for chosen, ids, top, n in rows]
+        ranks = [0] * len(num_top) if self.ranks is None else self.ranks.tolist()
+        columns = self.chosen.tolist(), self.top_token_ids.tolist(), self.top.tolist(), ranks, num_top
+        return [
+            Logprobs(chosen, list(zip(ids[:n], top[:n], strict=True)), rank)
+            for chosen, ids, top, rank, n in zip(*columns, strict=True)
+        ]
+
+
+def _finite(values: Tensor) -> Tensor:
+    """JSON has no infinity."""
+    return values.nan_to_num(nan=_MIN_LOGPROB, posinf=0, neginf=_MIN_LOGPROB)

@@ -11,6 +11,7 @@ from msgspec import Struct
 Tier = Literal["device", "host"]
 
 MAX_LOGPROBS = 20
+"""The default of --max-logprobs."""
 MIN_TEMPERATURE = 1e-5
 """Below this, sampling is greedy: it would pick the largest logit anyway, and the division overflows."""
 
@@ -46,10 +47,12 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bad_words: tuple[tuple[int, ...], ...] = ()
     """Runs of tokens that the answer must not hold: the last of each is banned after the others."""
     logprobs: int | None = None
-    """How many alternatives to report for each new token, up to MAX_LOGPROBS."""
+    """How many alternatives to report for each new token, up to `EngineInfo.max_logprobs`."""
     prompt_logprobs: int | None = None
     grammar: str | None = None
     """An llguidance grammar, over the tokenizer in the adapter's folder, or else in the model's."""
+    classify: bool = False
+    """Run the adapter's classification head on the prompt, in place of generating. Answered by `Scores`."""
 
 
 class Generate(Message):
@@ -84,6 +87,7 @@ class Load(Message):
 
     id: int
     adapter: AdapterRef
+    tenant: str = ""
 
 
 class Drop(Message):
@@ -114,10 +118,12 @@ Command = Generate | Abort | Load | Drop | KeepWarm | SetThreads | Profile
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
-    """Of the model's own distribution, before temperature, penalties and masks."""
+    """Of the model's own distribution, unless `EngineConfig.logprobs_mode` says otherwise."""
 
     chosen: float
     top: list[tuple[int, float]]
+    rank: int = 0
+    """For a prompt's token: its place in the whole vocabulary, where the likeliest is 1."""
 
 
 class Started(Message):
@@ -138,6 +144,13 @@ class Token(Message):
     logprobs: Logprobs | None = None
 
 
+class Scores(Message):
+    """Follows `Started`, and ends a classification: the head's raw output for each label."""
+
+    id: int
+    scores: list[float]
+
+
 class Failed(Message):
     id: int
     cause: Literal["request", "adapter", "engine"]
@@ -152,6 +165,8 @@ class AdapterInfo(Struct, frozen=True):
     vocab_size: int
     """The base's, unless it adds tokens."""
     warnings: tuple[str, ...] = ()
+    num_labels: int = 0
+    """The outputs of its classification head. 0 if it generates text."""
 
 
 class Loaded(Message):
@@ -199,4 +214,15 @@ class SchedulerStats(Message):
     threads: int
 
 
-Event = Started | Token | Failed | Loaded | Profiled | LoadStageDone | Residency | StepStats | SchedulerStats
+Event = (
+    Started
+    | Token
+    | Scores
+    | Failed
+    | Loaded
+    | Profiled
+    | LoadStageDone
+    | Residency
+    | StepStats
+    | SchedulerStats
+)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lorakeet.engine.messages import Event, Failed, Started, Token
+from lorakeet.engine.messages import Event, Failed, Scores, Started, Token
 from lorakeet.engine.sampler import SampledToken
 from lorakeet.engine.sequence import Sequence, SequenceStatus
 from lorakeet.engine.structured_outputs import StructuredOutputs
@@ -19,7 +19,7 @@ class OutputProcessor:
         self._structured_outputs, self._emit, self._finish = structured_outputs, emit, finish
 
     def process(self, sampled: list[SampledToken]) -> None:
-        for sequence, token_id, logprobs in sampled:
+        for sequence, token_id, logprobs, scores in sampled:
             sequence.pending_token_index = None
             if sequence.status is SequenceStatus.FINISHED:
                 continue
@@ -31,6 +31,10 @@ class OutputProcessor:
                 continue
             if not sequence.num_output_tokens:
                 self._emit(_started(sequence))
+            if scores is not None:
+                self._emit(Scores(sequence.id, scores))
+                self._finish(sequence)
+                continue
             sequence.token_ids.append(token_id)
             event = Token(sequence.id, token_id, None, logprobs)
             if token_id in sequence.sampling.stop_token_ids:

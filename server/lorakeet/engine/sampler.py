@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from lorakeet.engine.config import LogprobsMode
 from lorakeet.engine.logprobs import LogprobsTensors
 from lorakeet.engine.messages import MIN_TEMPERATURE, Logprobs
 from lorakeet.engine.sequence import Sequence
 from lorakeet.engine.token_counts import TokenCounts
+from lorakeet.engine.token_filters import NO_BIASES, TokenFilters, has_filters
 from lorakeet.kernels.backend import Backend
 from lorakeet.kernels.batch import Ints
+from lorakeet.kernels.pytorch.sampling import processed_logits
 from lorakeet.kernels.sampling import SAMPLING_ROW, SamplingMetadata, SamplingRow
 
 _SEED_MULTIPLIER = 0x9E3779B97F4A7C15
@@ -26,6 +28,8 @@ class SampledToken(NamedTuple):
     sequence: Sequence
     token_id: int
     logprobs: Logprobs | None
+    scores: list[float] | None
+    """A classification's result."""
 
 
 @dataclass(frozen=True)
@@ -36,71 +40,103 @@ class SamplerOutput:
     token_ids: Tensor
     with_logprobs: list[Sequence]
     logprobs: LogprobsTensors | None
+    scores: dict[Sequence, Tensor]
 
     def read(self) -> list[SampledToken]:
         num_top = [sequence.sampling.logprobs or 0 for sequence in self.with_logprobs]
         logprobs = (
             dict(zip(self.with_logprobs, self.logprobs.read(num_top), strict=True)) if self.logprobs else {}
         )
+        scores = {sequence: values.tolist() for sequence, values in self.scores.items()}
         rows = zip(self.sequences, self.token_ids.tolist(), strict=True)
         return [
-            SampledToken(sequence, token_id, logprobs.get(sequence))
+            SampledToken(sequence, token_id, logprobs.get(sequence), scores.get(sequence))
             for sequence, token_id in rows
             if sequence
         ]
 
 
-class _Biases(NamedTuple):
-    token_ids: Ints
-    values: NDArray[np.float32]
-    bans_stop_tokens: bool
-
-
 class Sampler:
-    def __init__(self, backend: Backend, max_num_seqs: int, vocab_size: int) -> None:
+    def __init__(
+        self, backend: Backend, max_num_seqs: int, vocab_size: int, logprobs_mode: LogprobsMode
+    ) -> None:
         self._backend = backend
         self._token_counts = TokenCounts(backend, max_num_seqs, vocab_size)
-        self._biases: dict[Sequence, _Biases] = {}
+        self._filters: dict[Sequence, TokenFilters] = {}
+        self._reports_processed = logprobs_mode.startswith("processed")
+        self._normalizes = logprobs_mode.endswith("logprobs")
 
     def sample(
-        self, logits: Tensor, sequences: list[Sequence | None], bitmasks: Mapping[Sequence, Ints]
+        self, logits: Tensor, sequences: list[Sequence | None], grammars: Mapping[Sequence, Ints]
     ) -> SamplerOutput:
-        """`sequences` has one for each row of the logits, or None where the row's token is not wanted."""
+        """`sequences` has one for each row of the logits, or None where the row's token is not wanted.
+
+        `grammars` has the bitmasks of those with a grammar.
+        """
         self._token_counts.widen(logits.shape[1])
-        metadata = self._metadata(sequences, bitmasks, logits.shape[1])
-        token_ids = self._backend.sample(logits, metadata, self._token_counts.table)
+        metadata = self._metadata(sequences, grammars, logits.shape[1])
         rows = {row: one for row, one in enumerate(sequences) if one and one.sampling.logprobs is not None}
+        # Before sampling, which adds the new tokens to the counts.
+        processed = (
+            processed_logits(logits, list(rows), metadata, self._token_counts.table, self._backend.upload)
+            if rows and self._reports_processed
+            else None
+        )
+        token_ids = self._backend.sample(logits, metadata, self._token_counts.table)
         logprobs = None
         if rows:
             indices = self._backend.upload(torch.tensor(list(rows)))
-            num_top = max(sequence.sampling.logprobs or 0 for sequence in rows.values())
-            logprobs = LogprobsTensors.compute(logits[indices], token_ids[indices], num_top)
-        return SamplerOutput(
-            sequences, token_ids.to("cpu", non_blocking=True, copy=True), list(rows.values()), logprobs
+            logprobs = LogprobsTensors.compute(
+                logits[indices] if processed is None else processed,
+                token_ids[indices],
+                num_top=max(sequence.sampling.logprobs or 0 for sequence in rows.values()),
+                normalize=self._normalizes,
+            )
+        # A classifier's scores stand in its row of the logits.
+        scores = {
+            one: _to_host(logits[row, : one.adapter.metadata.num_labels])
+            for row, one in enumerate(sequences)
+            if one and one.sampling.classify and one.adapter
+        }
+        return SamplerOutput(sequences, _to_host(token_ids), list(rows.values()), logprobs, scores)
+
+    def score_prompt(self, logits: Tensor, next_tokens: Tensor, num_top: int) -> LogprobsTensors:
+        """A prompt is not sampled, so its values are raw in every mode."""
+        return LogprobsTensors.compute(
+            logits, next_tokens, num_top, normalize=self._normalizes, with_ranks=True
         )
 
     def release(self, sequence: Sequence) -> None:
         self._token_counts.release(sequence)
-        self._biases.pop(sequence, None)
+        self._filters.pop(sequence, None)
 
     def _metadata(
-        self, sequences: list[Sequence | None], bitmasks: Mapping[Sequence, Ints], vocab_size: int
+        self, sequences: list[Sequence | None], grammars: Mapping[Sequence, Ints], vocab_size: int
     ) -> SamplingMetadata:
-        # Adapters with added tokens make the bitmasks differ in length. Missing words forbid their tokens.
-        stacked = np.zeros((len(bitmasks), -(-vocab_size // 32)), np.int32)
-        for target, bitmask in zip(stacked, bitmasks.values(), strict=True):
-            target[: len(bitmask)] = bitmask[: len(target)]
-        bitmask_rows = {sequence: row for row, sequence in enumerate(bitmasks)}
-        rows, biases, num_biases = [], [_Biases(np.empty(0, np.int32), np.empty(0, np.float32), False)], 0
+        rows, biases, num_biases = [], [NO_BIASES], 0
+        bitmasks: list[Ints] = []
         for sequence in sequences:
             if sequence is None:
                 rows.append(_GREEDY)
                 continue
             bias_start = bias_end = 0
-            if own := self._biases_of(sequence):
-                biases.append(own)
-                bias_start, bias_end = num_biases, (num_biases := num_biases + len(own.token_ids))
-            rows.append(self._row(sequence, vocab_size, bitmask_rows.get(sequence, -1), bias_start, bias_end))
+            bitmask, bitmask_row = grammars.get(sequence), -1
+            if has_filters(sequence.sampling):
+                filters = self._filters.get(sequence) or self._filters.setdefault(
+                    sequence, TokenFilters(sequence)
+                )
+                bitmask = _intersect(bitmask, filters.bitmask)
+                if len((own := filters.next_biases()).token_ids):
+                    biases.append(own)
+                    bias_start, bias_end = num_biases, (num_biases := num_biases + len(own.token_ids))
+            if bitmask is not None:
+                bitmask_row = len(bitmasks)
+                bitmasks.append(bitmask)
+            rows.append(self._row(sequence, vocab_size, bitmask_row, bias_start, bias_end))
+        # The bitmasks differ in length, as with adapters that add tokens. Missing words forbid their tokens.
+        stacked = np.zeros((len(bitmasks), -(-vocab_size // 32)), np.int32)
+        for target, words in zip(stacked, bitmasks, strict=True):
+            target[: len(words)] = words[: len(target)]
         return SamplingMetadata(
             rows=np.array(rows, SAMPLING_ROW),
             bias_token_ids=np.concatenate([own.token_ids for own in biases]),
@@ -132,21 +168,12 @@ class Sampler:
             bias_end=bias_end,
         )
 
-    def _biases_of(self, sequence: Sequence) -> _Biases | None:
-        """`logit_bias`, and -inf on the stop tokens before `min_tokens`.
 
-        The arrays are built once for each.
-        """
-        params = sequence.sampling
-        bans_stop_tokens = sequence.num_output_tokens < params.min_tokens
-        if not (params.logit_bias or bans_stop_tokens):
-            return None
-        biases = self._biases.get(sequence)
-        if biases is None or biases.bans_stop_tokens != bans_stop_tokens:
-            values = params.logit_bias | dict.fromkeys(
-                params.stop_token_ids if bans_stop_tokens else (), -np.inf
-            )
-            biases = self._biases[sequence] = _Biases(
-                np.fromiter(values, np.int32), np.fromiter(values.values(), np.float32), bans_stop_tokens
-            )
-        return biases
+def _intersect(first: Ints | None, second: Ints | None) -> Ints | None:
+    if first is None or second is None:
+        return second if first is None else first
+    return first[: len(second)] & second[: len(first)]
+
+
+def _to_host(values: Tensor) -> Tensor:
+    return values.to("cpu", non_blocking=True, copy=True)

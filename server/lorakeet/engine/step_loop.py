@@ -19,7 +19,6 @@ import torch
 
 from lorakeet.engine.batch_builder import build_batch, in_batch_order
 from lorakeet.engine.executor import Executor
-from lorakeet.engine.logprobs import LogprobsTensors
 from lorakeet.engine.messages import Event, StepStats
 from lorakeet.engine.output_processor import OutputProcessor
 from lorakeet.engine.sampler import Sampler, SamplerOutput
@@ -150,7 +149,7 @@ class StepLoop:
             next_tokens = sequence.token_ids[first + 1 : min(first + _PROMPT_LOGITS_ROWS, end) + 1]
             row = first_row + first - start
             logits = self._executor.logits(list(range(row, row + len(next_tokens))))
-            logprobs = LogprobsTensors.compute(
+            logprobs = self._sampler.score_prompt(
                 logits, torch.tensor(next_tokens, device=logits.device), num_top
             )
             if event := self._record_event():

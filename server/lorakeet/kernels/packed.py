@@ -70,3 +70,5 @@ class VocabOverride(NamedTuple):
     size: int
     embedding: TableOverride
     head: TableOverride
+    score: TensorRef | None = None
+    """[labels, hidden]. A classification head, which takes the LM head's place."""
