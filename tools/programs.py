@@ -21,6 +21,7 @@ PACKAGES = {
     "kube-controller-manager": "kubernetes-server=1.34",
     "kube-scheduler": "kubernetes-server=1.34",
     "kubectl": "kubernetes-client=1.34",
+    "oras": "oras>=1.2",
     "prometheus": "prometheus>=2.34",
     "weed": "seaweedfs=4",
 }

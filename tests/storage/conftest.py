@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+from lorakeet.storage.origins import bucket
 from lorakeet.storage.paths import StoragePaths
 from lorakeet.storage.store import AdapterStore
 from lorakeet.storage.transfer import Transfer
@@ -30,3 +31,11 @@ def store(storage_paths):
     with closing(AdapterStore(storage_paths)) as store:
         store.transfer = Transfer(backoff_seconds=(0.01, 0.01))
         yield store
+
+
+@pytest.fixture
+def environment(monkeypatch):
+    """Sets the pod's own variables, which a store reads when it is made."""
+    bucket._open.cache_clear()
+    yield lambda **variables: [monkeypatch.setenv(name, value) for name, value in variables.items()]
+    bucket._open.cache_clear()

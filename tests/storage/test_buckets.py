@@ -17,7 +17,6 @@ from lorakeet.storage.errors import (
     SourceNotFoundError,
     SourceUnavailableError,
 )
-from lorakeet.storage.origins import bucket
 from lorakeet.storage.origins.opening import open_origin
 from lorakeet.storage.transfer import Transfer
 from tests.support.buckets import metadata_at
@@ -29,14 +28,6 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def upload(s3, tmp_path):
     return lambda bucket, files: s3.upload(write(tmp_path / "up", files), bucket, f"{tmp_path.name}/run 1+é")
-
-
-@pytest.fixture
-def environment(monkeypatch):
-    """Sets the pod's own variables, which a store reads when it is made."""
-    bucket._open.cache_clear()
-    yield lambda **variables: [monkeypatch.setenv(name, value) for name, value in variables.items()]
-    bucket._open.cache_clear()
 
 
 @pytest.mark.parametrize("form", ["{}\r\n", '"{}"', "'{}' "])

@@ -74,6 +74,10 @@ class Locator(msgspec.Struct, frozen=True, omit_defaults=True):
     """The version id of each file, in a versioned bucket."""
     stamp: str = ""
     """A hash of the files' names, sizes and tags. If it is unchanged, the source has not been written to."""
+    manifest: str = ""
+    """The digest of an OCI manifest."""
+    fingerprint: str = ""
+    """Of an adapter's listing when it was fetched: see `following.py`."""
 
     def encode(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -82,9 +86,12 @@ class Locator(msgspec.Struct, frozen=True, omit_defaults=True):
     def decode(cls, text: str) -> "Locator":
         """An unreadable locator decodes as empty. That is safe, since fetched files are checked by digest."""
         try:
-            return msgspec.json.decode(text, type=cls)
+            locator = msgspec.json.decode(text, type=cls)
         except msgspec.DecodeError:
             return cls()
+        # These become parts of paths, and whoever may write a status can choose them.
+        parts = [locator.commit, locator.stamp, locator.manifest, *locator.versions]
+        return cls() if any(re.search(r"^/|\.\.|[%?#\\]", part) for part in parts) else locator
 
 
 def stamp(files: Iterable[File]) -> str:

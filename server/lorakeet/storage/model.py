@@ -106,6 +106,12 @@ class _FolderModel(Model):
         super().__init__(origin, found, pinned)
         self.folder = origin.path
 
+    @classmethod
+    async def open(cls, origin: FolderOrigin, pinned: Pin | None) -> Self:
+        model = cls(origin, await _transfer.list(origin), pinned)
+        await run_blocking(lambda: origin.check_readable(model._files + model._extras))
+        return model
+
     async def _fetch(self, files: Sequence[File]) -> None:
         pass
 
@@ -205,7 +211,7 @@ async def open_model(
     if isinstance(origin, HubOrigin):
         return await _open_hub_model(origin, pin, storage_paths.hub)
     if isinstance(origin, FolderOrigin):
-        return _FolderModel(origin, await _transfer.list(origin), pin)
+        return await _FolderModel.open(origin, pin)
     return await _BucketModel.open(origin, pin, storage_paths.models)
 
 

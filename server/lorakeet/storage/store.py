@@ -9,12 +9,21 @@ from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from msgspec.structs import replace
+
 from lorakeet.common import sources
 from lorakeet.common.catalog import Credentials, Pin
 from lorakeet.common.errors import AdapterError
-from lorakeet.storage import listing, subfolders
+from lorakeet.common.tenants import Confinement
+from lorakeet.storage import following, listing, subfolders
 from lorakeet.storage.disk import DiskCache, file_stats
-from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceError, SourceNotFoundError
+from lorakeet.storage.errors import (
+    DiskFullError,
+    RevisionLostError,
+    SourceError,
+    SourceNotFoundError,
+    SourceUnavailableError,
+)
 from lorakeet.storage.origins.folder import FolderOrigin
 from lorakeet.storage.origins.opening import open_origin
 from lorakeet.storage.origins.origin import Origin
@@ -40,24 +49,61 @@ class AdapterStore:
         self._executor.shutdown(wait=False, cancel_futures=True)
         self.disk.close()
 
-    async def fetch(self, source: str, credentials: Credentials) -> Pin:
+    async def fetch(
+        self,
+        source: str,
+        credentials: Credentials,
+        confinement: Confinement | None = None,
+        *,
+        expected: Pin | None = None,
+        fingerprint: str = "",
+    ) -> Pin:
         """Downloads what the source holds now, and returns its pin.
 
         It always reads the source, even if the files are cached: that proves that these credentials have
-        access.
+        access. With `expected`, other bytes raise RevisionLostError; its locator, if it has one, selects an
+        earlier state of the source. With a probe's `fingerprint`, the source must still list as it did then.
         """
+        locator, revision = (expected.locator, expected.revision) if expected else ("", None)
         return await self.transfer.with_retries(
-            lambda: self._download(open_origin(source, self._storage_paths, credentials))
+            lambda: self._download(
+                open_origin(source, self._storage_paths, credentials, locator, confinement),
+                revision,
+                fingerprint,
+            )
         )
 
-    async def restore(self, source: str, credentials: Credentials, pin: Pin, peers: Sequence[Origin]) -> None:
-        """Puts a pinned revision in the cache, from its source or from a peer. The caller must hold it."""
+    async def probe(
+        self, source: str, credentials: Credentials, pin: Pin, confinement: Confinement | None = None
+    ) -> following.Probe:
+        """Compares what the source lists now with what it listed for `pin`. One attempt, and no download."""
+        origin = open_origin(source, self._storage_paths, credentials, confinement=confinement)
+        async with self._fetch_limit(origin):
+            listed = await self._fingerprint(origin)
+        return following.compare(
+            listing.Locator.decode(pin.locator).fingerprint, listed, atomic=origin.atomic
+        )
+
+    async def restore(
+        self,
+        source: str,
+        credentials: Credentials,
+        pin: Pin,
+        peers: Sequence[Origin],
+        confinement: Confinement | None = None,
+    ) -> None:
+        """Puts a pinned revision in the cache, from its source or from a peer. The caller must hold it.
+
+        The cache and the peers give it to whoever knows its digest. So `pin` must be one that `fetch`
+        returned for this adapter, never one that a tenant wrote.
+        """
         if await self._verify_cached(pin.revision):
             return
         try:
             await self.transfer.with_retries(
                 lambda: self._download(
-                    open_origin(source, self._storage_paths, credentials, pin.locator), pin.revision
+                    open_origin(source, self._storage_paths, credentials, pin.locator, confinement),
+                    pin.revision,
                 )
             )
         except DiskFullError:
@@ -76,13 +122,15 @@ class AdapterStore:
             else:
                 raise
 
-    async def source_changed(self, source: str, credentials: Credentials, pin: Pin) -> bool:
+    async def source_changed(
+        self, source: str, credentials: Credentials, pin: Pin, confinement: Confinement | None = None
+    ) -> bool:
         """Whether an unversioned source has been written to since it was pinned. It downloads nothing."""
         pinned = listing.Locator.decode(pin.locator).stamp
         if not pinned:
             return False
         try:
-            origin = open_origin(source, self._storage_paths, credentials, pin.locator)
+            origin = open_origin(source, self._storage_paths, credentials, pin.locator, confinement)
             async with self._fetch_limit(origin):
                 files = listing.adapter_files(await self.transfer.list(origin), source)
             return pinned not in (listing.stamp(files), listing.stamp(listing.without_extras(files)))
@@ -92,7 +140,10 @@ class AdapterStore:
     async def expand(self, pattern: str) -> dict[str, str]:
         return await subfolders.expand_pattern(self.transfer, self._storage_paths, pattern)
 
-    async def _download(self, origin: Origin, revision: str | None = None) -> Pin:
+    async def _fingerprint(self, origin: Origin) -> str:
+        return following.fingerprint(listing.adapter_files(await self.transfer.list(origin), origin.label))
+
+    async def _download(self, origin: Origin, revision: str | None = None, fingerprint: str = "") -> Pin:
         async with self._fetch_limit(origin):
             found = await self.transfer.list(origin)
             if revision is None and not listing.has_adapter(found):
@@ -101,8 +152,13 @@ class AdapterStore:
                 files = listing.adapter_files(found, origin.label)
             except AdapterError as error:
                 raise RevisionLostError(str(error)) if revision else error from None
+            listed = following.fingerprint(files)
+            if fingerprint not in ("", listed):
+                raise SourceUnavailableError(f"{origin.label} is still being written to")
             async with self.disk.staging(sum(file.size for file in files), origin.label) as folder:
                 digests = await self._copy(origin, files, folder)
+                if fingerprint and await self._fingerprint(origin) != listed:
+                    raise SourceUnavailableError(f"{origin.label} is still being written to")
                 if revision not in (None, listing.revision(digests)):
                     # A pin of release 0.1 does not cover the extra files, so it is served without them.
                     for name in digests.keys() & listing.EXTRA_FILES:
@@ -111,10 +167,10 @@ class AdapterStore:
                     files = listing.without_extras(files)
                 actual = listing.revision(digests)
                 if revision not in (None, actual):
-                    raise RevisionLostError(f"{origin.label} holds other bytes than {revision}")
+                    raise RevisionLostError(f"{origin.label} holds {actual}, not {revision}")
                 reject_lfs_pointers(folder, files, origin.label, AdapterError)
                 self.disk.commit(folder, actual, sum(file.size for file in files))
-        return Pin(revision=actual, locator=origin.locator(files).encode())
+        return Pin(revision=actual, locator=replace(origin.locator(files), fingerprint=listed).encode())
 
     async def _reject_nested_adapters(self, origin: Origin, found: listing.Listing) -> None:
         """Names the subfolders that hold adapters. None is chosen for the user: a run may have several."""

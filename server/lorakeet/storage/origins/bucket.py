@@ -60,19 +60,22 @@ class BucketOrigin(Origin):
     _store: S3Store | GCSStore
     """Set by `list`."""
 
-    def __init__(self, source: Bucket, label: str, credentials: Credentials, locator: Locator) -> None:
+    def __init__(
+        self, source: Bucket, label: str, credentials: Credentials, locator: Locator, *, own_rights: bool
+    ) -> None:
         self.label, self.server = label, f"{source.scheme}://{source.bucket}"
         self._source, self._credentials = (
             source,
             tuple(normalize_credentials(credentials, _PREFIX[source.scheme]).items()),
         )
+        self._own_rights = own_rights
         self._pinned = locator.versions
         self._read: dict[str, str | None] = {}
 
     async def list(self, subfolder: str = "") -> Listing:
         with self._translate_errors():
             self._store = await run_blocking(
-                lambda: _open(self._source.scheme, self._source.bucket, self._credentials)
+                lambda: _open(self._source.scheme, self._source.bucket, self._credentials, self._own_rights)
             )
         if self._pinned:
             # Reading object versions needs its own permission. Without it, the current objects may still
@@ -151,7 +154,9 @@ def _to_source_error(error: Exception, label: str, scheme: str) -> SourceError:
 
 
 @functools.lru_cache(maxsize=256)
-def _open(scheme: str, bucket: str, items: tuple[tuple[str, str], ...]) -> S3Store | GCSStore:
+def _open(
+    scheme: str, bucket: str, items: tuple[tuple[str, str], ...], own_rights: bool
+) -> S3Store | GCSStore:
     """Cached, to reuse connections and cloud tokens. Missing settings come from the environment."""
     credentials = dict(items)
     endpoint = credentials.get("AWS_ENDPOINT_URL") or credentials.get("GOOGLE_BASE_URL")
@@ -167,7 +172,7 @@ def _open(scheme: str, bucket: str, items: tuple[tuple[str, str], ...]) -> S3Sto
         signer = credentials.get("GOOGLE_SERVICE_ACCOUNT_KEY")
         settings = {"base_url": endpoint, "service_account_key": signer}
     unsigned = credentials.get(f"{_PREFIX[scheme]}SKIP_SIGNATURE", "").lower() in ("true", "1")
-    if signer or endpoint or unsigned or "AWS_CA_BUNDLE" in credentials:
+    if signer or endpoint or unsigned or not own_rights or "AWS_CA_BUNDLE" in credentials:
         # The pod's own identity is never shown to an endpoint that a Secret chose or vouched for.
         settings["skip_signature"] = unsigned or not signer
     options: ClientConfig = {

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, errors, hf_hub_url
+from huggingface_hub import HfApi, errors
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils._headers import build_hf_headers
 from huggingface_hub.utils.tqdm import disable_progress_bars
@@ -32,12 +33,14 @@ _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 class HubOrigin(Origin):
-    def __init__(self, source: Hub, label: str, credentials: Credentials, locator: Locator) -> None:
+    def __init__(
+        self, source: Hub, label: str, credentials: Credentials, locator: Locator, *, own_rights: bool
+    ) -> None:
         self.label, self.commit, self._source = label, locator.commit, source
         credentials = normalize_credentials(credentials, "HF_")
         endpoint = credentials.get("HF_ENDPOINT", "").rstrip("/")
         # None is the process's own token, which is never sent to an endpoint that a Secret chose.
-        self._token = credentials.get("HF_TOKEN") or (False if endpoint else None)
+        self._token = credentials.get("HF_TOKEN") or (None if own_rights and not endpoint else False)
         self._api = HfApi(endpoint=endpoint or None, token=self._token)
         self.server = self._api.endpoint
 
@@ -45,7 +48,7 @@ class HubOrigin(Origin):
         return await run_blocking(lambda: self._list(subfolder))
 
     def read(self, file: File) -> Chunks:
-        url = hf_hub_url(self._source.repo, self._path(file.name), revision=self.commit, endpoint=self.server)
+        url = f"{self.server}/{self._source.repo}/resolve/{self.commit}/{quote(self._path(file.name))}"
         keys = "HF_TOKEN, and that its owner has accepted the repository's terms"
         return web.get(url, build_hf_headers(token=self._token), self.label, keys, proxy=True)
 
@@ -80,7 +83,9 @@ class HubOrigin(Origin):
             # time.
             self.commit = str(self._api.model_info(repo, revision=self.commit or self._source.revision).sha)
             entries = list(self._api.list_repo_tree(repo, folder or None, revision=self.commit))
-        files = [File(posixpath.basename(e.path), e.size) for e in entries if isinstance(e, RepoFile)]
+        files = [
+            File(posixpath.basename(e.path), e.size, e.blob_id) for e in entries if isinstance(e, RepoFile)
+        ]
         return Listing.of(files, [posixpath.basename(e.path) for e in entries if not isinstance(e, RepoFile)])
 
     def _path(self, name: str) -> str:

@@ -2,7 +2,8 @@
 
 from lorakeet.common import sources
 from lorakeet.common.catalog import Credentials
-from lorakeet.storage.errors import SourceNotFoundError
+from lorakeet.common.tenants import Confinement
+from lorakeet.storage.errors import SourceDeniedError, SourceNotFoundError
 from lorakeet.storage.listing import Locator
 from lorakeet.storage.origins.bucket import BucketOrigin
 from lorakeet.storage.origins.folder import FolderOrigin
@@ -12,20 +13,38 @@ from lorakeet.storage.paths import StoragePaths
 
 
 def open_origin(
-    text: str, storage_paths: StoragePaths, credentials: Credentials, locator: str = ""
+    text: str,
+    storage_paths: StoragePaths,
+    credentials: Credentials,
+    locator: str = "",
+    confinement: Confinement | None = None,
 ) -> Origin:
-    """With a pin's locator, the origin shows the pinned files if its source keeps history."""
+    """With a pin's locator, the origin shows the pinned files if its source keeps history.
+
+    The pod's own rights are its cloud identity, hub token, registry logins and claims. With a `confinement`
+    they are used only for that tenant's sources.
+    """
+    own_rights = confinement is None or sources.covers(confinement.sources, text)
     match source := sources.parse_argument(text):
         case sources.Hub():
-            return HubOrigin(source, text, credentials, Locator.decode(locator))
+            return HubOrigin(source, text, credentials, Locator.decode(locator), own_rights=own_rights)
         case sources.Bucket():
-            return BucketOrigin(source, text, credentials, Locator.decode(locator))
+            return BucketOrigin(source, text, credentials, Locator.decode(locator), own_rights=own_rights)
+        case sources.Image():
+            raise SourceNotFoundError(f"{text}: this server cannot read registries")
         case sources.Folder(path):
             return FolderOrigin(path, text)
         case sources.Claim(claim, path):
+            if not own_rights:
+                raise SourceDeniedError(
+                    f"{text} is not among this tenant's sources, and no Secret opens a claim. "
+                    "Ask the deployment's owner to add it to the tenant's sources"
+                )
             if storage_paths.claims_dir is None:
                 raise SourceNotFoundError(
                     f"{text} names a claim, but there is no --claims-dir. Name a folder"
                 )
             root = storage_paths.claims_dir.absolute() / claim
-            return FolderOrigin(root / path, text, root)
+            granted = map(sources.prefix_segments, confinement.sources if confinement else [f"pvc://{claim}"])
+            folders = ["/".join(prefix[2:]) for prefix in granted if prefix[:2] == ("pvc", claim)]
+            return FolderOrigin(root / path, text, root, folders)

@@ -21,6 +21,8 @@ class Origin(ABC):
     """The origin's name in messages."""
     server: str
     """Identifies the remote server or mount. Concurrent fetches are limited for each."""
+    atomic = False
+    """All its files change at once, so a listing never shows half an upload."""
 
     @abstractmethod
     async def list(self, subfolder: str = "") -> Listing:
