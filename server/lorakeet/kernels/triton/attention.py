@@ -1,8 +1,11 @@
 """Attention for one cache group: plans a batch's decodes and prefills, and launches their kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from lorakeet.common.errors import ModelError
 from lorakeet.kernels.batch import Batch, Ints
 from lorakeet.kernels.kv_cache import CacheSpec
 from lorakeet.kernels.triton.attention_decode import DecodeAttention
@@ -11,11 +14,18 @@ from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.hopper.attention import HopperPrefill, config_name
 from lorakeet.kernels.triton.transfer import padded
 
+MAX_HEAD_DIM = 512
+
 
 class PagedAttention:
     def __init__(
         self, gpu: Gpu, group: int, spec: CacheSpec, max_num_seqs: int, device: torch.device
     ) -> None:
+        if spec.heads.v_head_dim > MAX_HEAD_DIM:
+            raise ModelError(
+                f"the model's attention heads are {spec.heads.v_head_dim} wide, "
+                f"and the GPU's kernels take at most {MAX_HEAD_DIM}"
+            )
         self.heads, self._group = spec.heads, group
         self.decode = DecodeAttention(gpu, spec, max_num_seqs, device)
         name = config_name(spec)
@@ -37,12 +47,30 @@ class PagedAttention:
             tables[f"tiles/{group}"] = self.prefill.plan(batch, table_offsets)
         return tables
 
-    def forward(self, q: Tensor, q_rope: Tensor | None, cache: Tensor, tables: dict[str, Tensor]) -> Tensor:
-        """q and the result are [rows, heads, v_head_dim]. Only MLA has `q_rope`."""
-        out = q.new_empty(q.shape)
-        common = {"block_tables": tables["block_tables"], "q": q, "cache": cache, "out": out}
+    def forward(
+        self,
+        q: Tensor,
+        q_rope: Tensor | None,
+        cache: Tensor,
+        tables: dict[str, Tensor],
+        *,
+        sinks: Tensor | None = None,
+        gates: Tensor | None = None,
+    ) -> Tensor:
+        """q and the result are [rows, heads, v_head_dim]. Only MLA has `q_rope`.
+
+        `gates` has a factor for each element of the result, which takes its place.
+        """
+        out = q.new_empty(q.shape) if gates is None else gates
+        common: dict[str, Any] = {
+            "block_tables": tables["block_tables"],
+            "q": q,
+            "q_rope": q_rope,
+            "cache": cache,
+        }
+        common |= {"out": out, "sinks": sinks, "gated": gates is not None}
         if (splits := tables.get(f"splits/{self._group}")) is not None:
-            self.decode.run(splits=splits, q_rope=q_rope, **common)
+            self.decode.run(splits=splits, **common)
         if (tiles := tables.get(f"tiles/{self._group}")) is not None:
-            self.prefill.run(tiles=tiles, q_rope=q_rope, **common)
+            self.prefill.run(tiles=tiles, **common)
         return out

@@ -15,6 +15,7 @@ from lorakeet.kernels.triton.attention_tiles import (
     head_size_class,
     init_softmax,
     load_queries,
+    start_at_sinks,
     store_output,
 )
 from lorakeet.kernels.triton.gpu import Gpu
@@ -42,6 +43,7 @@ def attention_decode(
     partial_out_ptr: tl.tensor,
     partial_lse_ptr: tl.tensor,
     counters_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     scale: tl.tensor,
     prefetch: tl.tensor,
     NUM_HEADS: tl.constexpr,
@@ -51,6 +53,7 @@ def attention_decode(
     BLOCK_D: tl.constexpr,
     BLOCK_TAIL: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    GATED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -88,14 +91,17 @@ def attention_decode(
     head_mask = tl.arange(0, BLOCK_M) < GROUP_SIZE
     q = load_queries(q_ptr, q_rope_ptr, row * NUM_HEADS + head, HEAD_DIM, V_DIM, BLOCK_D, BLOCK_TAIL)
     kv = (k_cache_ptr + kv_head_offset, v_cache_ptr + kv_head_offset, block_tables_ptr + table_offset)
+    state = init_softmax(BLOCK_M, BLOCK_D, BLOCK_TAIL)
+    if sinks_ptr is not None:
+        state = start_at_sinks(state, sinks_ptr + head, split == first_split)
     state = attend_paged(
-        init_softmax(BLOCK_M, BLOCK_D, BLOCK_TAIL), q, kv, scale, start, end, end - 1,
+        state, q, kv, scale, start, end, end - 1,
         NUM_KV_HEADS, HEAD_DIM, V_DIM, SOFTCAP, BLOCK_N, MASKED=True, WINDOW=0,
     )  # fmt: skip
     if num_splits == 1:
-        store_output(out_ptr, row * NUM_HEADS + head, head_mask, state, V_DIM)
+        store_output(out_ptr, row * NUM_HEADS + head, head_mask, state, V_DIM, GATED)
         return
-    store_output(partial_out_ptr, split * NUM_HEADS + head, head_mask, state, V_DIM)
+    store_output(partial_out_ptr, split * NUM_HEADS + head, head_mask, state, V_DIM, GATED=False)
     tl.store(partial_lse_ptr + split * NUM_HEADS + head, state[0] + tl.log2(state[1]), head_mask)
     tl.debug_barrier()
     counter_ptr = counters_ptr + row * NUM_GROUPS + group
@@ -105,7 +111,7 @@ def attention_decode(
         merge_splits(
             partial_out_ptr + first * V_DIM, partial_lse_ptr + first,
             out_ptr + (row * NUM_HEADS + first_head) * V_DIM, num_splits,
-            NUM_HEADS, GROUP_SIZE, V_DIM, BLOCK_D, MERGE_HEADS, MERGE_SPLITS,
+            NUM_HEADS, GROUP_SIZE, V_DIM, BLOCK_D, MERGE_HEADS, MERGE_SPLITS, GATED,
         )  # fmt: skip
 
 
@@ -121,6 +127,7 @@ def merge_splits(
     BLOCK_D: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
     """Averages the splits' outputs by their log-sum-exps. Other SMs wrote them, so the loads bypass L1."""
     head, column = tl.arange(0, BLOCK_HEADS), tl.arange(0, BLOCK_D)
@@ -142,7 +149,7 @@ def merge_splits(
         acc = acc * alpha[:, None] + tl.sum(outputs * weights[:, :, None], 0)
         row_sum = row_sum * alpha + tl.sum(weights, 0)
         row_max = new_max
-    store_output(out_ptr, head, head < GROUP_SIZE, (row_max, row_sum, acc, unused_tail), V_DIM)
+    store_output(out_ptr, head, head < GROUP_SIZE, (row_max, row_sum, acc, unused_tail), V_DIM, GATED)
 
 
 class DecodeAttention:
@@ -229,6 +236,8 @@ class DecodeAttention:
         q_rope: Tensor | None,
         cache: Tensor,
         out: Tensor,
+        sinks: Tensor | None,
+        gated: bool,
     ) -> None:
         self._gpu.launch(
             attention_decode,
@@ -241,6 +250,8 @@ class DecodeAttention:
             k_cache_ptr=cache[0],
             v_cache_ptr=cache[-1],
             out_ptr=out,
+            sinks_ptr=sinks,
+            GATED=gated,
             prefetch=int(len(q) <= _MAX_PREFETCH_ROWS),
             **self._arguments,
         )

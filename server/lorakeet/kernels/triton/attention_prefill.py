@@ -19,6 +19,7 @@ from lorakeet.kernels.triton.attention_tiles import (
     head_size_class,
     init_softmax,
     load_queries,
+    start_at_sinks,
     store_output,
 )
 from lorakeet.kernels.triton.gpu import Gpu
@@ -94,6 +95,7 @@ def attention_prefill(
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     scale: tl.tensor,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
@@ -105,17 +107,27 @@ def attention_prefill(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     WINDOW: tl.constexpr,
+    GATED: tl.constexpr,
+    V_SLICES: tl.constexpr,
 ) -> None:
-    """One program attends one tile of one KV head's packed queries to all the keys that they can see."""
-    kv_head = tl.program_id(0) % NUM_KV_HEADS
-    tile_ptr = tiles_ptr + tl.program_id(0) // NUM_KV_HEADS * TILE_COLUMNS
+    """One program attends one tile of one KV head's packed queries to all the keys that they can see.
+
+    Where the tile's output would not fit in its registers, V_SLICES programs each compute all the scores and
+    a slice of the output.
+    """
+    item, v_slice = tl.program_id(0) // V_SLICES, tl.program_id(0) % V_SLICES
+    kv_head = item % NUM_KV_HEADS
+    tile_ptr = tiles_ptr + item // NUM_KV_HEADS * TILE_COLUMNS
     index, mask, positions, first, last = locate_queries(tile_ptr, kv_head, NUM_HEADS, NUM_KV_HEADS, BLOCK_M)
     q = load_queries(q_ptr, q_rope_ptr, index, HEAD_DIM, V_DIM, BLOCK_D, BLOCK_TAIL)
     kv_head_offset = kv_head * BLOCK_SIZE * HEAD_DIM
     block_table_ptr = block_tables_ptr + tl.load(tile_ptr + TABLE_OFFSET)
+    v_cache_ptr += v_slice * (V_DIM // V_SLICES)
     kv = (k_cache_ptr + kv_head_offset, v_cache_ptr + kv_head_offset, block_table_ptr)
     start, unmasked, diagonal = key_ranges(first, last, BLOCK_N, WINDOW)
-    state = init_softmax(BLOCK_M, BLOCK_D, BLOCK_TAIL)
+    state = init_softmax(BLOCK_M, BLOCK_D // V_SLICES, BLOCK_TAIL)
+    if sinks_ptr is not None:
+        state = start_at_sinks(state, sinks_ptr + index % NUM_HEADS, True)
     if WINDOW > 0:
         state = attend_paged(
             state, q, kv, scale, start, tl.minimum(unmasked, last + 1), positions,
@@ -129,7 +141,7 @@ def attention_prefill(
         state, q, kv, scale, diagonal, last + 1, positions,
         NUM_KV_HEADS, HEAD_DIM, V_DIM, SOFTCAP, BLOCK_N, MASKED=True, WINDOW=0,
     )  # fmt: skip
-    store_output(out_ptr, index, mask, state, V_DIM)
+    store_output(out_ptr, index * V_SLICES + v_slice, mask, state, V_DIM // V_SLICES, GATED)
 
 
 class PagedPrefill:
@@ -144,6 +156,7 @@ class PagedPrefill:
         # Prefill is compute-bound and pays for padding, so a head of 80 or 96 is a main tile and a tail.
         if not heads.latent_dim and 64 < heads.head_dim <= block_d * 3 // 4:
             block_d //= 2
+        self._v_slices = max(512 // config.block_k, 1) if heads.head_dim == heads.v_head_dim == 512 else 1
         tiling = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "WINDOW": spec.window}
         self._arguments = head_arguments(heads, block_d) | tiling
 
@@ -159,10 +172,12 @@ class PagedPrefill:
         q_rope: Tensor | None,
         cache: Tensor,
         out: Tensor,
+        sinks: Tensor | None,
+        gated: bool,
     ) -> None:
         self._gpu.launch(
             attention_prefill,
-            len(tiles) * self._heads.num_kv_heads,
+            len(tiles) * self._heads.num_kv_heads * self._v_slices,
             self._config,
             tiles_ptr=tiles,
             block_tables_ptr=block_tables,
@@ -171,5 +186,8 @@ class PagedPrefill:
             k_cache_ptr=cache[0],
             v_cache_ptr=cache[-1],
             out_ptr=out,
+            sinks_ptr=sinks,
+            GATED=gated,
+            V_SLICES=self._v_slices,
             **self._arguments,
         )

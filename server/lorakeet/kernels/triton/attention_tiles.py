@@ -20,7 +20,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 def head_size_class(heads: kv_cache.AttentionHeads) -> int:
     """Heads of one class share a launch config."""
-    return next((size for size in (96, 128, 256) if heads.head_dim <= size), 576)
+    return next((size for size in (96, 128, 256) if heads.head_dim <= size), 576 if heads.latent_dim else 512)
 
 
 def head_arguments(heads: kv_cache.AttentionHeads, block_d: int) -> dict[str, Any]:
@@ -79,6 +79,14 @@ def init_softmax(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_TAIL: tl.co
 
 
 @triton.jit
+def start_at_sinks(state: tl.tuple, sink_ptrs: tl.tensor, enabled: tl.tensor) -> tl.tuple:
+    """For a state that has seen no key. A sink is a first key, with a given score and a value of 0."""
+    row_max, row_sum, acc, acc_tail = state
+    sinks = tl.load(sink_ptrs) * LOG2_E
+    return tl.where(enabled, sinks, row_max), tl.where(enabled, 1.0, row_sum), acc, acc_tail
+
+
+@triton.jit
 def softmax_step(
     qk: tl.tensor,
     row_max: tl.tensor,
@@ -124,11 +132,15 @@ def attend_paged(
     MASKED: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> tl.tuple:
-    """Adds the keys at positions `start` to `end` to the softmax state, through a block table."""
+    """Adds the keys at positions `start` to `end` to the softmax state, through a block table.
+
+    If `acc` is narrower than the queries, it takes that many elements of each value.
+    """
     row_max, row_sum, acc, acc_tail = state
     k_ptr, v_ptr, block_table_ptr = kv
     BLOCK_D: tl.constexpr = q[0].shape[1]
     BLOCK_TAIL: tl.constexpr = q[1].shape[1]
+    BLOCK_V: tl.constexpr = acc.shape[1]
     MAIN: tl.constexpr = min(V_DIM, BLOCK_D)
     for first in range(start, end, BLOCK_N):
         positions = first + tl.arange(0, BLOCK_N)
@@ -137,7 +149,7 @@ def attend_paged(
         blocks = tl.load(block_table_ptr + read // BLOCK_SIZE).to(tl.int64)  # [BLOCK_N]
         offsets = (blocks * (NUM_KV_HEADS * BLOCK_SIZE) + read % BLOCK_SIZE) * HEAD_DIM
         k = load_rows(k_ptr + offsets, MAIN, BLOCK_D)  # [BLOCK_N, BLOCK_D]
-        v = load_rows(v_ptr + offsets, MAIN, BLOCK_D) if HEAD_DIM == V_DIM else k
+        v = load_rows(v_ptr + offsets, min(MAIN, BLOCK_V), BLOCK_V) if HEAD_DIM == V_DIM else k
         qk = tl.dot(q[0], tl.trans(k), input_precision="ieee")
         if HEAD_DIM > MAIN:
             k_tail = load_rows(k_ptr + MAIN + offsets, HEAD_DIM - MAIN, BLOCK_TAIL)
@@ -154,13 +166,22 @@ def attend_paged(
 
 @triton.jit
 def store_output(
-    out_ptr: tl.tensor, index: tl.tensor, mask: tl.tensor, state: tl.tuple, V_DIM: tl.constexpr
+    out_ptr: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+    state: tl.tuple,
+    V_DIM: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
-    """Stores acc / row_sum in rows `index` of [rows, V_DIM]."""
+    """Stores acc / row_sum in rows `index` of [rows, V_DIM]. If GATED, it multiplies what is there."""
     _, row_sum, acc, acc_tail = state
     row_ptrs, column = out_ptr + index[:, None] * V_DIM, tl.arange(0, acc.shape[1])[None, :]
     inverse = (1 / row_sum)[:, None]
+    if GATED:
+        acc *= tl.load(row_ptrs + column, mask[:, None] & (column < V_DIM))
     tl.store(row_ptrs + column, acc * inverse, mask[:, None] & (column < V_DIM))
     if acc.shape[1] < V_DIM:
         tail_column = acc.shape[1] + tl.arange(0, acc_tail.shape[1])[None, :]
+        if GATED:
+            acc_tail *= tl.load(row_ptrs + tail_column, mask[:, None] & (tail_column < V_DIM))
         tl.store(row_ptrs + tail_column, acc_tail * inverse, mask[:, None] & (tail_column < V_DIM))

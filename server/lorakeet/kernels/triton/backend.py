@@ -16,8 +16,10 @@ from lorakeet.kernels.triton import lora, lora_plan, sampling
 from lorakeet.kernels.triton.adapter_table import RowAdapters
 from lorakeet.kernels.triton.attention import PagedAttention
 from lorakeet.kernels.triton.attention_decode import SPLIT_COLUMNS
+from lorakeet.kernels.triton.delta.decode import DECODE_COLUMNS
+from lorakeet.kernels.triton.delta.launch import GatedDelta
 from lorakeet.kernels.triton.gpu import Gpu
-from lorakeet.kernels.triton.lora_plan import DECODE, HIGH_RANK, WORK_COLUMNS, LoraWork, Tiling
+from lorakeet.kernels.triton.lora_plan import DECODE, HIGH_RANK, MAX_MODULES, WORK_COLUMNS, LoraWork, Tiling
 from lorakeet.kernels.triton.ops import TritonOps
 from lorakeet.kernels.triton.transfer import Uploader, padded
 
@@ -44,6 +46,7 @@ class TritonBackend:
             PagedAttention(self.gpu, group, spec, config.max_num_seqs, device)
             for group, spec in enumerate(config.cache_specs)
         ]
+        self._delta = GatedDelta(self.gpu, config.state_spec, config.dtype) if config.state_spec else None
         self._uploader = Uploader(self.gpu, device)
         self._lora_stream = torch.get_device_module("cuda" if self.pool.is_cuda else "cpu").Stream()
         self._graph_sizes = sorted({min(size, config.max_num_seqs) for size in _GRAPH_SIZES})
@@ -83,6 +86,8 @@ class TritonBackend:
         for attention, block_tables in zip(self._attention_groups, batch.block_tables, strict=True):
             tables |= attention.plan(batch, first_entry, graph_size)
             first_entry += len(block_tables.blocks)
+        if self._delta:
+            tables |= self._delta.plan(batch, graph_size)
         if has_lora:
             tables |= self._plan_lora(batch, tiling, graph_size)
         # This goes last, since it is the one table whose length differs between replays of a graph.
@@ -105,6 +110,7 @@ class TritonBackend:
         return TritonOps(
             gpu=self.gpu,
             attention_groups=self._attention_groups,
+            delta=self._delta,
             sampled_tokens=self.sampled_tokens,
             tables=uploaded,
             lora=work,
@@ -134,13 +140,11 @@ class TritonBackend:
         }
 
     def _new_shrunk(self, num_jobs: int, tiling: Tiling) -> Tensor:
-        """For up to three modules.
-
-        K splits are float32, and never make more items than there are programs.
-        """
+        """K splits are float32, and never make more items than there are programs."""
+        num_shrinks = MAX_MODULES * num_jobs
         if tiling == HIGH_RANK:
-            return self._pool_elements.new_empty(3 * num_jobs, *tiling)
-        num_items = max(3 * num_jobs, lora.shrink_programs(self.gpu, tiling), self.gpu.num_sms)
+            return self._pool_elements.new_empty(num_shrinks, *tiling)
+        num_items = max(num_shrinks, lora.shrink_programs(self.gpu, tiling), self.gpu.num_sms)
         return self.pool.new_empty(num_items, *tiling, dtype=torch.float32)
 
     def _max_graph_words(self) -> int:
@@ -150,4 +154,6 @@ class TritonBackend:
         for attention in self._attention_groups:
             words += size * (1 + blocks_for(self._config.max_model_len))
             words += SPLIT_COLUMNS.value * attention.decode.max_splits(size) + 8
+        if self._delta:
+            words += DECODE_COLUMNS.value * size
         return int(words) + self._config.num_modules + 64

@@ -1,6 +1,7 @@
 """The kernels between the matmuls: embedding, residual add with norm, activation, and DoRA's rescaling."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -14,6 +15,12 @@ from lorakeet.kernels.triton.partials import load_partials
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
 
 _BLOCK, _ACTIVATION_BLOCK = 1024, 2048
+
+
+def row_tiling(size: int) -> dict[str, Any]:
+    """The arguments of a kernel whose programs each hold a whole row."""
+    block = triton.next_power_of_2(size)
+    return {"BLOCK": block, "num_warps": min(max(block // 256, 1), 16)}
 
 
 @triton.jit
@@ -90,20 +97,22 @@ def add_and_norm(
     pool_ptr: tl.tensor,
     size: tl.tensor,
     eps: tl.tensor,
+    scale: tl.tensor,
     A_PARTIALS: tl.constexpr,
     B_PARTIALS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program adds the updates a and b to one row of the residual, and normalizes it.
+    """One program adds the updates a and b to one row of the residual, scales it, and normalizes it.
 
-    Strides count rows.
+    Strides count rows. With no weight, there is no norm and no output.
     """
     pdl_launch_dependents(PDL)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     mask = columns < size
-    weight = tl.load(weight_ptr + columns, mask)
-    weight = load_adapter_vector(weight, adapters_ptr, pool_ptr, row, module, columns, mask, ENTRY_GAIN)
+    if weight_ptr is not None:
+        weight = tl.load(weight_ptr + columns, mask)
+        weight = load_adapter_vector(weight, adapters_ptr, pool_ptr, row, module, columns, mask, ENTRY_GAIN)
     pdl_wait(PDL)
     x = tl.load(residual_ptr + row * size + columns, mask, other=0.0).to(tl.float32)
     if A_PARTIALS > 0:
@@ -121,14 +130,18 @@ def add_and_norm(
             )
             update *= tl.rsqrt(tl.sum(update * update) / size + eps) * update_weight
         x += update
+    if scale is not None:
+        x *= scale
+    if A_PARTIALS > 0 or scale is not None:
         tl.store(residual_ptr + row * size + columns, x, mask)
-    if bias_ptr is not None:
-        x = tl.where(mask, x - tl.sum(x) / size, 0.0)
-    x *= tl.rsqrt(tl.sum(x * x) / size + eps) * weight
-    if bias_ptr is not None:
-        bias = tl.load(bias_ptr + columns, mask)
-        x += load_adapter_vector(bias, adapters_ptr, pool_ptr, row, module, columns, mask, ENTRY_SHIFT)
-    tl.store(out_ptr + row * size + columns, x, mask)
+    if weight_ptr is not None:
+        if bias_ptr is not None:
+            x = tl.where(mask, x - tl.sum(x) / size, 0.0)
+        x *= tl.rsqrt(tl.sum(x * x) / size + eps) * weight
+        if bias_ptr is not None:
+            bias = tl.load(bias_ptr + columns, mask)
+            x += load_adapter_vector(bias, adapters_ptr, pool_ptr, row, module, columns, mask, ENTRY_SHIFT)
+        tl.store(out_ptr + row * size + columns, x, mask)
 
 
 def add_norm(
@@ -136,11 +149,14 @@ def add_norm(
     adapters: RowAdapters,
     updates: Sequence[Partials],
     residual: Tensor,
-    norm: Norm,
+    norm: Norm | None,
     update_norm: Norm | None,
+    scale: float | None,
 ) -> Tensor:
+    if not (updates or norm or scale is not None):
+        return residual
     num_rows, size = residual.shape
-    out, block = torch.empty_like(residual), triton.next_power_of_2(size)
+    out, either_norm = torch.empty_like(residual) if norm else residual, norm or update_norm
     a, b = [*updates, None, None][:2]
     gpu.launch(
         add_and_norm,
@@ -153,19 +169,19 @@ def add_norm(
         b_row_stride=0 if b is None else b.stride(1) // size,
         residual_ptr=residual,
         out_ptr=out,
-        weight_ptr=norm.weight,
-        bias_ptr=norm.bias,
-        module=norm.module,
+        weight_ptr=norm.weight if norm else None,
+        bias_ptr=norm.bias if norm else None,
+        module=norm.module if norm else 0,
         update_weight_ptr=update_norm.weight if update_norm else None,
         update_module=update_norm.module if update_norm else 0,
         adapters_ptr=adapters.addresses,
         pool_ptr=adapters.pool,
         size=size,
-        eps=norm.eps,
+        eps=either_norm.eps if either_norm else 0.0,
+        scale=None if scale is None else float(scale),
         A_PARTIALS=0 if a is None else len(a),
         B_PARTIALS=0 if b is None else len(b),
-        BLOCK=block,
-        num_warps=min(max(block // 256, 1), 16),
+        **row_tiling(size),
     )
     return out
 
@@ -177,6 +193,7 @@ def apply_activation(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     elif FUNCTION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
     else:
+        tl.static_assert(FUNCTION == "gelu_tanh")
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     return x
 
@@ -184,43 +201,60 @@ def apply_activation(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
 @triton.jit(do_not_specialize=["num_rows"])
 def activation_kernel(
     partials_ptr: tl.tensor,
-    row_weights_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    weights_stride: tl.tensor,
     out_ptr: tl.tensor,
     num_rows: tl.tensor,
     size: tl.tensor,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     NUM_PARTIALS: tl.constexpr,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program takes BLOCK outputs of one row. The input has 2 * size columns if GATED, and else size."""
+    """One program takes BLOCK outputs of one row. The input has 2 * size columns if GATED, and else size.
+
+    There is a weight for each output if the weights have a stride, and else one for each row.
+    """
     pdl_launch_dependents(PDL)
     row, columns = locate_block(size, BLOCK)
     mask, row_stride = columns < size, (2 if GATED else 1) * size
     pdl_wait(PDL)
     offsets, stride = row * row_stride + columns, num_rows * row_stride
-    x = apply_activation(load_partials(partials_ptr, offsets, mask, stride, NUM_PARTIALS), FUNCTION)
-    if GATED:
-        x *= load_partials(partials_ptr, offsets + size, mask, stride, NUM_PARTIALS)
-    if row_weights_ptr is not None:
-        x *= tl.load(row_weights_ptr + row)
+    x = load_partials(partials_ptr, offsets, mask, stride, NUM_PARTIALS)
+    if FUNCTION == "clamped_silu":
+        up = load_partials(partials_ptr, offsets + size, mask, stride, NUM_PARTIALS)
+        x = tl.minimum(x, LIMIT, tl.PropagateNan.ALL)
+        x *= tl.sigmoid(ALPHA * x) * (tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1)
+    else:
+        x = apply_activation(x, FUNCTION)
+        if GATED:
+            x *= load_partials(partials_ptr, offsets + size, mask, stride, NUM_PARTIALS)
+    if weights_stride is not None:
+        x *= tl.load(weights_ptr + row * weights_stride + columns, mask)
+    elif weights_ptr is not None:
+        x *= tl.load(weights_ptr + row)
     tl.store(out_ptr + row * size + columns, x, mask)
 
 
-def activate(gpu: Gpu, partials: Partials, activation: Activation, row_weights: Tensor | None) -> Tensor:
+def activate(gpu: Gpu, partials: Partials, activation: Activation, weights: Tensor | None) -> Tensor:
     num_partials, num_rows, in_size = partials.shape
     out = partials.new_empty(num_rows, size := in_size // (1 + activation.gated))
     gpu.launch(
         activation_kernel,
         num_rows * triton.cdiv(size, _ACTIVATION_BLOCK),
         partials_ptr=partials,
-        row_weights_ptr=row_weights,
+        weights_ptr=weights,
+        weights_stride=weights.stride(0) if weights is not None and weights.ndim == 2 else None,
         out_ptr=out,
         num_rows=num_rows,
         size=size,
         FUNCTION=activation.function,
         GATED=activation.gated,
+        LIMIT=float(activation.limit),
+        ALPHA=float(activation.alpha),
         NUM_PARTIALS=num_partials,
         BLOCK=_ACTIVATION_BLOCK,
     )

@@ -19,6 +19,8 @@ NO_KEY = tl.constexpr(1 << 62)
 def grouped_matmul_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    bias_weights_ptr: tl.tensor,
     out_ptr: tl.tensor,
     sorted_pairs_ptr: tl.tensor,
     group_starts_ptr: tl.tensor,
@@ -57,6 +59,9 @@ def grouped_matmul_kernel(
     )
     x_ptrs = x_ptr + (pair // pairs_per_input).to(tl.int64) * in_features
     acc = matmul_tile(weight_ptrs, x_ptrs, mask, in_features, BLOCK_K, EVEN_K, "")
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + group * out_features + column, column < out_features)[:, None]
+        acc += bias if bias_weights_ptr is None else bias * tl.load(bias_weights_ptr + pair)[None, :]
     out_ptrs = out_ptr + pair.to(tl.int64)[None, :] * out_features + column[:, None]
     tl.store(out_ptrs, acc, mask[None, :] & (column[:, None] < out_features))
 
@@ -134,7 +139,7 @@ def config_name(num_pairs: int, num_groups: int) -> str:
     return f"grouped/{min(block_m_for(num_pairs * 5 // (4 * num_groups)), 128)}"
 
 
-def matmul(gpu: Gpu, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
+def matmul(gpu: Gpu, x: Tensor, linear: Linear, groups: Groups, bias_weights: Tensor | None) -> Tensor:
     (num_groups, out_features, in_features), num_pairs = linear.weight.shape, len(groups.group_ids)
     config = gpu.config(config_name(num_pairs, num_groups)).for_dtype(x.element_size(), "block_k")
     out = x.new_empty(num_pairs, out_features)
@@ -145,6 +150,8 @@ def matmul(gpu: Gpu, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
         config,
         x_ptr=x,
         weight_ptr=linear.weight,
+        bias_ptr=linear.bias,
+        bias_weights_ptr=bias_weights,
         out_ptr=out,
         sorted_pairs_ptr=groups.sorted_pairs,
         group_starts_ptr=groups.group_starts,

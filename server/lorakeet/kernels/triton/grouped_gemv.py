@@ -20,6 +20,8 @@ from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
 def grouped_gemv_kernel(
     x_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    bias_weights_ptr: tl.tensor,
     out_ptr: tl.tensor,
     group_ids_ptr: tl.tensor,
     adapters_ptr: tl.tensor,
@@ -55,9 +57,15 @@ def grouped_gemv_kernel(
         a_ptr, rank, scale = load_entry(pool_ptr, adapter, module + index, ENTRY_A)
         b_ptr = load_entry(pool_ptr, adapter, module + index, ENTRY_B)[0]
     weight_ptrs = weight_ptr + (index.to(tl.int64) * size + read_column) * in_features
+    if bias_ptr is not None:
+        bias = tl.load(bias_ptr + index * size + read_column).to(tl.float32)
+        if bias_weights_ptr is not None:
+            bias *= tl.load(bias_weights_ptr + pair)
     # Tensor cores stream the weights faster than FMAs do, even though 15 of their 16 rows are padding.
     row = tl.arange(0, 16)
     acc = tl.sum(matmul_tile(weight_ptrs, x_ptr + 0 * row, row == 0, in_features, BLOCK_K, EVEN_K, ""), 1)
+    if bias_ptr is not None:
+        acc += bias
     if adapters_ptr is not None:
         # Every program of the module repeats the shrink. All but the first find A in L2.
         aligned = aligned_ranks(rank)
@@ -76,7 +84,9 @@ def grouped_gemv_kernel(
     tl.store(out_ptr + (pair * num_modules + which) * size + column, acc, column < size)
 
 
-def gemv(gpu: Gpu, work: LoraWork | None, x: Tensor, linear: Linear, groups: Groups) -> Tensor:
+def gemv(
+    gpu: Gpu, work: LoraWork | None, x: Tensor, linear: Linear, groups: Groups, bias_weights: Tensor | None
+) -> Tensor:
     (num_groups, out_features, in_features), num_pairs = linear.weight.shape, len(groups.group_ids)
     num_modules, size = len(linear.output_sizes), linear.output_sizes[0]
     config = gpu.config("grouped/1").for_dtype(x.element_size(), "block_k")
@@ -87,6 +97,8 @@ def gemv(gpu: Gpu, work: LoraWork | None, x: Tensor, linear: Linear, groups: Gro
         config,
         x_ptr=x,
         weight_ptr=linear.weight,
+        bias_ptr=linear.bias,
+        bias_weights_ptr=bias_weights,
         out_ptr=out,
         group_ids_ptr=groups.group_ids,
         adapters_ptr=work.row_adapters if work else None,

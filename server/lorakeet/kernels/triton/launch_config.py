@@ -3,16 +3,19 @@
 Three tables apply, each overriding the one before: DEFAULTS, which work on any GPU; `tables/smNN.json`, for
 an architecture; and the table that `lorakeet tune` saves for one model of GPU.
 
-    prefill/HEAD, decode/HEAD   paged attention, for heads of up to 96, 128, 256 or 576
+    prefill/HEAD, decode/HEAD   paged attention, for heads of up to 96, 128, 256 or 512; 576 is MLA's. For
+                                prefill/512, block_k is how many of a value's elements one program takes
     prefill_hopper/HEAD         Hopper's prefill attention. Without an entry, the general kernel runs
+    delta/KERNEL                Gated DeltaNet's decode, conv, solve and scan. The scan's block_m is the rows
+                                of a chunk, and its block_n the state's columns in one program
     shrink/ROWS, expand/ROWS    LoRA, for tiles of 16 or 64 rows; 128 is the high-rank prefill
     expand_activation/RANK      LoRA's expand fused with the MLP's activation, for ranks of up to 16 or 64
     grouped/ROWS                grouped matmul, by the rows that one expert gets; 1 is the unsorted GEMV
     grouped_lora/ROWS           LoRA on a grouped matmul
     matmul/ROWS/MATRIX/LOAD     a base matmul in a CUDA graph. Without an entry, cuBLAS multiplies, with LoRA
                                 on a second stream. MATRIX is wide, deep or plain; LOAD is
-                                `GraphKey.lora_load` fused_lora/LOAD             the LoRA programs inside such
-                                a matmul
+                                `GraphKey.lora_load`
+    fused_lora/LOAD             the LoRA programs inside such a matmul
 """
 
 import os
@@ -67,11 +70,17 @@ DEFAULTS: Table = {
     "prefill/96": LaunchConfig(block_m=64, block_n=64),
     "prefill/128": LaunchConfig(block_m=64, block_n=64),
     "prefill/256": LaunchConfig(block_m=32, block_n=32),
+    "prefill/512": LaunchConfig(block_m=32, block_n=16, block_k=256),
     "prefill/576": LaunchConfig(block_m=16, block_n=16),
     "decode/96": LaunchConfig(block_n=32, num_warps=2, num_stages=5, programs_per_sm=4),
     "decode/128": LaunchConfig(block_n=32, num_warps=2, num_stages=5, programs_per_sm=2),
     "decode/256": LaunchConfig(block_n=32, num_stages=3, programs_per_sm=2),
+    "decode/512": LaunchConfig(block_n=16, num_warps=8, num_stages=3, programs_per_sm=2),
     "decode/576": LaunchConfig(block_n=16, programs_per_sm=2),
+    "delta/decode": LaunchConfig(num_warps=8),
+    "delta/conv": LaunchConfig(num_warps=8),
+    "delta/solve": LaunchConfig(),
+    "delta/scan": LaunchConfig(block_m=64, block_n=64, num_stages=1),
     "shrink/16": LaunchConfig(block_k=256, num_stages=4),
     "shrink/64": LaunchConfig(block_k=128, num_stages=4, programs_per_sm=2),
     "shrink/128": LaunchConfig(block_k=64, num_warps=8, num_stages=3),

@@ -17,6 +17,7 @@ from lorakeet.kernels.triton.lora_plan import (
     NUM_TILES,
     LoraWork,
     Tiling,
+    count_outputs,
     count_spans,
     load_work,
     locate_span,
@@ -144,7 +145,7 @@ def choose_span(
     num_tiles: tl.tensor, num_programs: tl.tensor, sizes: tl.tuple, BLOCK_N: tl.constexpr
 ) -> tl.tensor:
     """The outputs of one expand item, such that each program gets about one item."""
-    outputs = tl.cdiv(sizes[0] + sizes[1] + sizes[2], tl.maximum(num_programs // num_tiles, 1))
+    outputs = tl.cdiv(count_outputs(sizes), tl.maximum(num_programs // num_tiles, 1))
     return tl.cdiv(outputs, BLOCK_N) * BLOCK_N
 
 
@@ -199,7 +200,7 @@ def expand_item(
     first_row, num_rows, adapter, first_job = load_work(tiles_ptr, item // num_spans)
     which, first_column, size, start = locate_span(item % num_spans, sizes, span)
     b_ptr, rank, scale = load_entry(pool_ptr, adapter, module + which, ENTRY_B)
-    row, row_stride = tl.arange(0, TILE_ROWS)[:, None], sizes[0] + sizes[1] + sizes[2]
+    row, row_stride = tl.arange(0, TILE_ROWS)[:, None], count_outputs(sizes)
     out_ptr += first_row.to(tl.int64) * row_stride + first_column
     shrunk_ptr += (first_job * num_modules + which) * k_splits * TILE_ROWS * JOB_RANKS
     job_stride = num_modules * k_splits * TILE_ROWS * JOB_RANKS
@@ -268,9 +269,7 @@ def lora_expand(
     pool_ptr: tl.tensor,
     module: tl.tensor,
     num_modules: tl.tensor,
-    size_0: tl.tensor,
-    size_1: tl.tensor,
-    size_2: tl.tensor,
+    sizes: tl.tuple,
     shrink_programs: tl.tensor,
     TILE_ROWS: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -279,7 +278,7 @@ def lora_expand(
     PDL: tl.constexpr,
 ) -> None:
     """One program takes every num_programs-th expand item."""
-    sizes, num_tiles = (size_0, size_1, size_2), tl.load(counts_ptr + NUM_TILES)
+    num_tiles = tl.load(counts_ptr + NUM_TILES)
     k_splits = count_k_splits(tl.load(counts_ptr + NUM_JOBS) * num_modules, shrink_programs)
     span = choose_span(num_tiles, tl.num_programs(0), sizes, BLOCK_N)
     num_items = num_tiles * count_spans(sizes, span)

@@ -14,6 +14,7 @@ from lorakeet.kernels.triton.lora import expand_tile, shrink_tile
 from lorakeet.kernels.triton.lora_plan import (
     HIGH_RANK,
     LoraWork,
+    count_outputs,
     count_spans,
     load_work,
     locate_span,
@@ -57,16 +58,13 @@ def lora_expand_high_rank(
     pool_ptr: tl.tensor,
     module: tl.tensor,
     num_modules: tl.tensor,
-    size_0: tl.tensor,
-    size_1: tl.tensor,
-    size_2: tl.tensor,
+    sizes: tl.tuple,
     span: tl.tensor,
     BLOCK_N: tl.constexpr,
     BLOCK_RANK: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
     """One program adds LoRA to one span of one tile's outputs, BLOCK_RANK ranks at a time."""
-    sizes = (size_0, size_1, size_2)
     num_spans = count_spans(sizes, span)
     first_row, num_rows, adapter, first_job = load_work(tiles_ptr, tl.program_id(0) // num_spans)
     which, first_column, size, start = locate_span(tl.program_id(0) % num_spans, sizes, span)
@@ -76,7 +74,7 @@ def lora_expand_high_rank(
         aligned_ranks(rank),
         (start, tl.minimum(start + span, size)),
     )
-    out_ptrs = out_ptr + (first_row + row).to(tl.int64) * (size_0 + size_1 + size_2) + first_column
+    out_ptrs = out_ptr + (first_row + row).to(tl.int64) * count_outputs(sizes) + first_column
     shrunk_ptrs = shrunk_ptr + ((first_job * num_modules + which) * TILE_ROWS + row) * JOB_RANKS
     job_stride = num_modules * TILE_ROWS * JOB_RANKS
     for block in range(tl.cdiv(aligned, BLOCK_RANK)):

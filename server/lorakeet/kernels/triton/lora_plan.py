@@ -32,6 +32,8 @@ DECODE, PREFILL, HIGH_RANK = Tiling(16, 16), Tiling(64, 16), Tiling(128, 128)
 HIGH_RANK_MIN_ROWS = 1024
 """The high-rank kernels have no split-K, so fewer rows would leave most of the GPU idle."""
 MAX_LOW_RANK = 64
+MAX_MODULES = 6
+"""Of one `Linear`. `LoraWork.shrunk` has room for this many."""
 
 
 def choose_tiling(batch: Batch, max_decode_rows: int) -> Tiling:
@@ -81,16 +83,14 @@ class LoraWork:
     """For the fused matmul, a counter for each module. They are zero when a step starts."""
 
 
-def module_arguments(linear: Linear) -> dict[str, int]:
-    """How the kernels are told of a `Linear`'s one to three modules."""
-    sizes = (*linear.output_sizes, 0, 0)
-    return {
-        "module": linear.module,
-        "num_modules": len(linear.output_sizes),
-        "size_0": sizes[0],
-        "size_1": sizes[1],
-        "size_2": sizes[2],
-    }
+def module_arguments(linear: Linear) -> dict[str, object]:
+    """How the kernels are told of a `Linear`'s modules.
+
+    A kernel is compiled for each length of `sizes`, so up to three modules share one, padded with zeros.
+    """
+    num_modules = len(linear.output_sizes)
+    sizes = (*linear.output_sizes, *[0] * (3 - num_modules))
+    return {"module": linear.module, "num_modules": num_modules, "sizes": sizes}
 
 
 @triton.jit
@@ -101,22 +101,40 @@ def load_work(table_ptr: tl.tensor, index: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def count_outputs(sizes: tl.tuple) -> tl.tensor:
+    total = sizes[0]
+    for which in tl.static_range(1, len(sizes)):
+        total += sizes[which]
+    return total
+
+
+@triton.jit
 def count_spans(sizes: tl.tuple, span: tl.tensor) -> tl.tensor:
     """Each module's outputs are cut into spans of their own."""
-    return tl.cdiv(sizes[0], span) + tl.cdiv(sizes[1], span) + tl.cdiv(sizes[2], span)
+    total = tl.cdiv(sizes[0], span)
+    for which in tl.static_range(1, len(sizes)):
+        total += tl.cdiv(sizes[which], span)
+    return total
+
+
+@triton.jit
+def select(values: tl.tuple, index: tl.tensor, FIRST: tl.constexpr = 0) -> tl.tensor:
+    """values[index], for an index that is known only at run time."""
+    if len(values) == FIRST + 1:
+        return values[FIRST]
+    else:  # noqa: RET505
+        return tl.where(index == FIRST, values[FIRST], select(values, index, FIRST + 1))
 
 
 @triton.jit
 def locate_span(index: tl.tensor, sizes: tl.tuple, span: tl.tensor) -> tl.tuple:
-    """A span's module (0 to 2), that module's first column and size, and the span's start in the module."""
-    second = tl.cdiv(sizes[0], span)
-    third = second + tl.cdiv(sizes[1], span)
-    which = (index >= second).to(tl.int32) + (index >= third).to(tl.int32)
-    first_column = (which > 0).to(tl.int32) * sizes[0] + (which > 1).to(tl.int32) * sizes[1]
-    size = tl.where(which == 0, sizes[0], tl.where(which == 1, sizes[1], sizes[2]))
-    return (
-        which,
-        first_column,
-        size,
-        (index - tl.where(which == 0, 0, tl.where(which == 1, second, third))) * span,
-    )
+    """A span's module, that module's first column and size, and the span's start in the module."""
+    first_spans = (0, tl.cdiv(sizes[0], span))
+    for n in tl.static_range(1, len(sizes) - 1):
+        first_spans = first_spans + (first_spans[n] + tl.cdiv(sizes[n], span),)  # type: ignore[assignment]  # noqa: RUF005
+    which, first_column = 0, 0
+    for n in tl.static_range(1, len(sizes)):
+        which += (index >= first_spans[n]).to(tl.int32)
+    for n in tl.static_range(len(sizes) - 1):
+        first_column += tl.cast(which > n, tl.int32) * sizes[n]
+    return which, first_column, select(sizes, which), (index - select(first_spans, which)) * span

@@ -161,9 +161,7 @@ def matmul_fused_lora_kernel(
     barriers_ptr: tl.tensor,
     module: tl.tensor,
     num_modules: tl.tensor,
-    size_0: tl.tensor,
-    size_1: tl.tensor,
-    size_2: tl.tensor,
+    sizes: tl.tuple,
     lora_programs: tl.tensor,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -189,7 +187,6 @@ def matmul_fused_lora_kernel(
             in_features, split_k, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, PDL,
         )  # fmt: skip
     else:
-        sizes = (size_0, size_1, size_2)
         num_tiles, num_jobs = tl.load(counts_ptr + NUM_TILES), tl.load(counts_ptr + NUM_JOBS)
         k_splits = count_k_splits(num_jobs * num_modules, lora_programs)
         span = choose_span(num_tiles, lora_programs, sizes, EXPAND_BLOCK_N)

@@ -35,6 +35,7 @@ def attention_prefill_hopper(
     k_desc: tma.tensor_descriptor,
     v_desc: tma.tensor_descriptor,
     out_ptr: gl.tensor,
+    sinks_ptr: gl.tensor,
     scale: gl.tensor,
     num_items: gl.tensor,
     NUM_HEADS: gl.constexpr,
@@ -42,6 +43,7 @@ def attention_prefill_hopper(
     HEAD_DIM: gl.constexpr,
     SOFTCAP: gl.constexpr,
     WINDOW: gl.constexpr,
+    GATED: gl.constexpr,
     BLOCK_D: gl.constexpr,
     BLOCK_N: gl.constexpr,
     Q_SLOTS: gl.constexpr,
@@ -58,12 +60,12 @@ def attention_prefill_hopper(
     gl.warp_specialize(
         [
             (consumer, (
-                q_rings[0], k_ring, v_ring, tiles_ptr, out_ptr, num_items, scale, 0 * CONSUMER_ROWS,
-                NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, SOFTCAP, WINDOW,
+                q_rings[0], k_ring, v_ring, tiles_ptr, out_ptr, sinks_ptr, num_items, scale,
+                0 * CONSUMER_ROWS, NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, SOFTCAP, WINDOW, GATED,
             )),
             (consumer, (
-                q_rings[1], k_ring, v_ring, tiles_ptr, out_ptr, num_items, scale, CONSUMER_ROWS,
-                NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, SOFTCAP, WINDOW,
+                q_rings[1], k_ring, v_ring, tiles_ptr, out_ptr, sinks_ptr, num_items, scale,
+                CONSUMER_ROWS, NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, SOFTCAP, WINDOW, GATED,
             )),
             (query_producer, (q_rings, tiles_ptr, q_ptr, num_items, NUM_HEADS, NUM_KV_HEADS, HEAD_DIM)),
             (kv_producer, (
@@ -77,9 +79,9 @@ def attention_prefill_hopper(
 
 
 def config_name(spec: CacheSpec) -> str | None:
-    """None for heads that this kernel cannot take: MLA's, and those whose rows are not 16-byte aligned."""
+    """None for heads that this kernel cannot take: MLA's, those above 256, and those not 16-byte aligned."""
     heads = spec.heads
-    if heads.latent_dim or heads.head_dim % 16:
+    if heads.latent_dim or heads.head_dim > 256 or heads.head_dim % 16:
         return None
     return f"prefill_hopper/{_block_d(spec)}"
 
@@ -106,6 +108,8 @@ class HopperPrefill:
         q_rope: Tensor | None,
         cache: Tensor,
         out: Tensor,
+        sinks: Tensor | None,
+        gated: bool,
     ) -> None:
         heads, block_d = self._spec.heads, _block_d(self._spec)
         box = [1, BLOCK_SIZE.value, SWIZZLE_COLUMNS.value]
@@ -122,6 +126,8 @@ class HopperPrefill:
             k_desc=k_desc,
             v_desc=v_desc,
             out_ptr=out,
+            sinks_ptr=sinks,
+            GATED=gated,
             scale=heads.scale,
             num_items=num_items,
             NUM_HEADS=heads.num_heads,

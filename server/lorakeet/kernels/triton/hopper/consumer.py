@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from lorakeet.kernels.triton.attention_tiles import BLOCK_SIZE, softmax_step
+from lorakeet.kernels.triton.attention_tiles import BLOCK_SIZE, LOG2_E, softmax_step
 from lorakeet.kernels.triton.hopper.rings import ring_read, ring_release
 from lorakeet.kernels.triton.hopper.work_items import (
     CONSUMER_ROWS,
@@ -116,6 +116,7 @@ def consumer(
     v_ring: gl.tuple,
     tiles_ptr: gl.tensor,
     out_ptr: gl.tensor,
+    sinks_ptr: gl.tensor,
     num_items: gl.tensor,
     scale: gl.tensor,
     FIRST_ROW: gl.constexpr,
@@ -124,6 +125,7 @@ def consumer(
     HEAD_DIM: gl.constexpr,
     SOFTCAP: gl.constexpr,
     WINDOW: gl.constexpr,
+    GATED: gl.constexpr,
 ) -> None:
     BLOCK_N: gl.constexpr = k_ring[0].shape[1]
     BLOCK_D: gl.constexpr = k_ring[0].shape[2]
@@ -135,7 +137,7 @@ def consumer(
     for turn in range(count_turns(num_items)):
         item = load_item(tiles_ptr, turn, NUM_KV_HEADS)
         keys = key_tiles(item, GROUP_SIZE, BLOCK_N, WINDOW)
-        _, context_len, first_row, _, _, _ = item
+        _, context_len, first_row, _, _, kv_head = item
         _, last, num_tiles, _, num_masked = keys
         packed = first_row + FIRST_ROW + gl.arange(0, CONSUMER_ROWS, SCORE_ROWS)
         positions = gl.minimum(context_len + packed // GROUP_SIZE, last)[:, None]
@@ -145,6 +147,9 @@ def consumer(
         ring_release(k_ring, count)
         row_max = gl.full([CONSUMER_ROWS], -1e30, gl.float32, SCORE_ROWS)
         row_sum = gl.zeros([CONSUMER_ROWS], gl.float32, SCORE_ROWS)
+        if sinks_ptr is not None:
+            row_max = gl.load(sinks_ptr + kv_head * GROUP_SIZE + packed % GROUP_SIZE) * LOG2_E
+            row_sum += 1
         p, alpha, row_max, row_sum = softmax_step(
             qk, row_max, row_sum, scale, first_tile_positions(last, BLOCK_N), positions, SOFTCAP, True, WINDOW
         )
@@ -176,4 +181,7 @@ def consumer(
         row = FIRST_ROW + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, STORE_LAYOUT))[:, None]
         column = gl.arange(0, BLOCK_D, gl.SliceLayout(0, STORE_LAYOUT))[None, :]
         index, row_mask = locate_rows(item, row, NUM_HEADS, GROUP_SIZE)
-        gl.store(out_ptr + index.to(gl.int64) * HEAD_DIM + column, out, row_mask & (column < HEAD_DIM))
+        out_ptrs, mask = out_ptr + index.to(gl.int64) * HEAD_DIM + column, row_mask & (column < HEAD_DIM)
+        if GATED:
+            out *= gl.load(out_ptrs, mask)
+        gl.store(out_ptrs, out, mask)
