@@ -83,8 +83,8 @@ def test_the_pickers_gauges_follow_what_runs(server):
 
 
 def test_adapters_past_the_limit_share_a_label_until_one_is_unloaded():
-    served = {"a", "b", "c"}
-    usages = UsageByAdapter(served.__contains__, max_adapters=2)
+    usages = UsageByAdapter(max_adapters=2)
+    usages.serve(dict.fromkeys("abc", False))
 
     def counts():
         found = samples(usages.text())
@@ -93,7 +93,7 @@ def test_adapters_past_the_limit_share_a_label_until_one_is_unloaded():
     for name in "abcc":
         usages.of(name, "stable").prompt_tokens += 1
     assert counts() == {"": 0, "a": 1, "b": 1, "_other": 2}
-    served.remove("a")
+    usages.serve(dict.fromkeys("bc", False))
     usages.of("c", "stable").prompt_tokens += 1
     assert counts() == {"": 0, "b": 1, "c": 1, "_other": 2}
 

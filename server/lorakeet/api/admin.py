@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import FileResponse
 from pydantic import BaseModel, ValidationError
@@ -10,11 +11,13 @@ from yarl import URL
 
 from lorakeet.api.registry.errors import refusal
 from lorakeet.api.registry.registry import Registry
+from lorakeet.api.tenants.callers import Callers
+from lorakeet.api.tenants.peers import Peers
 from lorakeet.api.threads import ThreadManager
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Admission, Candidate, Catalog, Pin, Report
 from lorakeet.common.errors import LorakeetError
-from lorakeet.common.routing import Occupancy
+from lorakeet.common.routing import PEER_HEADER, Occupancy
 from lorakeet.engine.client import EngineClient
 from lorakeet.engine.messages import SchedulerStats
 from lorakeet.storage.disk import file_stats
@@ -30,6 +33,11 @@ def require_token(token: AdminToken) -> Callable[[Request], Awaitable[None]]:
     return check
 
 
+def _own_url(request: Request) -> str:
+    host, port = request.scope["server"]
+    return str(URL.build(scheme="http", host=host, port=port))
+
+
 def admin_router(
     registry: Registry,
     engine: EngineClient,
@@ -37,6 +45,8 @@ def admin_router(
     token: AdminToken,
     model_pin: Pin,
     ready: Callable[[], bool],
+    callers: Callers,
+    peers: Peers,
 ) -> APIRouter:
     router = APIRouter(prefix="/admin", dependencies=[Depends(require_token(token))], include_in_schema=False)
     load = {"running": 0, "waiting": 0}
@@ -73,17 +83,26 @@ def admin_router(
 
     @router.get("/occupancy")
     async def occupancy(request: Request) -> Response:
-        host, port = request.scope["server"]
+        url = _own_url(request)
+        peers.introduce(url, request.headers.get(PEER_HEADER, ""))
         revisions = {*registry.tiers.sizes["host"], *registry.tiers.sizes["device"], *registry.preloader.warm}
         return _json(
             Occupancy(
-                url=str(URL.build(scheme="http", host=host, port=port)),
+                url=url,
                 ready=ready(),
                 catalog_number=registry.catalog_number,
                 requests=load["running"] + load["waiting"] + registry.waiting,
                 models=[*registry.base_names, *(name for r in revisions for name in registry.names_of(r))],
+                has_tenants=callers.tenancy is not None,
             )
         )
+
+    @router.post("/ledger")
+    async def ledger(request: Request) -> Response:
+        try:
+            return Response(peers.answer(await request.body(), _own_url(request)))
+        except msgspec.DecodeError as error:
+            raise HTTPException(400, str(error)) from None
 
     def file_sizes(revision: str) -> dict[str, int]:
         """The peer verifies the digest itself, so a copy that this pod has not verified may be served."""

@@ -1,7 +1,8 @@
 """Admission control: what requests may hold in the server, shared fairly among flows.
 
-A flow is an adapter, by its served name, or the base model. There are three budgets: sequences, prompt
-tokens, and memory for bodies and answers. When one runs out, the flow that holds most of it gets the 429.
+A flow is a tenant, or else an adapter, by its served name, or the base model. There are three budgets:
+sequences, prompt tokens, and memory for bodies and answers. When one runs out, the flow that holds most of it,
+for its weight, gets the 429.
 """
 
 import itertools
@@ -12,7 +13,7 @@ from lorakeet.api.errors import ApiError
 from lorakeet.api.metrics.exposition import single
 
 Flow = str | None
-"""An adapter's name, "" for the base model, or None for a body that has not been parsed yet."""
+"""As `Call.flow` names it, or None for a body that is no tenant's and has not been parsed yet."""
 
 _STARTED_DISCOUNT = 4
 """An answer in progress is dropped only if it is this many times the size of any request that still waits."""
@@ -23,8 +24,9 @@ _arrivals = itertools.count()
 class Ticket:
     """One request's holdings."""
 
-    def __init__(self, flow: Flow, on_evict: Callable[[], None], priority: int = 0) -> None:
+    def __init__(self, flow: Flow, on_evict: Callable[[], None], priority: int = 0, weight: float = 1.0) -> None:
         self.flow = flow
+        self.weight = weight
         self.order = priority, next(_arrivals)
         """Within a flow, the greatest is evicted from the queue first."""
         self.started = False
@@ -53,6 +55,7 @@ class Budget:
         self.capacity = capacity
         self.used = 0
         self._flows: dict[Flow, int] = {}
+        self._weights: dict[Flow, float] = {}
         self._tickets: dict[Flow, dict[Ticket, int]] = {}
 
     def set(self, ticket: Ticket, amount: int) -> None:
@@ -62,9 +65,13 @@ class Budget:
         self.used += change
         self._flows[flow] = self._flows.get(flow, 0) + change
         if amount:
-            tickets[ticket] = amount
+            tickets[ticket], self._weights[flow] = amount, ticket.weight
         elif not tickets:
             del self._tickets[flow], self._flows[flow]
+            self._weights.pop(flow, None)
+
+    def _share(self, flow: Flow) -> float:
+        return self._flows[flow] / self._weights[flow]
 
 
 class QueueBudget(Budget):
@@ -77,20 +84,21 @@ class QueueBudget(Budget):
         off: the request is then admitted beyond the capacity, into a reserve of the same size. One flow may
         take half of what is left of the reserve, so some is always left for a smaller one.
         """
-        share, excess = self._flows.get(ticket.flow, 0) + amount, self.used + amount - self.capacity
+        held, excess = self._flows.get(ticket.flow, 0) + amount, self.used + amount - self.capacity
         if excess > 0:
+            share = held / ticket.weight
             victims = self._victims(share, excess)
             if victims is None:
-                is_smaller = share < max(self._flows.values(), default=0)
-                if not (is_smaller and 2 * share <= 2 * self.capacity - self.used):
+                is_smaller = share < max(map(self._share, self._flows), default=0)
+                if not (is_smaller and 2 * held <= 2 * self.capacity - self.used):
                     raise _queue_full()
             for victim in victims or ():
                 victim.evict(_queue_full())
         ticket.hold(self, amount)
 
-    def _victims(self, share: int, excess: int) -> list[Ticket] | None:
-        """Requests that together hold `excess`, from flows that hold more than `share`."""
-        larger = {flow: held for flow, held in self._flows.items() if held > share}
+    def _victims(self, share: float, excess: int) -> list[Ticket] | None:
+        """Requests that together hold `excess`, from flows whose share is more than `share`."""
+        larger = {flow: own for flow in self._flows if (own := self._share(flow)) > share}
         waiting: dict[Flow, list[Ticket]] = {}
         victims = []
         while larger and excess > 0:
@@ -101,7 +109,7 @@ class QueueBudget(Budget):
                 )
             if waiting[flow] and larger[flow] > share:
                 victims.append(victim := waiting[flow].pop())
-                larger[flow] -= self._tickets[flow][victim]
+                larger[flow] -= self._tickets[flow][victim] / self._weights[flow]
                 excess -= self._tickets[flow][victim]
             else:
                 del larger[flow]
@@ -117,7 +125,7 @@ class MemoryBudget(Budget):
             return
         ticket.hold(self, size)
         while self.used > self.capacity:
-            tickets = self._tickets[max(self._flows, key=self._flows.__getitem__)]
+            tickets = self._tickets[max(self._flows, key=self._share)]
             message = (
                 f"requests and unread answers take more than the limit of {self.capacity >> 20} MiB of the "
                 "server's memory, and this is among the largest. Try again shortly, or split it"

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from lorakeet.api import parsing
 from lorakeet.api.admission import Ticket
+from lorakeet.api.calls import call_of
 from lorakeet.api.errors import ApiError, as_api_error
 from lorakeet.api.service import service_of
 
@@ -31,7 +32,8 @@ class _GuardedRequest(Request):
         super().__init__(request.scope, request.receive)
         self._body_type = body_type
         self._upload = anyio.CancelScope()
-        self._ticket = Ticket(None, on_evict=self._upload.cancel)
+        call = call_of(request.scope)
+        self._ticket = Ticket(call.flow or None, on_evict=self._upload.cancel, weight=call.weight)
 
     async def body(self) -> bytes:
         if not hasattr(self, "_body"):
@@ -88,7 +90,7 @@ class GuardedRoute(APIRoute):
         body_type: Any = self.body_field.field_info.annotation if self.body_field else None
 
         async def guarded(request: Request) -> Response:
-            service_of(request).keys.check(request.headers.get("authorization", ""))
+            call_of(request.scope).authenticate()
             guarded_request = _GuardedRequest(request, body_type)
             try:
                 return await handle(guarded_request)

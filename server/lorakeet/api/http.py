@@ -7,12 +7,14 @@ import logging
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import uvicorn
 from fastapi import FastAPI
 
+from lorakeet.api.calls import CallMiddleware
 from lorakeet.api.protocol import Protocol
+from lorakeet.api.records import Outlet
 from lorakeet.api.service import Service
 from lorakeet.engine.client import EngineError
 
@@ -36,11 +38,11 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def serve(app: FastAPI, listener: socket.socket, stop: asyncio.Event, drain_seconds: float) -> None:
+async def serve(app: FastAPI, listener: socket.socket, stop: asyncio.Event, drain_seconds: float, outlets: Sequence[Outlet]) -> None:
     """Serves until `stop` is set and requests have drained. Raises EngineError if the engine stops first."""
     service: Service = app.state.service
     config = uvicorn.Config(
-        app,
+        CallMiddleware(app, service, outlets),
         http=Protocol,
         ws="none",
         lifespan="off",

@@ -11,9 +11,11 @@ from fastapi import Request
 from lorakeet.api.admission import Admission
 from lorakeet.api.errors import ApiError
 from lorakeet.api.inference.preprocess import ModelLimits
-from lorakeet.api.keys import ApiKeys
 from lorakeet.api.metrics.serving import Metrics
+from lorakeet.api.registry.names import ANY_TRACK, TrackChoice
 from lorakeet.api.registry.registry import Registry
+from lorakeet.api.tenants.callers import Callers
+from lorakeet.api.tenants.quotas import Quotas
 from lorakeet.api.text.config_cache import TextConfigCache
 from lorakeet.api.text.text_config import TextConfig
 from lorakeet.engine.client import EngineClient
@@ -36,7 +38,8 @@ class Service:
     registry: Registry
     text_configs: TextConfigCache
     metrics: Metrics
-    keys: ApiKeys
+    callers: Callers
+    quotas: Quotas
     source: str
     """Of the base model."""
     base_names: Sequence[str]
@@ -44,6 +47,7 @@ class Service:
     max_body_bytes: int
     runtime_adapters: bool
     needs_catalog: bool
+    metrics_need_key: bool = False
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     started_at: int = field(default_factory=lambda: int(time.time()))
 
@@ -67,12 +71,15 @@ class Service:
     def is_base(self, name: str | None) -> bool:
         return name is None or name in self.base_names
 
-    async def resolve(self, name: str | None, held: ExitStack) -> ResolvedModel:
-        """Loads an adapter if need be, and holds its revision until `held` closes."""
+    async def resolve(self, name: str | None, held: ExitStack, choice: TrackChoice = ANY_TRACK) -> ResolvedModel:
+        """Loads an adapter if need be, and holds its revision until `held` closes.
+
+        It checks no access: routes go through their `Call`.
+        """
         info = self.client.info
         if name is None or self.is_base(name):
             return ResolvedModel(self.text_configs.base, ModelLimits(info.max_model_len, info.vocab_size))
-        lease = held.enter_context(await self.registry.acquire(name))
+        lease = held.enter_context(await self.registry.acquire(name, choice))
         bounds = ModelLimits(info.max_model_len, self.registry.info(lease.adapter.revision).vocab_size)
         return ResolvedModel(await self.text_configs.of(lease.adapter), bounds, lease.adapter, lease.track)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lorakeet.commands import Commands, text_flags
-from lorakeet.commands.flags import api_key, between, positive, size, token_count
+from lorakeet.commands.flags import api_key, between, positive, server_url, size, token_count
 from lorakeet.common.errors import LorakeetError
+from lorakeet.common.tracing import otlp_endpoint
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +28,9 @@ _NOT_NEEDED = {
     "--enable-chunked-prefill": (False, "long prompts are always prefilled in chunks"),
     "--enable-auto-tool-choice": (False, "automatic tool calls are on wherever their format is known"),
     "--enable-prompt-tokens-details": (False, "usage always counts cached tokens"),
-    "--disable-log-requests": (False, "requests are never logged"),
-    "--no-enable-log-requests": (False, "requests are never logged"),
-    "--disable-uvicorn-access-log": (False, "requests are never logged"),
+    "--disable-log-requests": (False, "requests are logged only with --access-log"),
+    "--no-enable-log-requests": (False, "requests are logged only with --access-log"),
+    "--disable-uvicorn-access-log": (False, "requests are logged only with --access-log"),
     "--disable-log-stats": (False, "statistics are at /metrics, not in the log"),
     "--swap-space": (True, "a preempted request is recomputed"),
     "--trust-remote-code": (False, "a model's own code never runs"),
@@ -154,12 +155,30 @@ def add_parser(commands: Commands) -> None:
         metavar="N",
         help="seconds in one step after which requests in flight fail, and /health with them",
     )
+    add("--metrics-need-key", action="store_true", help="/metrics asks for an API key too")
+    add("--access-log", action="store_true", help="log one line for each request, without its text")
+    add(
+        "--otlp-traces-endpoint",
+        type=otlp_endpoint,
+        metavar="URL",
+        help="an OTLP/HTTP receiver for OpenTelemetry spans, such as http://collector:4318",
+    )
     add("--log-format", choices=["text", "json"], default="text", help="json writes one object a line")
     add(
         "--log-level",
         choices=["debug", "info", "warning", "error"],
         default="info",
         help="the least that is logged",
+    )
+
+    add = parser.add_argument_group("tenants").add_argument
+    add("--tenants", type=Path, metavar="FILE", help="YAML: each tenant's keys, adapters and limits; watched")
+    add(
+        "--peers",
+        **several,
+        type=server_url,
+        metavar="URL",
+        help="other servers with the same admin token, with which limits are shared",
     )
 
     add = parser.add_argument_group("set by the operator").add_argument
@@ -182,6 +201,10 @@ def run(args: argparse.Namespace) -> None:
     args.model = args.source or args.model
     if not args.model:
         raise LorakeetError("name a model, as in: lorakeet serve HuggingFaceTB/SmolLM2-135M-Instruct")
+    if args.peers and not args.admin_token_file:
+        raise LorakeetError("--peers needs --admin-token-file, with the same token on every server")
+    if args.metrics_need_key and not (args.tenants or args.catalog or args.api_key or args.api_keys_dir):
+        raise LorakeetError("--metrics-need-key needs keys: give --api-key, --api-keys-dir or --tenants")
     for flag, (_, reason) in _NOT_NEEDED.items():
         if getattr(args, flag):
             logger.info("%s is not needed: %s", flag, reason)

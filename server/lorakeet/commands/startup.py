@@ -22,9 +22,13 @@ from typing import TYPE_CHECKING, Any
 import uvloop
 from pydantic import ValidationError
 
+from lorakeet.api import records
+from lorakeet.api.keys import ApiKeys
+from lorakeet.api.tenants.callers import Callers
+from lorakeet.api.tenants.file import TenantsFile
 from lorakeet.api.threads import ThreadManager
 from lorakeet.commands import text_flags
-from lorakeet.common import logs, sources
+from lorakeet.common import logs, sources, tracing
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Pin
 from lorakeet.common.cgroup import Cgroup
@@ -115,6 +119,10 @@ async def _run(
     stop: asyncio.Event,
 ) -> None:
     token = AdminToken(args.admin_token_file) if args.admin_token_file else None
+    # A deployment that came from vLLM with its key in this variable must not end up open.
+    keys = args.api_key or os.environ.get("VLLM_API_KEY", "").split()
+    callers = Callers(ApiKeys(keys, args.api_keys_dir))
+    tenants_file = TenantsFile(args.tenants, callers) if args.tenants else None
     template = text_flags.chat_template(args.chat_template)
     logger.info("Lorakeet %s is loading %s", version("lorakeet"), args.model)
     storage_paths = StoragePaths(args.cache_dir, args.claims_dir, args.model_cache_dir)
@@ -130,24 +138,25 @@ async def _run(
 
     from lorakeet.api import app, http
     from lorakeet.api.admission import Admission
-    from lorakeet.api.keys import ApiKeys
     from lorakeet.api.metrics.serving import Metrics
     from lorakeet.api.registry.catalog_file import follow_catalog
     from lorakeet.api.registry.lora_modules import load_lora_modules
     from lorakeet.api.registry.registry import Registry
     from lorakeet.api.service import Service
+    from lorakeet.api.tenants.peers import Peers
+    from lorakeet.api.tenants.quotas import Quotas
+    from lorakeet.api.tenants.setup import connect_tenants
     from lorakeet.storage.store import AdapterStore
 
     names = args.served_model_name or [args.model]
-    # A deployment that came from vLLM with its key in this variable must not end up open.
-    keys = args.api_key or os.environ.get("VLLM_API_KEY", "").split()
     async with AsyncExitStack() as stack:
         store = stack.enter_context(
             closing(AdapterStore(storage_paths, args.adapter_disk, threads.budget.front_end))
         )
-        registry = Registry(client, store, names, args.pod_name, token, inspect=text_configs.of)
+        registry = Registry(client, store, names, args.pod_name, token, inspect=text_configs.of, base_revision=pin.revision if pin else "")
         stack.push_async_callback(registry.close)
         admission = Admission(args.max_num_seqs + args.max_queued)
+        peers = Peers(token, args.peers or ())
         application = app.create_app(
             Service(
                 client=client,
@@ -156,15 +165,21 @@ async def _run(
                 metrics=Metrics(
                     client, registry, admission, threads, args.max_num_seqs, args.max_adapter_labels
                 ),
-                keys=ApiKeys(keys, args.api_keys_dir),
+                callers=callers,
+                quotas=Quotas(peers),
                 source=args.model,
                 base_names=names,
                 admission=admission,
                 max_body_bytes=args.max_body_size,
                 runtime_adapters=args.allow_runtime_adapters,
                 needs_catalog=bool(args.catalog),
+                metrics_need_key=args.metrics_need_key,
             )
         )
+        connect_tenants(application.state.service, tenants_file)
+        _run_in_background(peers.run(), stack)
+        if tenants_file:
+            _run_in_background(tenants_file.follow(), stack)
         if token and pin:
             app.add_admin(application, threads, token, pin)
         _run_in_background(threads.follow(client), stack)
@@ -172,7 +187,16 @@ async def _run(
         if args.catalog:
             _run_in_background(follow_catalog(registry, args.catalog), stack)
         await load_lora_modules(registry, args.lora_modules)
-        await http.serve(application, listener, stop, args.drain_seconds)
+        await http.serve(application, listener, stop, args.drain_seconds, _outlets(args, stack))
+
+
+def _outlets(args: argparse.Namespace, stack: AsyncExitStack) -> list[records.Outlet]:
+    outlets = [records.access_log()] if args.access_log else []
+    if args.otlp_traces_endpoint:
+        provider = tracing.tracer_provider(args.otlp_traces_endpoint, "lorakeet")
+        stack.callback(provider.shutdown)
+        outlets.append(records.spans(provider.get_tracer("lorakeet")))
+    return outlets
 
 
 async def _open_model(args: argparse.Namespace, storage_paths: StoragePaths) -> "Model":

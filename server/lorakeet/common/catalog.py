@@ -45,6 +45,8 @@ class Version(BaseModel):
     pin: Pin
     secret: str | None = None
     """A key of `Catalog.secrets`."""
+    tenant: str = Field(default="", exclude=True)
+    """Not on the wire: a pod copies it from the entry."""
 
 
 class Entry(BaseModel):
@@ -81,6 +83,13 @@ class Catalog(BaseModel):
     tenancy: Tenancy | None = None
     tenant_adapters: list[Entry] = []
     """Only on the wire. In memory these entries are in `adapters`, which is then sorted by name."""
+    by_base: dict[str, list[Entry]] = {}
+    """By a base model's revision, entries that replace those of the same name on pods with that base."""
+
+    def entries(self, base_revision: str) -> dict[str, Entry]:
+        """By name, what a pod with this base model serves."""
+        replacements = {entry.name: entry for entry in self.by_base.get(base_revision, ())}
+        return {entry.name: replacements.get(entry.name, entry) for entry in self.adapters}
 
     @model_validator(mode="after")
     def _join_adapters(self) -> Self:
@@ -91,9 +100,11 @@ class Catalog(BaseModel):
 
     @model_serializer(mode="wrap")
     def _split_adapters(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        # Without `full_access`, an older pod asks for no key at all.
+        hide_all = self.tenancy is not None and self.tenancy.full_access is None
         lists = {
-            "adapters": [entry for entry in self.adapters if not entry.tenant],
-            "tenant_adapters": [entry for entry in self.adapters if entry.tenant],
+            "adapters": [entry for entry in self.adapters if not (entry.tenant or hide_all)],
+            "tenant_adapters": [entry for entry in self.adapters if entry.tenant or hide_all],
         }
         return serialize(self.model_copy(update=lists))
 

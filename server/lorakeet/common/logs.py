@@ -1,9 +1,29 @@
 """One log format for the front end and every rank."""
 
+import json
 import logging
 import os
+import re
 
 _SETTINGS = "_LORAKEET_LOGS"
+_BARE = re.compile(r"[A-Za-z0-9_./:@-]+")
+
+
+class Fields(dict[str, object]):
+    """A message that is the line's own fields in JSON, and `name=value` pairs in text."""
+
+    def __str__(self) -> str:
+        return " ".join(
+            f"{name}={value if isinstance(value, str) and _BARE.fullmatch(value) else json.dumps(value)}"
+            for name, value in self.items()
+        )
+
+
+def access_logger() -> logging.Logger:
+    """Whoever asks for an access log gets it, whatever the log's level."""
+    logger = logging.getLogger("lorakeet.access")
+    logger.setLevel(logging.INFO)
+    return logger
 
 
 def configure(format: str | None = None, level: str | None = None) -> None:

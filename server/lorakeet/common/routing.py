@@ -8,6 +8,11 @@ Both routes need `Authorization: Bearer <admin token>`.
 
 from pydantic import BaseModel
 
+VIA_GATEWAY = "1.1 lorakeet-gateway"
+"""In the `Via` header of every request that a gateway forwards."""
+PEER_HEADER = "X-Lorakeet-Peer"
+"""In a gateway's probe: the URL of another pod, so that pods which share limits find each other."""
+
 
 class Occupancy(BaseModel):
     """How busy one server pod is, and what it can serve at once."""

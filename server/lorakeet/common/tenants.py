@@ -19,6 +19,13 @@ def stored_key_digest(stored: bytes) -> str | None:
     return key_digest(key.encode()) if key and key.isprintable() else None
 
 
+def presented_digests(authorization: bytes, x_api_key: bytes) -> list[str]:
+    """The keys in a request's two headers. Anthropic's clients may fill both, one with a placeholder."""
+    scheme, _, bearer = authorization.partition(b" ")
+    keys = [bearer if scheme.lower() == b"bearer" else b"", x_api_key]
+    return [key_digest(key) for key in keys if key.strip()]
+
+
 class Limits(BaseModel):
     """For the deployment as a whole. None is no limit, and 0 refuses every request."""
 

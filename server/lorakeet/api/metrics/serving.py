@@ -7,8 +7,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.registry import Collector
 
 from lorakeet.api.admission import Admission
-from lorakeet.api.metrics.adapters import Usage, UsageByAdapter
+from lorakeet.api.metrics.adapters import OTHER, Usage, UsageByAdapter
 from lorakeet.api.metrics.exposition import Histograms
+from lorakeet.api.metrics.tenants import UsageByTenant
 from lorakeet.api.metrics.vllm import SchedulerGauges
 from lorakeet.api.registry.registry import Registry
 from lorakeet.engine.client import EngineClient
@@ -34,7 +35,9 @@ class Metrics:
         max_sequences: int,
         max_adapters: int,
     ) -> None:
-        self.usages = UsageByAdapter(lambda name: name in registry, max_adapters)
+        self.usages = UsageByAdapter(max_adapters)
+        self.tenants = UsageByTenant()
+        self._registry, self._registry_updates = registry, -1
         self.first_token = Histograms(
             "lorakeet_time_to_first_token_seconds",
             "From arrival to a sequence's first token.",
@@ -73,10 +76,18 @@ class Metrics:
             StepStats, lambda step: self._step.of(step.phase, _LORA[step.lora]).observe(step.seconds)
         )
 
-    def for_request(self, adapter: str | None) -> "RequestMetrics":
-        return RequestMetrics(self, adapter)
+    def for_request(self, adapter: str | None, known: bool = True) -> "RequestMetrics":
+        """An adapter that is not `known` to the caller counts as a name that does not exist."""
+        self._follow_registry()
+        return RequestMetrics(self, adapter if known or adapter is None else OTHER)
+
+    def _follow_registry(self) -> None:
+        if self._registry_updates != self._registry.updates:
+            self._registry_updates = self._registry.updates
+            self.usages.serve({name: bool(entry.canary) for name, entry in self._registry.entries.items()})
 
     def text(self) -> bytes:
+        self._follow_registry()
         parts = (
             self._scheduler_gauges,
             self._admission,
@@ -86,6 +97,7 @@ class Metrics:
             self.queue,
             self._step,
             self.usages,
+            self.tenants,
         )
         return "".join([part.text() for part in parts]).encode() + generate_latest(self._collectors)
 
@@ -110,8 +122,8 @@ class RequestMetrics:
         self._usage.prompt_tokens += prompt_tokens
         self._metrics.queue.of(self._lora).observe(queue_seconds)
 
-    def token(self, at: float, previous_at: float | None) -> None:
-        self._usage.generation_tokens += 1
+    def token(self, at: float, previous_at: float | None, count: int = 1) -> None:
+        self._usage.generation_tokens += count
         if previous_at is None:
             self._metrics.first_token.of(self._lora).observe(at - self._arrived_at)
         else:
@@ -124,7 +136,7 @@ class RequestMetrics:
         self._ended = True
         if not hasattr(self, "_usage"):
             self.set_track("stable")
-        self._usage.results[result] = self._usage.results.get(result, 0) + 1
+        self._usage.results[result] += 1
         if result == "success":
             seconds = time.monotonic() - self._arrived_at
             self._usage.seconds += seconds

@@ -10,6 +10,10 @@ class UnknownAdapterError(LorakeetError):
     """No adapter has the name."""
 
 
+def unknown_adapter(name: str) -> UnknownAdapterError:
+    return UnknownAdapterError(f"there is no adapter named {name[:256]!r}. GET /v1/models lists them")
+
+
 class NameTakenError(LorakeetError):
     """The name cannot be given to, or taken from, an adapter at run time."""
 

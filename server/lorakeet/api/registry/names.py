@@ -2,15 +2,28 @@
 
 import random
 from collections.abc import Collection
+from hashlib import blake2b
+from typing import NamedTuple
 
-from lorakeet.api.registry.errors import UnknownAdapterError
+from lorakeet.api.registry.errors import unknown_adapter
 from lorakeet.api.registry.refcounts import RefCounts, Track
 from lorakeet.common.catalog import Entry, Version
+
+
+class TrackChoice(NamedTuple):
+    """What a request says about its track."""
+
+    track: Track | None = None
+    user: str | None = None
+
+
+ANY_TRACK = TrackChoice()
 
 
 class NameTable:
     def __init__(self, refcounts: RefCounts) -> None:
         self.entries: dict[str, Entry] = {}
+        self.updates = 0
         self._refcounts = refcounts
         self._by_revision: dict[str, set[str]] = {}
         self._canary_schedules: dict[str, list[bool]] = {}
@@ -18,30 +31,37 @@ class NameTable:
     def of(self, revision: str) -> Collection[str]:
         return self._by_revision.get(revision, ())
 
-    def choose(self, name: str) -> tuple[Version, Track]:
-        """Picks the version for one request.
-
-        Each 100 requests have exactly the canary's share. The order is shuffled, so that it cannot correlate
-        with a caller's periodic pattern.
-        """
+    def choose(self, name: str, choice: TrackChoice = ANY_TRACK) -> tuple[Version, Track]:
+        """Picks the version for one request. With no canary it is the stable one, whatever was asked."""
         entry = self.get(name)
-        if entry.canary:
-            if not self._canary_schedules.get(name):
-                shares = [entry.canary_percent, 100 - entry.canary_percent]
-                self._canary_schedules[name] = random.sample([True, False], 100, counts=shares)
-            if self._canary_schedules[name].pop():
-                return entry.canary, "canary"
+        if entry.canary and self._is_canary(entry, choice):
+            return entry.canary, "canary"
         return entry.stable, "stable"
+
+    def _is_canary(self, entry: Entry, choice: TrackChoice) -> bool:
+        if choice.track:
+            return choice.track == "canary"
+        if choice.user:
+            # The same on every pod, and a rising share moves users only from stable to canary.
+            digest = blake2b(f"{entry.name},{choice.user}".encode(errors="surrogatepass"), digest_size=8)
+            return int.from_bytes(digest.digest()) % 100 < entry.canary_percent
+        # Each 100 requests have exactly the canary's share. The order is shuffled, so that it cannot
+        # correlate with a caller's periodic pattern.
+        if not self._canary_schedules.get(entry.name):
+            shares = [entry.canary_percent, 100 - entry.canary_percent]
+            self._canary_schedules[entry.name] = random.sample([True, False], 100, counts=shares)
+        return self._canary_schedules[entry.name].pop()
 
     def get(self, name: str) -> Entry:
         if name not in self.entries:
-            raise UnknownAdapterError(f"there is no adapter named {name[:256]!r}. GET /v1/models lists them")
+            raise unknown_adapter(name)
         return self.entries[name]
 
     def update(self, entries: Collection[Entry], removed: Collection[str] = ()) -> None:
         """Applies all changes atomically, so that a revision that moves to another name is not freed in
         between.
         """
+        self.updates += bool(entries or removed)
         old = [self.entries[name] for name in {*removed, *(e.name for e in entries)} if name in self.entries]
         for entry in old:
             self._canary_schedules.pop(entry.name, None)

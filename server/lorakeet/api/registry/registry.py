@@ -5,11 +5,11 @@ revision is freed when its last request ends.
 """
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from lorakeet.api.registry.errors import NameTakenError, refusal
 from lorakeet.api.registry.loader import Inspect, Loader
-from lorakeet.api.registry.names import NameTable
+from lorakeet.api.registry.names import ANY_TRACK, NameTable, TrackChoice
 from lorakeet.api.registry.preloader import Preloader
 from lorakeet.api.registry.refcounts import Lease
 from lorakeet.common import sources
@@ -36,8 +36,12 @@ class Registry:
         pod_name: str = "",
         admin_token: AdminToken | None = None,
         inspect: Inspect | None = None,
+        base_revision: str = "",
     ) -> None:
         self.base_names, self._pod_name = base_names, pod_name
+        self.base_revision = base_revision
+        self.listeners: list[Callable[[Catalog], None]] = []
+        """Called with each catalog that is applied."""
         self.store, self.disk = store, store.disk
         self._loader = Loader(engine, store, admin_token, inspect)
         self._refcounts = self._loader.refcounts
@@ -67,6 +71,15 @@ class Registry:
     def __contains__(self, name: str) -> bool:
         return name in self._names.entries
 
+    @property
+    def entries(self) -> Mapping[str, Entry]:
+        return self._names.entries
+
+    @property
+    def updates(self) -> int:
+        """Rises whenever `entries` changes."""
+        return self._names.updates
+
     def sources(self) -> dict[str, str]:
         return {name: entry.stable.source for name, entry in self._names.entries.items()}
 
@@ -85,9 +98,9 @@ class Registry:
         infos = self._loader.infos.values()
         return sum(info.size_bytes for info in infos) // max(1, len(infos))
 
-    async def acquire(self, name: str) -> Lease:
+    async def acquire(self, name: str, choice: TrackChoice = ANY_TRACK) -> Lease:
         """Returns once the adapter is in memory. Only requests for the same revision wait together."""
-        version, track = self._names.choose(name)
+        version, track = self._names.choose(name, choice)
         revision = version.pin.revision
         lease = Lease(self._refcounts, name, track, revision)
         self.metrics.lookups[(revision in self.disk.sizes and self.tiers.fastest(revision)) or "source"].inc()
@@ -139,7 +152,10 @@ class Registry:
         first = self.catalog_number is None
         if self.catalog_number is not None and catalog.number < self.catalog_number:
             return
-        entries = {entry.name: entry for entry in catalog.adapters}
+        entries = catalog.entries(self.base_revision)
+        for entry in entries.values():
+            for version in entry.versions if entry.tenant else ():
+                version.tenant = entry.tenant
         changed = [entry for name, entry in entries.items() if self._names.entries.get(name) != entry]
         busy = [entry for entry in changed if self._in_memory(entry.name)]
         self._names.update(changed, removed=[name for name in self._catalog_names if name not in entries])
@@ -151,6 +167,8 @@ class Registry:
         )
         for revision in [revision for revision in self._admitted if self._names.of(revision)]:
             self._end_admission(revision)
+        for listener in self.listeners:
+            listener(catalog)
         if first:
             # Delay readiness only in a new pod. A restarted container still has its disk cache, and its
             # becoming ready ends no old pod.

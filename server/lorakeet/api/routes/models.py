@@ -2,6 +2,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, PlainTextResponse
 
 from lorakeet.api.bodies import Body, Name
+from lorakeet.api.calls import call_of
 from lorakeet.api.errors import ApiError
 from lorakeet.api.guard import GuardedRoute
 from lorakeet.api.service import Service, service_of
@@ -19,9 +20,17 @@ class Load(Unload):
     load_inplace: bool = False
 
 
-def _model_cards(service: Service) -> list[dict[str, object]]:
-    models: list[tuple[str, str, str | None]] = [(name, service.source, None) for name in service.base_names]
-    models += [(name, source, service.base_names[0]) for name, source in service.registry.sources().items()]
+def _model_cards(request: Request) -> list[dict[str, object]]:
+    """`root` is the source for its owner, and the name for anyone else."""
+    service, caller = service_of(request), call_of(request.scope).caller
+    models: list[tuple[str, str, str | None]] = [
+        (name, service.source if caller.owns(None) else name, None) for name in service.base_names
+    ]
+    models += [
+        (name, entry.stable.source if caller.owns(entry) else name, service.base_names[0])
+        for name, entry in service.registry.entries.items()
+        if caller.may_call(entry)
+    ]
     shared = {
         "object": "model",
         "created": service.started_at,
@@ -33,12 +42,12 @@ def _model_cards(service: Service) -> list[dict[str, object]]:
 
 @router.get("/v1/models")
 async def list_models(request: Request) -> Response:
-    return JSONResponse({"object": "list", "data": _model_cards(service_of(request))})
+    return JSONResponse({"object": "list", "data": _model_cards(request)})
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(name: str, request: Request) -> Response:
-    for card in _model_cards(service_of(request)):
+    for card in _model_cards(request):
         if card["id"] == name:
             return JSONResponse(card)
     raise ApiError(
@@ -50,6 +59,9 @@ def _require_runtime_adapters(request: Request) -> Service:
     service = service_of(request)
     if not service.runtime_adapters:
         raise ApiError("loading and unloading are off: serve with --allow-runtime-adapters", status=404)
+    if call_of(request.scope).tenant:
+        # A load reads any source with the server's own rights, and its refusals tell which names exist.
+        raise ApiError("a tenant's key cannot load or unload adapters", status=403, code="permission_denied")
     return service
 
 
