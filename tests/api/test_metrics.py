@@ -30,7 +30,7 @@ PROMISED = {
     "vllm:num_requests_waiting": set(),
     "vllm:num_requests_running": set(),
     "vllm:kv_cache_usage_perc": set(),
-    "vllm:cache_config_info": {"block_size", "num_gpu_blocks"},
+    "vllm:cache_config_info": {"block_size", "num_gpu_blocks", "kv_cache_size_tokens"},
     "vllm:lora_requests_info": {"max_lora", "running_lora_adapters", "waiting_lora_adapters"},
 }
 

@@ -1,8 +1,8 @@
 """Admission control: what requests may hold in the server, shared fairly among flows.
 
 A flow is a tenant, or else an adapter, by its served name, or the base model. There are three budgets:
-sequences, prompt tokens, and memory for bodies and answers. When one runs out, the flow that holds most of it,
-for its weight, gets the 429.
+sequences, prompt tokens, and memory for bodies and answers. When one runs out, the flow that holds most of
+it, for its weight, gets the 429.
 """
 
 import itertools
@@ -24,7 +24,9 @@ _arrivals = itertools.count()
 class Ticket:
     """One request's holdings."""
 
-    def __init__(self, flow: Flow, on_evict: Callable[[], None], priority: int = 0, weight: float = 1.0) -> None:
+    def __init__(
+        self, flow: Flow, on_evict: Callable[[], None], priority: int = 0, weight: float = 1.0
+    ) -> None:
         self.flow = flow
         self.weight = weight
         self.order = priority, next(_arrivals)

@@ -26,6 +26,15 @@ def create_app(service: Service) -> FastAPI:
 def add_admin(app: FastAPI, threads: ThreadManager, token: AdminToken, model: Pin) -> None:
     service: Service = app.state.service
     app.include_router(
-        admin_router(service.registry, service.client, threads, token, model, lambda: not service.unready(), service.callers, service.quotas.peers)
+        admin_router(
+            service.registry,
+            service.client,
+            threads,
+            token,
+            model,
+            lambda: not service.unready(),
+            service.callers,
+            service.quotas.peers,
+        )
     )
     app.include_router(profile.router, dependencies=[Depends(require_token(token))], include_in_schema=False)

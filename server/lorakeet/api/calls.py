@@ -60,6 +60,12 @@ class Call:
         """A tenant is one flow, however many adapters it calls. No adapter's name has a comma."""
         return f"tenant,{self.tenant}" if self.tenant else self._adapter or ""
 
+    @property
+    def owner(self) -> str:
+        """The tenant against whose share of memory the adapter counts. A tenants file names no owners."""
+        entry = self._entry()
+        return (entry and entry.tenant) or self.tenant
+
     def salt(self, cache_salt: str | None) -> str | None:
         """Keeps tenants' cached prefixes apart, whatever salts they send."""
         if not (self.tenant or self._service.callers.tenancy):
@@ -89,7 +95,7 @@ class Call:
             self._usage.in_flight += 1
 
     async def admit(self, ticket: Ticket, sequences: int, held: ExitStack) -> ResolvedModel:
-        """Takes the request's places, and loads its adapter. `held` must close when the engine has finished."""
+        """Takes the request's places and loads its adapter. `held` closes when the engine has finished."""
         # First, so that a made-up name cannot displace requests on its way to a 404.
         entry, choice = self._check()
         if self._permit:
@@ -256,7 +262,10 @@ class CallMiddleware:
             if message["type"] == "http.response.start":
                 status, own = message["status"], call.response_headers()
                 given = dict(message.get("headers", ()))
-                message["headers"] = [*message.get("headers", ()), *(one for one in own if one[0] not in given)]
+                message["headers"] = [
+                    *message.get("headers", ()),
+                    *(one for one in own if one[0] not in given),
+                ]
             return send(message)
 
         try:

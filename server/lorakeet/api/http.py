@@ -38,7 +38,13 @@ class _Server(uvicorn.Server):
         yield
 
 
-async def serve(app: FastAPI, listener: socket.socket, stop: asyncio.Event, drain_seconds: float, outlets: Sequence[Outlet]) -> None:
+async def serve(
+    app: FastAPI,
+    listener: socket.socket,
+    stop: asyncio.Event,
+    drain_seconds: float,
+    outlets: Sequence[Outlet],
+) -> None:
     """Serves until `stop` is set and requests have drained. Raises EngineError if the engine stops first."""
     service: Service = app.state.service
     config = uvicorn.Config(

@@ -71,7 +71,9 @@ class Service:
     def is_base(self, name: str | None) -> bool:
         return name is None or name in self.base_names
 
-    async def resolve(self, name: str | None, held: ExitStack, choice: TrackChoice = ANY_TRACK) -> ResolvedModel:
+    async def resolve(
+        self, name: str | None, held: ExitStack, choice: TrackChoice = ANY_TRACK
+    ) -> ResolvedModel:
         """Loads an adapter if need be, and holds its revision until `held` closes.
 
         It checks no access: routes go through their `Call`.

@@ -153,7 +153,15 @@ async def _run(
         store = stack.enter_context(
             closing(AdapterStore(storage_paths, args.adapter_disk, threads.budget.front_end))
         )
-        registry = Registry(client, store, names, args.pod_name, token, inspect=text_configs.of, base_revision=pin.revision if pin else "")
+        registry = Registry(
+            client,
+            store,
+            names,
+            args.pod_name,
+            token,
+            inspect=text_configs.of,
+            base_revision=pin.revision if pin else "",
+        )
         stack.push_async_callback(registry.close)
         admission = Admission(args.max_num_seqs + args.max_queued)
         peers = Peers(token, args.peers or ())

@@ -50,7 +50,10 @@ class UsageByTenant:
         if not self._usages:
             return ""
         text = self.text_of(self._usages) + single(
-            "lorakeet_unauthorized_requests_total", "counter", "Requests with no valid key.", self.unauthorized
+            "lorakeet_unauthorized_requests_total",
+            "counter",
+            "Requests with no valid key.",
+            self.unauthorized,
         )
         if self.is_file_valid:
             help = "0 while the tenants file is refused, and an earlier one is in force."
@@ -59,19 +62,34 @@ class UsageByTenant:
 
     def text_of(self, names: Iterable[str]) -> str:
         usages = [self._usages[name] for name in names]
-        tenants = [(self._usages[name].labels, self._tenants[name]) for name in names if name in self._tenants]
+        tenants = [
+            (self._usages[name].labels, self._tenants[name]) for name in names if name in self._tenants
+        ]
 
         def series(name: str, kind: str, help: str, values: Iterable[tuple[str, float]]) -> str:
             return family(name, kind, help, [f"{name}{{{labels}}} {value}\n" for labels, value in values])
 
-        def counters(name: str, help: str, label: str, counts: Callable[[TenantUsage], dict[str, int]]) -> str:
-            lines = [f'{name}{{{u.labels},{label}="{key}"}} {n}\n' for u in usages for key, n in counts(u).items()]
+        def counters(
+            name: str, help: str, label: str, counts: Callable[[TenantUsage], dict[str, int]]
+        ) -> str:
+            lines = [
+                f'{name}{{{u.labels},{label}="{key}"}} {n}\n' for u in usages for key, n in counts(u).items()
+            ]
             return family(name, "counter", help, lines)
 
         parts = [
-            counters("lorakeet_tenant_tokens_total", "Prompts include cached tokens.", "kind", lambda u: u.tokens),
-            counters("lorakeet_tenant_requests_total", "Requests that have ended.", "result", lambda u: u.results),
-            counters("lorakeet_tenant_limited_total", "Requests that a limit refused.", "limit", lambda u: u.limited),
+            counters(
+                "lorakeet_tenant_tokens_total", "Prompts include cached tokens.", "kind", lambda u: u.tokens
+            ),
+            counters(
+                "lorakeet_tenant_requests_total", "Requests that have ended.", "result", lambda u: u.results
+            ),
+            counters(
+                "lorakeet_tenant_limited_total",
+                "Requests that a limit refused.",
+                "limit",
+                lambda u: u.limited,
+            ),
             family(
                 _FIRST_TOKEN,
                 "histogram",

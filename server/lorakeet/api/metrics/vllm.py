@@ -29,7 +29,11 @@ class SchedulerGauges:
             running_lora_adapters=self._names(stats.running_adapters),
             waiting_lora_adapters=self._names(stats.waiting_adapters),
         )
-        cache = labels(block_size=info.block_size, num_gpu_blocks=info.num_blocks)
+        cache = labels(
+            block_size=info.block_size,
+            num_gpu_blocks=info.num_blocks,
+            kv_cache_size_tokens=info.block_size * info.num_blocks,
+        )
         waiting = stats.waiting + registry.waiting
         series = [
             ("vllm:num_requests_running", "gauge", "Sequences in the batch.", stats.running, ""),

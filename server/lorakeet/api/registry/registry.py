@@ -80,6 +80,10 @@ class Registry:
         """Rises whenever `entries` changes."""
         return self._names.updates
 
+    def is_runtime(self, name: str) -> bool:
+        """Whether a flag or a caller loaded it, and not the catalog."""
+        return name in self and name not in self._catalog_names
+
     def sources(self) -> dict[str, str]:
         return {name: entry.stable.source for name, entry in self._names.entries.items()}
 

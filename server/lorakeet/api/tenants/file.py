@@ -85,7 +85,9 @@ def parse(data: bytes, full_access: Collection[str] = ()) -> Tenancy:
     values = 0
     for number, entry in enumerate(entries, 1):
         name = entry.get("name") if isinstance(entry, dict) else None
-        label = f"entry {number}" + (f" ({name})" if isinstance(name, str) and re.fullmatch(_NAME, name) else "")
+        label = f"entry {number}" + (
+            f" ({name})" if isinstance(name, str) and re.fullmatch(_NAME, name) else ""
+        )
         tenant = _tenant(entry, label)
         if tenant.name in tenants:
             raise InvalidTenantsError(f"{label} has the name of an earlier entry")
@@ -114,7 +116,9 @@ def _load_yaml(data: bytes) -> object:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = '. Write "*" in quotes' if "alias" in (error.context or "") else ""
-        cause = error.problem if isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError) else ""
+        cause = (
+            error.problem if isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError) else ""
+        )
         raise InvalidTenantsError(
             f"line {line} is not valid YAML: {cause or 'it has a tag, an alias or a second document'}{hint}"
         ) from None
@@ -142,7 +146,9 @@ def _tenant(fields: object, label: str) -> Tenant:
         raise InvalidTenantsError(": ".join(filter(None, [label, path[:100], cause]))) from None
     digests = [stored_key_digest(key.encode(errors="surrogatepass")) for key in entry.api_keys]
     if None in digests:
-        raise InvalidTenantsError(f"{label}: apiKeys.{digests.index(None)} is empty, or is not one line of text")
+        raise InvalidTenantsError(
+            f"{label}: apiKeys.{digests.index(None)} is empty, or is not one line of text"
+        )
     return Tenant(
         name=entry.name,
         key_digests=[digest for digest in digests if digest],

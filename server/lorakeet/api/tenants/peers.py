@@ -183,7 +183,9 @@ class Peers:
         self._lost = leader.url, time.monotonic()
         self._successors = [member for member in self._successors if member.id != leader.id]
         if self._leader is leader:
-            self._follow(next((one for one in self._successors if one.url and one.is_older_than(self._me)), self._me))
+            self._follow(
+                next((one for one in self._successors if one.url and one.is_older_than(self._me)), self._me)
+            )
         return False
 
     async def _keep_discovering(self, session: aiohttp.ClientSession) -> None:
@@ -206,7 +208,9 @@ class Peers:
     def _follow(self, leader: Member) -> None:
         self._leader = leader
         self._due.set()
-        logger.info("Tenants' limits are now counted by %s", "this server" if leader is self._me else leader.url)
+        logger.info(
+            "Tenants' limits are now counted by %s", "this server" if leader is self._me else leader.url
+        )
 
     async def _call(self, session: aiohttp.ClientSession, url: str, exchange: Exchange) -> Reply | None:
         assert self._token

@@ -9,7 +9,7 @@ from typing import Literal
 from lorakeet.api.errors import ApiError
 from lorakeet.api.tenants.ledger import Account
 from lorakeet.api.tenants.peers import Peers
-from lorakeet.common.tenants import Limits, Tenancy
+from lorakeet.common.tenants import Tenancy
 
 Limit = Literal["concurrent_requests", "tokens_per_minute"]
 
@@ -71,7 +71,7 @@ class Permit:
         self._entered = True
 
     async def reserve(self, prompt_tokens: int, max_tokens: Sequence[int]) -> None:
-        """The prompt must fit in what is left. The answer may run into debt, which later requests wait out."""
+        """The prompt must fit in what is left. The answer may leave a debt for later requests."""
         account = self._account
         if account.tokens_per_minute is None:
             return
@@ -110,13 +110,19 @@ class Permit:
             headers += _headers(b"requests", account.max_requests, free, 0 if free else 1)
         if (capacity := account.tokens_per_minute) is not None:
             level = account.level(time.monotonic())
-            headers += _headers(b"tokens", capacity, max(0, int(level)), _seconds_for(capacity - level, capacity))
+            headers += _headers(
+                b"tokens", capacity, max(0, int(level)), _seconds_for(capacity - level, capacity)
+            )
         return headers
 
     async def _wait(self, places: int, tokens: int, reserved: int) -> None:
         """Returns when the lease has the `places` and the `tokens`. Raises if the tenant's limits do not."""
         account, started = self._account, time.monotonic()
-        if places and account.max_requests is not None and account.running + account.waiting >= account.max_requests:
+        if (
+            places
+            and account.max_requests is not None
+            and account.running + account.waiting >= account.max_requests
+        ):
             raise self._too_many_requests()
         account.waiting += places
         account.wanted_tokens += reserved
@@ -128,7 +134,11 @@ class Permit:
                     return
                 is_empty = account.tokens_per_minute is not None and account.level(now) < tokens
                 if self._peers.count == 1 or now - started >= (_RETRY_SECONDS if is_empty else WAIT_SECONDS):
-                    raise self._too_many_tokens(tokens, now) if has_place or is_empty else self._too_many_requests()
+                    raise (
+                        self._too_many_tokens(tokens, now)
+                        if has_place or is_empty
+                        else self._too_many_requests()
+                    )
                 await asyncio.sleep(_RETRY_SECONDS)
         finally:
             account.waiting -= places
