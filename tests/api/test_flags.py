@@ -6,6 +6,7 @@ import pytest
 
 from lorakeet.cli import build_parser
 from lorakeet.commands.flags import server_url
+from lorakeet.common import sources
 
 
 def parse(line):
@@ -106,3 +107,68 @@ def test_a_url_may_be_copied_from_any_client(end):
 def test_what_is_no_url_is_refused(text):
     with pytest.raises(argparse.ArgumentTypeError, match="write a URL"):
         server_url(text)
+
+
+def test_vllms_flags_pass_at_values_that_ask_for_nothing(capsys):
+    line = "m -pp 1 -dp 1 --cpu-offload-gb 0 --tokenizer-mode auto --task generate --max-model-len"
+    assert parse(f"{line} auto").max_model_len is parse(f"{line} -1").max_model_len is None
+    with pytest.raises(SystemExit, match="2"):
+        parse("m -pp 2")
+    assert "only 1 is supported, not '2': use --tensor-parallel-size" in capsys.readouterr().err
+
+
+CONFIG = """\
+model: org/model  # a comment
+max_model_len: 8K
+port: 9000
+seed:
+api-key: 0123
+served-model-name: [no, two words]
+enforce-eager: yes
+no-enable-prefix-caching: true
+hf-overrides: {rope_scaling: {rope_type: yarn, factor: 4.0}}
+lora-modules:
+  - a=/my folder
+  - {name: b, path: org/b}
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_config_file_ranks_between_the_command_line_and_variables(tmp_path, monkeypatch, encoding, newline):
+    (file := tmp_path / "serve.yaml").write_text(CONFIG, encoding, newline=newline)
+    monkeypatch.setenv("LORAKEET_MAX_MODEL_LEN", "5")
+    args = parse(f"--port 1 --config {file}")
+    assert (args.model, args.max_model_len, args.port, args.seed) == ("org/model", 8192, 1, None)
+    assert (args.api_key, args.served_model_name) == (["0123"], ["no", "two words"])
+    assert (args.enforce_eager, args.enable_prefix_caching) == (True, False)
+    assert args.hf_overrides == {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}
+    assert args.lora_modules == [("a", "/my folder"), ("b", "org/b")]
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("max-model-length: 1", "max-model-length: this is not a flag"),
+        ("port: 1\nport: 2", "line 2 gives --port a second time"),
+        ("port: [1, 2]", "port: give one value"),
+        ("enforce-eager: [true]", "give one value"),
+        ("dtype: int8", "dtype: choose from"),
+        ("port:8000", "one flag a line"),
+        ("a: 1\n\tb: 2", "line 2"),
+    ],
+)
+def test_a_bad_config_file_is_refused_with_its_entry(tmp_path, capsys, text, reason):
+    (file := tmp_path / "serve.yaml").write_text(text)
+    with pytest.raises(SystemExit, match="2"):
+        parse(f"m --config={file}")
+    assert reason in capsys.readouterr().err
+
+
+def test_a_revision_joins_a_hub_source_and_no_other(tmp_path):
+    assert sources.parse(sources.at_revision("hf://o/r/sub", "a/b")) == sources.Hub("o/r", "a/b", "sub")
+    assert sources.at_revision("o/r@v1", "v1") == "hf://o/r@v1"
+    for source in "o/r@v2", str(tmp_path), "s3://bucket/model":
+        with pytest.raises(sources.InvalidSourceError, match="--revision"):
+            sources.at_revision(source, "v1")

@@ -3,6 +3,7 @@
 from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 
 from lorakeet.api import errors
 from lorakeet.api.admin import admin_router, require_token
@@ -21,6 +22,12 @@ def create_app(service: Service) -> FastAPI:
     for routes in (probes, inference, models, tokens):
         app.include_router(routes.router)
     return app
+
+
+def allow_origins(app: FastAPI, origins: list[str]) -> None:
+    app.add_middleware(
+        CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+    )
 
 
 def add_admin(app: FastAPI, threads: ThreadManager, token: AdminToken, model: Pin) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import math
 import os
 import re
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from lorakeet.commands import config_file
 from lorakeet.common.errors import LorakeetError
 
 N = TypeVar("N", int, float)
@@ -36,7 +38,7 @@ class _Formatter(argparse.HelpFormatter):
 
 
 class Parser(argparse.ArgumentParser):
-    """A flag that is not given takes its variable's value, and failing that its default."""
+    """A flag that is not given comes from --config's file, or else from its variable, or is its default."""
 
     def __init__(self, **options: Any) -> None:
         epilog = "Every flag has a variable: --some-flag is LORAKEET_SOME_FLAG."
@@ -49,8 +51,12 @@ class Parser(argparse.ArgumentParser):
             for word in (sys.argv[1:] if args is None else args)
         ]
         given = {word.partition("=")[0] for word in words}
+        in_file = self._read_config_file(words) if "--config" in self._option_string_actions else {}
         for action in self._actions:
             if not action.option_strings or action.dest == "help" or given & set(action.option_strings):
+                continue
+            if action in in_file:
+                action.default, action.required = in_file[action], False
                 continue
             flag = next(flag for flag in action.option_strings if flag.startswith("--"))
             variable = "LORAKEET_" + flag[2:].replace("-", "_").upper()
@@ -63,6 +69,28 @@ class Parser(argparse.ArgumentParser):
                     self.error(f"{variable}: {error}")
         return super().parse_known_args(words, namespace)
 
+    def _read_config_file(self, words: list[str]) -> dict[argparse.Action, object]:
+        finder = argparse.ArgumentParser(self.prog, add_help=False, allow_abbrev=False)
+        finder.add_argument("--config", default=os.environ.get("LORAKEET_CONFIG"))
+        if not (file := finder.parse_known_args(words)[0].config):
+            return {}
+        values, where = {}, f"--config {file}"
+        try:
+            for flag, text in config_file.read_flags(Path(file)).items():
+                where, action = f"--config {file}: {flag[2:]}", self._option_string_actions.get(flag)
+                if action is None or action.dest in ("help", "config"):
+                    raise ValueError("this is not a flag that the file can give")
+                value = (
+                    _parse_variable(action, text)
+                    if action.nargs == 0 and isinstance(text, str)
+                    else _convert(action, [text] if isinstance(text, str) else text)
+                )
+                is_negation = isinstance(action, argparse.BooleanOptionalAction) and flag.startswith("--no-")
+                values[action] = not value if is_negation else value
+        except (ValueError, argparse.ArgumentTypeError) as error:
+            self.error(f"{where}: {error}")
+        return values
+
 
 def _parse_variable(action: argparse.Action, text: str) -> object:
     if action.nargs == 0:
@@ -70,12 +98,17 @@ def _parse_variable(action: argparse.Action, text: str) -> object:
             raise ValueError(f"write true or false, not {text!r}")
         return _BOOLEANS[text.strip().lower()]
     is_list = action.nargs in ("+", "*")
-    convert = action.type if callable(action.type) else str
-    values = [
-        convert(word) for word in (shlex.split(text) if is_list and len(text.split()) > 1 else [text.strip()])
-    ]
-    if action.choices and any(value not in action.choices for value in values):
-        raise ValueError(f"choose from {', '.join(action.choices)}, not {text!r}")
+    return _convert(action, shlex.split(text) if is_list and len(text.split()) > 1 else [text.strip()])
+
+
+def _convert(action: argparse.Action, words: list[str]) -> object:
+    is_list = action.nargs in ("+", "*")
+    if not is_list and (len(words) != 1 or action.nargs == 0):
+        raise ValueError("give one value, not a list")
+    values = [action.type(word) if callable(action.type) else word for word in words]
+    for word, value in zip(words, values, strict=True):
+        if action.choices and value not in action.choices:
+            raise ValueError(f"choose from {', '.join(action.choices)}, not {word!r}")
     return values if is_list else values[0]
 
 
@@ -106,6 +139,13 @@ def token_count(text: str) -> int:
     """As in vLLM, 8k is 8,000 and 8K is 8,192."""
     scale = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}.get(text[-1:])
     return positive(str(int(between(float, 0)(text[:-1]) * scale)) if scale else text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"write a JSON object, as in '{{\"name\": 1}}', not {text!r}")
 
 
 def read_text(file: Path, flag: str) -> str:

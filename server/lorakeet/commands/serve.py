@@ -2,39 +2,16 @@
 
 import argparse
 import json
-import logging
+import re
 from pathlib import Path
 from typing import Any
 
-from lorakeet.commands import Commands, text_flags
-from lorakeet.commands.flags import api_key, between, positive, server_url, size, token_count
+from lorakeet.commands import Commands, text_flags, vllm_flags
+from lorakeet.commands.flags import api_key, between, json_object, positive, server_url, size, token_count
 from lorakeet.common.errors import LorakeetError
 from lorakeet.common.tracing import otlp_endpoint
 
-logger = logging.getLogger(__name__)
-
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
-
-_BY_BYTES = "adapters of any rank share a budget in bytes"
-# vLLM's flags that Lorakeet has no use for: whether each takes a value, and why it is not needed.
-_NOT_NEEDED = {
-    "--enable-lora": (False, "adapters are always on"),
-    "--max-loras": (True, f"{_BY_BYTES}, --adapter-device-memory"),
-    "--max-lora-rank": (True, f"{_BY_BYTES}, --adapter-device-memory"),
-    "--max-cpu-loras": (True, f"{_BY_BYTES}, --adapter-host-memory"),
-    "--lora-dtype": (True, "adapters take the model's type"),
-    "--lora-extra-vocab-size": (True, "an adapter brings as many added tokens as it has"),
-    "--fully-sharded-loras": (False, "each rank reads only its shard of an adapter"),
-    "--enable-chunked-prefill": (False, "long prompts are always prefilled in chunks"),
-    "--enable-auto-tool-choice": (False, "automatic tool calls are on wherever their format is known"),
-    "--enable-prompt-tokens-details": (False, "usage always counts cached tokens"),
-    "--disable-log-requests": (False, "requests are logged only with --access-log"),
-    "--no-enable-log-requests": (False, "requests are logged only with --access-log"),
-    "--disable-uvicorn-access-log": (False, "requests are logged only with --access-log"),
-    "--disable-log-stats": (False, "statistics are at /metrics, not in the log"),
-    "--swap-space": (True, "a preempted request is recomputed"),
-    "--trust-remote-code": (False, "a model's own code never runs"),
-}
 
 
 def _adapter(text: str) -> tuple[str, str]:
@@ -52,8 +29,26 @@ def _adapter(text: str) -> tuple[str, str]:
     return name, source
 
 
+def _origins(text: str) -> list[str]:
+    """One origin, or vLLM's JSON list of them."""
+    try:
+        origins = json.loads(text) if text.lstrip().startswith("[") else text.split(",")
+        origins = [origin.strip().rstrip("/") for origin in origins]
+    except (ValueError, AttributeError):
+        origins = [""]
+    if not all(re.fullmatch(r"\*|[\w+.-]+://[^/\s]+", origin) for origin in origins):
+        raise argparse.ArgumentTypeError(
+            f"write * or an origin such as https://app.example.com, not {text!r}"
+        )
+    return [origin.lower() for origin in origins]
+
+
 def _dtype(text: str) -> str:
     return _DTYPE_NAMES.get(text, text)
+
+
+def _model_len(text: str) -> int | None:
+    return None if text in ("auto", "-1") else token_count(text)
 
 
 def add_parser(commands: Commands) -> None:
@@ -62,6 +57,9 @@ def add_parser(commands: Commands) -> None:
     parser.set_defaults(run=run)
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="flags in YAML; the command line overrules it"
+    )
     add = parser.add_argument_group("model").add_argument
     add("source", nargs="?", metavar="MODEL", help="a folder, a hub name, or an hf://, s3:// or gs:// source")
     add("--model", help="the same as MODEL")
@@ -73,7 +71,16 @@ def add_parser(commands: Commands) -> None:
         default="auto",
         help="of weights and activations",
     )
-    add("--max-model-len", type=token_count, metavar="N", help="the most tokens in a prompt and its answer")
+    add("--revision", help="a branch, tag or commit of a model on the hub")
+    add(
+        "--max-model-len",
+        type=_model_len,
+        metavar="N",
+        help="the most tokens in a prompt and its answer (default: auto, as many as fit)",
+    )
+    add("--hf-overrides", type=json_object, metavar="JSON", help="fields that replace those of config.json")
+    add("--tokenizer", metavar="SOURCE", help="another model, whose tokenizer and chat template are used")
+    add("--override-generation-config", type=json_object, metavar="JSON", help="sampling defaults")
     add(
         "--load-format",
         choices=["auto", "safetensors", "dummy"],
@@ -119,6 +126,20 @@ def add_parser(commands: Commands) -> None:
         default=True,
         help="reuse the KV cache of earlier prompts (default: on)",
     )
+    add("--seed", type=int, metavar="N", help="starts the seeds of requests that have none (default: random)")
+    add(
+        "--max-logprobs",
+        type=between(int, -1),
+        default=20,
+        metavar="N",
+        help="the most alternatives that a request may ask for; -1 is the whole vocabulary",
+    )
+    add(
+        "--logprobs-mode",
+        choices=["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"],
+        default="raw_logprobs",
+        help="processed values are after penalties, temperature, top-k and top-p",
+    )
     add("--threads", type=positive, metavar="N", help="of each rank (default: from the CPU limit)")
 
     add = parser.add_argument_group("server").add_argument
@@ -126,6 +147,13 @@ def add_parser(commands: Commands) -> None:
     add("--port", type=between(int, 0, 65535), default=8000, help="0 takes a free one")
     add("--api-key", **several, type=api_key, metavar="KEY", help="callers must give one of these")
     add("--api-keys-dir", type=Path, metavar="DIR", help="or the content of a file in this folder")
+    add(
+        "--allowed-origins",
+        **several,
+        type=_origins,
+        metavar="ORIGIN",
+        help="web pages there may call the server; '*' is any (default: none)",
+    )
     add("--max-body-size", type=size, default="8Mi", metavar="SIZE", help="of a request")
     add(
         "--max-queued",
@@ -189,12 +217,7 @@ def add_parser(commands: Commands) -> None:
     add("--model-pin", metavar="JSON", help="the revision that MODEL must have")
     add("--pod-name", default="", metavar="NAME", help="this pod's name in the catalog")
 
-    add = parser.add_argument_group("vLLM's, accepted and not needed").add_argument
-    for flag, (takes_value, reason) in _NOT_NEEDED.items():
-        if takes_value:
-            add(flag, dest=flag, metavar="X", help=reason)
-        else:
-            add(flag, dest=flag, action="store_true", help=reason)
+    vllm_flags.add_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -205,9 +228,7 @@ def run(args: argparse.Namespace) -> None:
         raise LorakeetError("--peers needs --admin-token-file, with the same token on every server")
     if args.metrics_need_key and not (args.tenants or args.catalog or args.api_key or args.api_keys_dir):
         raise LorakeetError("--metrics-need-key needs keys: give --api-key, --api-keys-dir or --tenants")
-    for flag, (_, reason) in _NOT_NEEDED.items():
-        if getattr(args, flag):
-            logger.info("%s is not needed: %s", flag, reason)
+    vllm_flags.log_unneeded(args)
 
     from lorakeet.commands import startup
 

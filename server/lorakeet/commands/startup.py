@@ -27,7 +27,7 @@ from lorakeet.api.keys import ApiKeys
 from lorakeet.api.tenants.callers import Callers
 from lorakeet.api.tenants.file import TenantsFile
 from lorakeet.api.threads import ThreadManager
-from lorakeet.commands import text_flags
+from lorakeet.commands import model_overlay, text_flags
 from lorakeet.common import logs, sources, tracing
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Pin
@@ -127,13 +127,15 @@ async def _run(
     logger.info("Lorakeet %s is loading %s", version("lorakeet"), args.model)
     storage_paths = StoragePaths(args.cache_dir, args.claims_dir, args.model_cache_dir)
     model = await _open_model(args, storage_paths)
-    config = _engine_config(args, model.folder, threads)
+    overrides = await model_overlay.read_overrides(args, storage_paths)
+    config = _engine_config(args, overrides.apply(model.folder), threads)
     if not config.random_weights:
         if not model.has_weights:
             await client.check(config)
         await model.fetch_weights()
+        overrides.apply(model.folder)
     client.configure(config)
-    text_configs, pin = await _prepare(args, model, template, threads, client)
+    text_configs, pin = await _prepare(args, model, Path(config.model), template, threads, client)
     text_configs.start_workers()  # It forks, and no other thread is at work now.
 
     from lorakeet.api import app, http
@@ -188,6 +190,8 @@ async def _run(
         _run_in_background(peers.run(), stack)
         if tenants_file:
             _run_in_background(tenants_file.follow(), stack)
+        if args.allowed_origins:
+            app.allow_origins(application, [origin for given in args.allowed_origins for origin in given])
         if token and pin:
             app.add_admin(application, threads, token, pin)
         _run_in_background(threads.follow(client), stack)
@@ -216,12 +220,14 @@ async def _open_model(args: argparse.Namespace, storage_paths: StoragePaths) -> 
         pin = Pin.model_validate_json(args.model_pin) if args.model_pin else None
     except ValidationError as error:
         raise LorakeetError(f"--model-pin: {error.errors()[0]['msg']}") from None
-    return await open_model(args.model, storage_paths, read_credentials(args.model_credentials_dir), pin)
+    source = sources.at_revision(args.model, args.revision) if args.revision else args.model
+    return await open_model(source, storage_paths, read_credentials(args.model_credentials_dir), pin)
 
 
 async def _prepare(
     args: argparse.Namespace,
     model: "Model",
+    folder: Path,
     template: str | None,
     threads: ThreadManager,
     client: EngineClient,
@@ -231,7 +237,7 @@ async def _prepare(
     def read_text_configs() -> "TextConfigCache":
         import lorakeet.api.app  # noqa: F401
 
-        return text_flags.text_configs(args, model.folder, template, threads.budget.front_end)
+        return text_flags.text_configs(args, folder, template, threads.budget.front_end)
 
     async def pin() -> Pin | None:
         return await model.pin() if args.admin_token_file or args.model_pin else None
@@ -264,6 +270,9 @@ def _engine_config(args: argparse.Namespace, folder: Path, threads: ThreadManage
         adapter_host_bytes=args.adapter_host_memory,
         memory_limit_bytes=Cgroup().memory_limit_bytes(),
         threads=threads.budget.threads,
+        seed=args.seed,
+        max_logprobs=sys.maxsize if args.max_logprobs < 0 else args.max_logprobs,
+        logprobs_mode=args.logprobs_mode,
         random_weights=args.load_format == "dummy",
     )
 

@@ -37,4 +37,5 @@ def text_configs(
     """Reads the base model's tokenizer. This imports transformers, which takes seconds."""
     from lorakeet.api.text.config_cache import TextConfigCache
 
-    return TextConfigCache(folder, threads, template, args.tool_call_parser, args.generation_config == "auto")
+    follows_model = args.generation_config == "auto" or bool(args.override_generation_config)
+    return TextConfigCache(folder, threads, template, args.tool_call_parser, follows_model)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from lorakeet.common.errors import LorakeetError
 
@@ -142,6 +142,16 @@ def model_name(text: str) -> str:
     """What adapters' declared bases are compared with: the repository on the hub, or else the source."""
     source = parse_argument(text)
     return source.repo if isinstance(source, Hub) else "" if isinstance(source, Folder) else text.strip()
+
+
+def at_revision(text: str, revision: str) -> str:
+    """The source for --revision. Only one on the hub has revisions, and it may name just one."""
+    source = parse_argument(text)
+    if not isinstance(source, Hub):
+        raise InvalidSourceError("--revision is for a model on the hub, which this is not. Leave it out")
+    if source.revision not in (None, revision):
+        raise InvalidSourceError(f"--revision is {revision}, but the source names {source.revision}")
+    return f"hf://{source.repo}@{quote(revision, safe='')}/{source.folder}".rstrip("/")
 
 
 def join(text: str, subfolder: str) -> str:
