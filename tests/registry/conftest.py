@@ -41,7 +41,7 @@ class ScriptedEngine:
             case KeepWarm(revisions):
                 self.warm = revisions
 
-    async def load(self, adapter):
+    async def load(self, adapter, tenant=""):
         self.loads.append(adapter.revision)
         await self.may_load.wait()
         if not (size := Path(adapter.folder, WEIGHTS).stat().st_size):

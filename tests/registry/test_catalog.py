@@ -153,7 +153,7 @@ async def test_lost_bytes_are_reported_and_the_report_recovers_with_the_source(r
         with pytest.raises(RevisionLostError):
             await registry.acquire("a")
     assert metric(registry, "adapter_loads_total", result="error") < 20
-    assert {revision: f.reason for revision, f in registry.failures().items()} == {
+    assert {revision: f.reason for revision, f in registry.failures()[""].items()} == {
         version.pin.revision: "RevisionLost"
     }
     assert await registry.acquire("b")

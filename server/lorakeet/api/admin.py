@@ -24,6 +24,8 @@ from lorakeet.storage.disk import file_stats
 
 M = TypeVar("M", bound=BaseModel)
 
+FEATURES = ["tenants"]
+
 
 def require_token(token: AdminToken) -> Callable[[Request], Awaitable[None]]:
     async def check(request: Request) -> None:
@@ -56,12 +58,15 @@ def admin_router(
 
     @router.get("/report")
     async def report() -> Response:
+        failures = registry.failures()
         return _json(
             Report(
                 catalog_number=registry.catalog_number,
                 model=model_pin,
                 held=registry.tiers.held(),
-                failed=registry.failures(),
+                failed=failures.pop("", {}),
+                failed_by_tenant=failures,
+                features=FEATURES,
                 host_budget_bytes=engine.info.adapter_host_bytes,
                 running=load["running"],
                 waiting=load["waiting"] + registry.waiting,
@@ -75,6 +80,7 @@ def admin_router(
         return await report()
 
     @router.post("/admit")
+    @router.post("/admit-confined")
     async def admit(request: Request) -> Response:
         try:
             return _json(Admission(admitted=await registry.admit(await _body(request, Candidate))))

@@ -125,7 +125,9 @@ class Candidate(BaseModel):
     """Set to check bytes that are already pinned, after the base model has changed."""
     confinement: Confinement | None = None
     """Set for a tenant's adapter. Its `pin` must then come from its source, not from a cache or a peer,
-    unless the pod's catalog already gives that revision to that tenant."""
+    unless the pod's catalog already gives that revision of that source to that tenant."""
+    fingerprint: str = ""
+    """From a probe of the source, which must list the same before and after the download."""
 
     @property
     def route(self) -> str:

@@ -6,13 +6,15 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lorakeet.api.registry.metrics import AdapterMetrics
 from lorakeet.api.registry.refcounts import RefCounts
 from lorakeet.api.registry.tiers import Tiers
 from lorakeet.common.admin_token import AdminToken
-from lorakeet.common.catalog import Admitted, Credentials, Pin, Version
+from lorakeet.common.catalog import Admitted, Candidate, Catalog, Credentials, Pin, Version
 from lorakeet.common.errors import AdapterError, LorakeetError
+from lorakeet.common.tenants import Confinement
 from lorakeet.engine.client import EngineClient
 from lorakeet.engine.messages import AdapterInfo, AdapterRef, Drop, LoadStageDone
 from lorakeet.storage.origins.peer import PeerOrigin
@@ -22,7 +24,16 @@ logger = logging.getLogger(__name__)
 
 MAX_BACKOFF_SECONDS = 30.0
 
-Key = tuple[str, str, str | None]
+
+class Key(NamedTuple):
+    """One source's failure says nothing of another with the same bytes, or of other rights to it."""
+
+    revision: str
+    source: str
+    secret: str | None
+    tenant: str
+
+
 Inspect = Callable[[AdapterRef], Awaitable[object]]
 """Checks the files that the engine does not read, such as a tokenizer's. Raises AdapterError."""
 
@@ -51,6 +62,7 @@ class Loader:
         """By revision: every referenced revision that has been loaded at least once."""
         self._secrets: dict[str, Credentials] = {}
         self._peers: Sequence[str] = ()
+        self._confinements: dict[str, Confinement] = {}
         self._in_flight: dict[Key, asyncio.Task[None]] = {}
         self._failures: dict[str, dict[Key, _Failure]] = {}
         engine.subscribe(
@@ -62,45 +74,61 @@ class Loader:
             task.cancel()
         await asyncio.gather(*self._in_flight.values(), return_exceptions=True)
 
-    def set_source_access(self, secrets: dict[str, Credentials], peers: Sequence[str]) -> None:
-        if (secrets, peers) != (self._secrets, self._peers):
-            self._secrets, self._peers = secrets, peers
+    def set_source_access(self, catalog: Catalog) -> None:
+        tenants = catalog.tenancy.tenants if catalog.tenancy else []
+        confinements = {one.name: Confinement(tenant=one.name, sources=one.sources) for one in tenants}
+        access = catalog.secrets, catalog.peers, confinements
+        if access != (self._secrets, self._peers, self._confinements):
+            self._secrets, self._peers, self._confinements = access
             for failures in self._failures.values():
                 for failure in failures.values():
                     failure.retry_at = 0.0
 
+    def confinement(self, tenant: str) -> Confinement | None:
+        """A tenant that the catalog does not list may read nothing with the pods' rights."""
+        return self._confinements.get(tenant) or Confinement(tenant=tenant) if tenant else None
+
     def is_ready(self, revision: str) -> bool:
         return revision in self.infos and self.tiers.in_memory(revision) and self._store.disk.has(revision)
 
-    def failures(self) -> dict[str, LorakeetError]:
-        """By revision, where the latest attempt failed."""
-        return {
-            revision: next(iter(failures.values())).error for revision, failures in self._failures.items()
-        }
+    def failures(self) -> dict[Key, LorakeetError]:
+        """Where the latest attempt failed."""
+        return {key: one.error for failures in self._failures.values() for key, one in failures.items()}
 
     async def source_changed(self, version: Version) -> bool:
-        return await self._store.source_changed(version.source, self._credentials(version), version.pin)
+        return await self._store.source_changed(
+            version.source, self._credentials(version), version.pin, self.confinement(version.tenant)
+        )
 
     async def load(self, version: Version) -> None:
         """Loads a revision that the caller holds. A failure is cached, and raised again during a backoff."""
-        # Source and Secret are in the key: one source's failure says nothing of another with the same bytes.
-        key = (version.pin.revision, version.source, version.secret)
+        key = Key(version.pin.revision, version.source, version.secret, version.tenant)
         if key not in self._in_flight:
-            failure = self._failures.get(key[0], {}).get(key)
+            failure = self._failures.get(key.revision, {}).get(key)
             if failure and time.monotonic() < failure.retry_at:
                 raise failure.error.with_traceback(None)
             self._start_load(key, version)
         await asyncio.shield(self._in_flight[key])
 
-    async def admit(self, source: str, credentials: Credentials, pin: Pin | None = None) -> Admitted:
-        """Fetches and validates a source. On success the caller owns one reference to the revision."""
-        started = time.monotonic()
+    async def admit(self, candidate: Candidate, proven: Pin | None = None) -> Admitted:
+        """Fetches and validates a source. On success the caller owns one reference to the revision.
+
+        Only a `proven` pin may come from the cache or a peer: they ask for nothing but its digest.
+        """
+        source, credentials, confinement = candidate.source, candidate.credentials, candidate.confinement
+        started, pin = time.monotonic(), proven
         with self._record_metrics(source):
             if pin is None:
-                pin = await self._store.fetch(source, credentials)
+                pin = await self._store.fetch(
+                    source,
+                    credentials,
+                    confinement,
+                    expected=candidate.pin,
+                    fingerprint=candidate.fingerprint,
+                )
                 self.metrics.seconds["fetch"].observe(time.monotonic() - started)
             with self.refcounts.holding(pin.revision):
-                info = await self._fetch_and_load(source, credentials, pin)
+                info = await self._fetch_and_load(source, credentials, pin, confinement)
                 self.refcounts.add(pin.revision)
         seconds = time.monotonic() - started
         return Admitted(
@@ -119,7 +147,9 @@ class Loader:
 
         async def run() -> None:
             with self._record_metrics(version.source):
-                await self._fetch_and_load(version.source, self._credentials(version), version.pin)
+                await self._fetch_and_load(
+                    version.source, self._credentials(version), version.pin, self.confinement(version.tenant)
+                )
 
         def on_done(task: asyncio.Task[None]) -> None:
             del self._in_flight[key]
@@ -133,27 +163,31 @@ class Loader:
         self._in_flight[key] = asyncio.create_task(run())
         self._in_flight[key].add_done_callback(on_done)
 
-    async def _fetch_and_load(self, source: str, credentials: Credentials, pin: Pin) -> AdapterInfo:
+    async def _fetch_and_load(
+        self, source: str, credentials: Credentials, pin: Pin, confinement: Confinement | None
+    ) -> AdapterInfo:
         try:
-            return await self._fetch_and_load_once(source, credentials, pin)
+            return await self._fetch_and_load_once(source, credentials, pin, confinement)
         except AdapterError:
             if self._store.disk.has(pin.revision) or pin.revision not in self._store.disk.sizes:
                 raise
         # The cached files were damaged while they were being read, so the refusal was not about the adapter.
-        return await self._fetch_and_load_once(source, credentials, pin)
+        return await self._fetch_and_load_once(source, credentials, pin, confinement)
 
-    async def _fetch_and_load_once(self, source: str, credentials: Credentials, pin: Pin) -> AdapterInfo:
+    async def _fetch_and_load_once(
+        self, source: str, credentials: Credentials, pin: Pin, confinement: Confinement | None
+    ) -> AdapterInfo:
         revision, disk = pin.revision, self._store.disk
         if not disk.has(revision):
             started = time.monotonic()
             token = self._admin_token
             peers = [PeerOrigin(peer, revision, token) for peer in self._peers] if token else []
-            await self._store.restore(source, credentials, pin, peers)
+            await self._store.restore(source, credentials, pin, peers, confinement)
             self.metrics.seconds["fetch"].observe(time.monotonic() - started)
         adapter = AdapterRef(revision, str(disk.folder(revision)))
         if self._inspect:
             await self._inspect(adapter)
-        self.infos[revision] = await self._engine.load(adapter)
+        self.infos[revision] = await self._engine.load(adapter, confinement.tenant if confinement else "")
         self._failures.pop(revision, None)
         return self.infos[revision]
 
@@ -172,7 +206,7 @@ class Loader:
         logger.info("Loaded %s in %.0f ms", source, seconds * 1e3)
 
     def _credentials(self, version: Version) -> Credentials:
-        # If the Secret is gone, try the pod's own identity. That is safe, since the pin fixes the content.
+        # If the Secret is gone, try what the adapter may read without one. The pin fixes the content.
         return self._secrets.get(version.secret or "", {})
 
     def _free(self, revision: str) -> None:

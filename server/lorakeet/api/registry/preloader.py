@@ -47,7 +47,7 @@ class Preloader:
             due, self._replacements = self.warm | self._replacements, {}
             # Failed revisions are left to `retry_failed`, so that a dead source does not keep delaying the
             # others.
-            failed = self._loader.failures()
+            failed = {key.revision for key in self._loader.failures()}
             await _for_each(
                 (version for revision, version in due.items() if revision not in failed), self._warm
             )
@@ -61,7 +61,9 @@ class Preloader:
         while True:
             await asyncio.sleep(_INTERVAL_SECONDS)
             failed = {
-                r for r, error in self._loader.failures().items() if not isinstance(error, AdapterError)
+                key.revision
+                for key, error in self._loader.failures().items()
+                if not isinstance(error, AdapterError)
             }
             if failed:
                 await _for_each((v for v in self._versions() if v.pin.revision in failed), self._load)

@@ -14,8 +14,9 @@ from lorakeet.api.registry.preloader import Preloader
 from lorakeet.api.registry.refcounts import Lease
 from lorakeet.common import sources
 from lorakeet.common.admin_token import AdminToken
-from lorakeet.common.catalog import Admitted, Candidate, Catalog, Entry, Refusal, Version
+from lorakeet.common.catalog import Admitted, Candidate, Catalog, Entry, Pin, Refusal, Version
 from lorakeet.common.errors import AdapterError
+from lorakeet.common.tenants import Confinement
 from lorakeet.engine.client import EngineClient
 from lorakeet.engine.messages import AdapterInfo
 from lorakeet.storage.store import AdapterStore
@@ -94,8 +95,15 @@ class Registry:
         """The caller must have a lease on the revision."""
         return self._loader.infos[revision]
 
-    def failures(self) -> dict[str, Refusal]:
-        return {revision: refusal(error) for revision, error in self._loader.failures().items()}
+    def failures(self) -> dict[str, dict[str, Refusal]]:
+        """By the adapter's tenant, which is "" for the deployment's own, and then by revision."""
+        found: dict[str, dict[str, Refusal]] = {}
+        for key, error in self._loader.failures().items():
+            found.setdefault(key.tenant, {}).setdefault(key.revision, refusal(error))
+        return found
+
+    def confinement(self, tenant: str) -> Confinement | None:
+        return self._loader.confinement(tenant)
 
     @property
     def mean_adapter_bytes(self) -> int:
@@ -127,7 +135,7 @@ class Registry:
             )
         self._check_name_available(name, replace)
         try:
-            pin = (await self._loader.admit(source, {})).pin
+            pin = (await self._loader.admit(Candidate(source=source))).pin
         except AdapterError as error:
             raise AdapterError(f"adapter '{name}': {error}") from None
         try:
@@ -143,7 +151,7 @@ class Registry:
 
     async def admit(self, candidate: Candidate) -> Admitted:
         sources.parse(candidate.source)  # a resource may not name a folder of the pod
-        admitted = await self._loader.admit(candidate.source, candidate.credentials, candidate.pin)
+        admitted = await self._loader.admit(candidate, self._proven_pin(candidate))
         revision = admitted.pin.revision
         self._end_admission(revision)
         self._admitted[revision] = asyncio.get_running_loop().call_later(
@@ -164,7 +172,7 @@ class Registry:
         busy = [entry for entry in changed if self._in_memory(entry.name)]
         self._names.update(changed, removed=[name for name in self._catalog_names if name not in entries])
         self.catalog_number, self._catalog_names = catalog.number, entries.keys()
-        self._loader.set_source_access(catalog.secrets, catalog.peers)
+        self._loader.set_source_access(catalog)
         self.preloader.plan(
             warm=[v for entry in entries.values() if self._pod_name in entry.warm_on for v in entry.versions],
             replacements=[version for entry in busy for version in entry.versions],
@@ -179,6 +187,24 @@ class Registry:
             self.has_catalog = bool(self.disk.sizes) or not (entries and catalog.peers)
             copying = asyncio.create_task(self.preloader.copy_from_peers())
             self._tasks += [copying, asyncio.create_task(self._ready_after(copying))]
+
+    def _proven_pin(self, candidate: Candidate) -> Pin | None:
+        """The candidate's pin, if its source is known to have given those bytes to whoever asks.
+
+        A tenant can write any digest in a resource, and knowing one must not be enough to get the weights.
+        """
+        pin, tenant = candidate.pin, candidate.confinement.tenant if candidate.confinement else ""
+        if pin is None or (pin.locator and not candidate.confinement):
+            return pin
+        for name in self._names.of(pin.revision):
+            for version in self._names.get(name).versions:
+                if (version.pin.revision, version.source, version.tenant) == (
+                    pin.revision,
+                    candidate.source,
+                    tenant,
+                ):
+                    return pin if pin.locator else version.pin
+        return None
 
     async def _ready_after(self, copying: asyncio.Task[None]) -> None:
         await asyncio.wait([copying], timeout=PEER_COPY_SECONDS)
