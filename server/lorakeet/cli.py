@@ -5,12 +5,12 @@ import logging
 import sys
 from importlib.metadata import version
 
-from lorakeet.commands import adapter, bench, profile, serve, tune
+from lorakeet.commands import adapter, bench, profile, run_batch, serve, tune
 from lorakeet.commands.flags import Parser
 from lorakeet.common import logs
 from lorakeet.common.errors import LorakeetError
 
-COMMANDS = [serve, adapter, bench, profile, tune]
+COMMANDS = [serve, run_batch, adapter, bench, profile, tune]
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -12,6 +12,7 @@ from lorakeet.api.admission import Admission
 from lorakeet.api.errors import ApiError
 from lorakeet.api.inference.preprocess import ModelLimits
 from lorakeet.api.metrics.serving import Metrics
+from lorakeet.api.pause import Pause
 from lorakeet.api.registry.names import ANY_TRACK, TrackChoice
 from lorakeet.api.registry.registry import Registry
 from lorakeet.api.tenants.callers import Callers
@@ -48,6 +49,7 @@ class Service:
     runtime_adapters: bool
     needs_catalog: bool
     metrics_need_key: bool = False
+    pause: Pause = field(default_factory=Pause)
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     started_at: int = field(default_factory=lambda: int(time.time()))
 
@@ -81,6 +83,8 @@ class Service:
         info = self.client.info
         if name is None or self.is_base(name):
             return ResolvedModel(self.text_configs.base, ModelLimits(info.max_model_len, info.vocab_size))
+        if self.runtime_adapters and self.registry.is_runtime(name):
+            await self.pause.enter(held)
         lease = held.enter_context(await self.registry.acquire(name, choice))
         bounds = ModelLimits(info.max_model_len, self.registry.info(lease.adapter.revision).vocab_size)
         return ResolvedModel(await self.text_configs.of(lease.adapter), bounds, lease.adapter, lease.track)

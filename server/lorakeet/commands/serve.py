@@ -12,6 +12,7 @@ from lorakeet.common.errors import LorakeetError
 from lorakeet.common.tracing import otlp_endpoint
 
 _DTYPE_NAMES = {"half": "float16", "float": "float32"}
+_SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 
 
 def _adapter(text: str) -> tuple[str, str]:
@@ -55,15 +56,28 @@ def add_parser(commands: Commands) -> None:
     summary = "serve a model and its adapters over OpenAI's API"
     parser = commands.add_parser("serve", help=summary, description=summary, usage="%(prog)s MODEL [flags]")
     parser.set_defaults(run=run)
-    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add_engine_flags(parser)
+    add_server_flags(parser)
+    vllm_flags.add_flags(parser)
 
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="flags in YAML; the command line overrules it"
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that `run-batch` takes too."""
+    add = parser.add_argument
+    add("--config", type=Path, metavar="FILE", help="flags in YAML; the command line overrules it")
+    add("--max-body-size", type=size, default="8Mi", metavar="SIZE", help="of a request")
+    add("--log-format", choices=["text", "json"], default="text", help="json writes one object a line")
+    add(
+        "--log-level",
+        choices=["debug", "info", "warning", "error"],
+        default="info",
+        help="the least that is logged",
     )
+
     add = parser.add_argument_group("model").add_argument
     add("source", nargs="?", metavar="MODEL", help="a folder, a hub name, or an hf://, s3:// or gs:// source")
     add("--model", help="the same as MODEL")
-    add("--served-model-name", **several, metavar="NAME", help="its names in requests (default: MODEL)")
+    add("--served-model-name", **_SEVERAL, metavar="NAME", help="its names in requests (default: MODEL)")
     add(
         "--dtype",
         type=_dtype,
@@ -93,13 +107,12 @@ def add_parser(commands: Commands) -> None:
     add = parser.add_argument_group("adapters").add_argument
     add(
         "--lora-modules",
-        **several,
+        **_SEVERAL,
         type=_adapter,
         default=[],
         metavar="NAME=SOURCE",
         help="adapters to serve; 'NAME=RUN/checkpoint-*' serves each match as NAME-checkpoint-N",
     )
-    add("--allow-runtime-adapters", action="store_true", help="let callers load and unload adapters")
     add("--adapter-device-memory", type=size, metavar="SIZE", help="for adapters on each GPU, such as 8Gi")
     add("--adapter-host-memory", type=size, metavar="SIZE", help="for adapters in host memory")
     add("--adapter-disk", type=size, metavar="SIZE", help="for adapters in the cache folder")
@@ -142,19 +155,21 @@ def add_parser(commands: Commands) -> None:
     )
     add("--threads", type=positive, metavar="N", help="of each rank (default: from the CPU limit)")
 
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on")
     add("--port", type=between(int, 0, 65535), default=8000, help="0 takes a free one")
-    add("--api-key", **several, type=api_key, metavar="KEY", help="callers must give one of these")
+    add("--api-key", **_SEVERAL, type=api_key, metavar="KEY", help="callers must give one of these")
     add("--api-keys-dir", type=Path, metavar="DIR", help="or the content of a file in this folder")
+    add("--allow-runtime-adapters", action="store_true", help="let callers load and unload adapters")
     add(
         "--allowed-origins",
-        **several,
+        **_SEVERAL,
         type=_origins,
         metavar="ORIGIN",
         help="web pages there may call the server; '*' is any (default: none)",
     )
-    add("--max-body-size", type=size, default="8Mi", metavar="SIZE", help="of a request")
     add(
         "--max-queued",
         type=between(int, 0),
@@ -191,19 +206,12 @@ def add_parser(commands: Commands) -> None:
         metavar="URL",
         help="an OTLP/HTTP receiver for OpenTelemetry spans, such as http://collector:4318",
     )
-    add("--log-format", choices=["text", "json"], default="text", help="json writes one object a line")
-    add(
-        "--log-level",
-        choices=["debug", "info", "warning", "error"],
-        default="info",
-        help="the least that is logged",
-    )
 
     add = parser.add_argument_group("tenants").add_argument
     add("--tenants", type=Path, metavar="FILE", help="YAML: each tenant's keys, adapters and limits; watched")
     add(
         "--peers",
-        **several,
+        **_SEVERAL,
         type=server_url,
         metavar="URL",
         help="other servers with the same admin token, with which limits are shared",
@@ -217,18 +225,20 @@ def add_parser(commands: Commands) -> None:
     add("--model-pin", metavar="JSON", help="the revision that MODEL must have")
     add("--pod-name", default="", metavar="NAME", help="this pod's name in the catalog")
 
-    vllm_flags.add_flags(parser)
 
-
-def run(args: argparse.Namespace) -> None:
+def check_engine_flags(args: argparse.Namespace) -> None:
     args.model = args.source or args.model
     if not args.model:
         raise LorakeetError("name a model, as in: lorakeet serve HuggingFaceTB/SmolLM2-135M-Instruct")
+    vllm_flags.log_unneeded(args)
+
+
+def run(args: argparse.Namespace) -> None:
+    check_engine_flags(args)
     if args.peers and not args.admin_token_file:
         raise LorakeetError("--peers needs --admin-token-file, with the same token on every server")
     if args.metrics_need_key and not (args.tenants or args.catalog or args.api_key or args.api_keys_dir):
         raise LorakeetError("--metrics-need-key needs keys: give --api-key, --api-keys-dir or --tenants")
-    vllm_flags.log_unneeded(args)
 
     from lorakeet.commands import startup
 

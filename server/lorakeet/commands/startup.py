@@ -38,16 +38,42 @@ from lorakeet.engine.config import EngineConfig, EngineInfo
 from lorakeet.storage.paths import StoragePaths
 
 if TYPE_CHECKING:
+    from fastapi import FastAPI
+
     from lorakeet.api.text.config_cache import TextConfigCache
     from lorakeet.storage.model import Model
 
 logger = logging.getLogger(__name__)
+
+Work = Callable[["FastAPI", asyncio.Event], Coroutine[Any, Any, None]]
+"""What to do with the application once it is ready."""
 
 _EXIT_SECONDS = 15.0
 """For the process to end once it has drained. Threads that are stuck do not hold it longer."""
 
 
 def serve(args: argparse.Namespace, start_engine: Callable[[], EngineClient] = EngineClient) -> None:
+    with _bind(args.host, args.port) as listener:
+
+        async def listen(application: "FastAPI", stop: asyncio.Event) -> None:
+            from lorakeet.api import http
+
+            async with AsyncExitStack() as stack:
+                await http.serve(application, listener, stop, args.drain_seconds, _outlets(args, stack))
+
+        def is_listening() -> bool:
+            return bool(listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+
+        run(args, listen, is_listening, start_engine)
+
+
+def run(
+    args: argparse.Namespace,
+    work: Work,
+    can_drain: Callable[[], bool],
+    start_engine: Callable[[], EngineClient] = EngineClient,
+) -> None:
+    """While `can_drain`, a signal sets the event that `work` gets. Otherwise it cancels the work."""
     # Each connection takes a file descriptor, and the usual soft limit is only 1,024.
     _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
@@ -57,8 +83,8 @@ def serve(args: argparse.Namespace, start_engine: Callable[[], EngineClient] = E
     # transformers imports torch if it can, which costs seconds and hundreds of megabytes.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    with _bind(args.host, args.port) as listener, closing(start_engine()) as client:
-        uvloop.run(_until_signalled(args, threads, listener, client))
+    with closing(start_engine()) as client:
+        uvloop.run(_until_signalled(args, threads, client, work, can_drain))
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -76,14 +102,18 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 async def _until_signalled(
-    args: argparse.Namespace, threads: ThreadManager, listener: socket.socket, client: EngineClient
+    args: argparse.Namespace,
+    threads: ThreadManager,
+    client: EngineClient,
+    work: Work,
+    can_drain: Callable[[], bool],
 ) -> None:
     stop = asyncio.Event()
-    running = asyncio.create_task(_run(args, threads, listener, client, stop))
+    running = asyncio.create_task(_run(args, threads, client, work, stop))
 
     def on_signal() -> None:
         """The first signal drains a running server. A second one, or one during start-up, stops at once."""
-        if not stop.is_set() and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+        if not stop.is_set() and can_drain():
             stop.set()
             _exit_within(args.drain_seconds + _EXIT_SECONDS, status=0)
         else:
@@ -114,8 +144,8 @@ def _exit_within(seconds: float, status: int, cause: str = "") -> None:
 async def _run(
     args: argparse.Namespace,
     threads: ThreadManager,
-    listener: socket.socket,
     client: EngineClient,
+    work: Work,
     stop: asyncio.Event,
 ) -> None:
     token = AdminToken(args.admin_token_file) if args.admin_token_file else None
@@ -138,7 +168,7 @@ async def _run(
     text_configs, pin = await _prepare(args, model, Path(config.model), template, threads, client)
     text_configs.start_workers()  # It forks, and no other thread is at work now.
 
-    from lorakeet.api import app, http
+    from lorakeet.api import app
     from lorakeet.api.admission import Admission
     from lorakeet.api.metrics.serving import Metrics
     from lorakeet.api.registry.catalog_file import follow_catalog
@@ -199,7 +229,7 @@ async def _run(
         if args.catalog:
             _run_in_background(follow_catalog(registry, args.catalog), stack)
         await load_lora_modules(registry, args.lora_modules)
-        await http.serve(application, listener, stop, args.drain_seconds, _outlets(args, stack))
+        await work(application, stop)
 
 
 def _outlets(args: argparse.Namespace, stack: AsyncExitStack) -> list[records.Outlet]:

@@ -66,6 +66,7 @@ class EngineInfo(Struct, frozen=True, kw_only=True):
     max_model_len: int
     vocab_size: int
     threads: int
+    tp_size: int = 1
     max_logprobs: int = MAX_LOGPROBS
     logprobs_mode: LogprobsMode = "raw_logprobs"
     pad_token_id: int | None = None

@@ -244,6 +244,7 @@ def _info(runner: ModelRunner, config: EngineConfig, layout: Layout, budget: Bud
         max_model_len=budget.max_model_len,
         vocab_size=layout.spec.vocab_size,
         threads=torch.get_num_threads(),
+        tp_size=layout.tp_size,
         max_logprobs=min(config.max_logprobs, layout.spec.vocab_size),
         logprobs_mode=config.logprobs_mode,
         pad_token_id=getattr(layout.spec.config, "pad_token_id", None),

@@ -66,12 +66,12 @@ class Metrics:
             phase=("prefill", "decode"),
             lora=_LORA,
         )
-        self._scheduler_gauges = SchedulerGauges(client.info, registry, max_sequences)
+        self.scheduler_gauges = SchedulerGauges(client.info, registry, max_sequences)
         self._admission = admission
         self._collectors = CollectorRegistry()
         self._collectors.register(registry.metrics)
         self._collectors.register(threads)
-        client.subscribe(SchedulerStats, self._scheduler_gauges.update)
+        client.subscribe(SchedulerStats, self.scheduler_gauges.update)
         client.subscribe(
             StepStats, lambda step: self._step.of(step.phase, _LORA[step.lora]).observe(step.seconds)
         )
@@ -89,7 +89,7 @@ class Metrics:
     def text(self) -> bytes:
         self._follow_registry()
         parts = (
-            self._scheduler_gauges,
+            self.scheduler_gauges,
             self._admission,
             self.first_token,
             self.inter_token,

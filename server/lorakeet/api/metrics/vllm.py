@@ -1,11 +1,14 @@
 """The gauges that Gateway API's endpoint picker and existing autoscalers read, under vLLM's names."""
 
+import re
 import time
 
 from lorakeet.api.metrics.exposition import labels, single
 from lorakeet.api.registry.registry import Registry
 from lorakeet.engine.config import EngineInfo
 from lorakeet.engine.messages import SchedulerStats
+
+_UNLABELLED = re.compile(r"^(vllm:\w+) ", re.MULTILINE)
 
 
 class SchedulerGauges:
@@ -15,6 +18,8 @@ class SchedulerGauges:
         self._max_sequences = max_sequences
         self._stats = SchedulerStats(0, 0, 0.0, [], [], 0, info.threads)
         self._adapters_changed_at = time.time()
+        self.has_trainer = False
+        """TRL finds a gauge only if braces follow its name. To Prometheus, empty ones change nothing."""
 
     def update(self, stats: SchedulerStats) -> None:
         old, self._stats = self._stats, stats
@@ -67,7 +72,8 @@ class SchedulerGauges:
                 "",
             ),
         ]
-        return "".join(single(*each) for each in series)
+        text = "".join(single(*each) for each in series)
+        return _UNLABELLED.sub(r"\1{} ", text) if self.has_trainer else text
 
     def _names(self, revisions: list[str]) -> str:
         return ",".join(

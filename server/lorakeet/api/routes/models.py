@@ -55,20 +55,22 @@ async def get_model(name: str, request: Request) -> Response:
     )
 
 
-def _require_runtime_adapters(request: Request) -> Service:
+def require_runtime_adapters(request: Request) -> Service:
     service = service_of(request)
     if not service.runtime_adapters:
-        raise ApiError("loading and unloading are off: serve with --allow-runtime-adapters", status=404)
+        raise ApiError(f"{request.url.path} is off: serve with --allow-runtime-adapters", status=404)
     if call_of(request.scope).tenant:
         # A load reads any source with the server's own rights, and its refusals tell which names exist.
-        raise ApiError("a tenant's key cannot load or unload adapters", status=403, code="permission_denied")
+        raise ApiError(
+            "a tenant's key cannot load, unload or pause adapters", status=403, code="permission_denied"
+        )
     return service
 
 
 @router.post("/v1/load_lora_adapter")
 async def load_adapter(body: Load, request: Request) -> Response:
     try:
-        await _require_runtime_adapters(request).registry.load(
+        await require_runtime_adapters(request).registry.load(
             body.lora_name, body.lora_path, replace=body.load_inplace
         )
     except SourceNotFoundError as error:
@@ -80,5 +82,5 @@ async def load_adapter(body: Load, request: Request) -> Response:
 
 @router.post("/v1/unload_lora_adapter")
 async def unload_adapter(body: Unload, request: Request) -> Response:
-    _require_runtime_adapters(request).registry.unload(body.lora_name)
+    require_runtime_adapters(request).registry.unload(body.lora_name)
     return PlainTextResponse(f"Success: adapter '{body.lora_name}' is unloaded.\n")

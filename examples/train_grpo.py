@@ -1,0 +1,97 @@
+"""Reinforcement learning with TRL's asynchronous GRPO trainer, which pushes a new adapter at every step.
+
+    pip install trl
+    lorakeet serve HuggingFaceTB/SmolLM2-135M-Instruct --allow-runtime-adapters
+    python examples/train_grpo.py FOLDER
+
+The model learns to answer briefly. The server must be able to read FOLDER.
+"""
+
+import argparse
+from itertools import pairwise
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+from trl import AsyncGRPOConfig, AsyncGRPOTrainer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MAX_TOKENS = 24
+TOPICS = [
+    "the moon",
+    "tea",
+    "bees",
+    "Rome",
+    "ice",
+    "chess",
+    "the sea",
+    "trains",
+    "bread",
+    "owls",
+    "rain",
+    "gold",
+]
+
+
+def brevity(completion_ids: list[list[int]], **_: object) -> list[float]:
+    return [1 - len(ids) / MAX_TOKENS for ids in completion_ids]
+
+
+def attention_on_a_cpu(
+    module: object, query: Tensor, key: Tensor, value: Tensor, mask: None, *, scaling: float, **tree: Any
+) -> tuple[Tensor, None]:
+    """TRL packs its samples as a tree of segments, and attends with FlashAttention, which needs a GPU.
+
+    A segment's tokens see the path from the root to themselves.
+    """
+    visible = torch.zeros(query.shape[2], key.shape[2], dtype=torch.bool)
+    segments = zip(pairwise(tree["tree_cu_seqlens_q"]), pairwise(tree["tree_cu_seqlens_k"]), strict=True)
+    for (start, end), (path_start, path_end) in segments:
+        visible[start:end, tree["tree_kv_index"][path_start:path_end]] = True
+    out = scaled_dot_product_attention(query, key, value, visible.tril(), scale=scaling, enable_gqa=True)
+    return out.transpose(1, 2), None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", help="for the adapter")
+    parser.add_argument("--url", default="http://127.0.0.1:8000")
+    parser.add_argument("--steps", type=int, default=16)
+    args = parser.parse_args()
+    on_gpu = torch.cuda.is_available()
+    prompts = [[{"role": "user", "content": f"Tell me about {topic}."}] for topic in TOPICS]
+    trainer = AsyncGRPOTrainer(
+        model=MODEL,
+        reward_funcs=brevity,
+        train_dataset=Dataset.from_dict({"prompt": prompts * args.steps}),
+        peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
+        args=AsyncGRPOConfig(
+            output_dir=args.folder,
+            vllm_server_base_url=args.url,
+            max_steps=args.steps,
+            learning_rate=1e-3,
+            max_completion_length=MAX_TOKENS,
+            per_device_train_batch_size=16,
+            max_concurrent_rollouts=16,
+            token_budget=512,
+            max_staleness=2,
+            bf16=on_gpu,
+            gradient_checkpointing=False,
+            report_to="none",
+        ),
+    )
+    if not on_gpu:
+        AttentionInterface.register(trainer.model.config._attn_implementation, attention_on_a_cpu)
+    trainer.train()
+    trainer.save_model()
+    print(
+        "Reward by step:", *(f"{log['reward']:.2f}" for log in trainer.state.log_history if "reward" in log)
+    )
+
+
+if __name__ == "__main__":
+    main()
