@@ -17,6 +17,10 @@ DENSE = [
     "fc2",
     "kv_a_proj_with_mqa",
     "kv_b_proj",
+    "in_proj_qkv",
+    "in_proj_a",
+    "out_proj",
+    "per_layer_model_projection",
 ]
 FORMS = [
     {"rank": 11},

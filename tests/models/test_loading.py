@@ -22,7 +22,7 @@ from tests.support.families import FAMILIES
         ({"quantization_config": {"quant_method": "awq"}}, {}, "is quantized"),
         ({"hidden_act": "relu2"}, {}, "'relu2', is not supported"),
         ({"model_type": "qwen2", "layer_types": ["chunked_attention"] * 2}, {}, "'chunked_attention'"),
-        ({"head_dim": 320}, {}, "The limit is 256"),
+        ({"head_dim": 640}, {}, "The limit is 512"),
         ({"num_key_value_heads": 4}, {}, "cannot share 4 KV heads"),
         ({"model_type": "deepseek_v2", "q_lora_rank": 1536}, {}, "q_lora_rank=1536"),
         ({"vocab_size": 1 << 24}, {"memory_limit_bytes": 4 << 30}, "does not fit"),
@@ -80,7 +80,7 @@ def test_a_mistral_config_with_layer_types_is_read_as_ministral(tmp_path):
     kind, config = FAMILIES["ministral"]
     file = tiny.save_model(tmp_path, kind, **config) / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"model_type": "mistral"}))
-    assert read_spec(tmp_path).windows == (0, 12)
+    assert [attention.window for attention in read_spec(tmp_path).attentions] == [0, 12]
     with running(tmp_path) as engine:
         tiny.assert_matches(generate(engine, mixed([None])), tmp_path)
 

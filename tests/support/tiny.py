@@ -7,7 +7,12 @@ from pathlib import Path
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from tests.support.engine import errors, reported
 
@@ -40,6 +45,23 @@ VISION_TOWER = {
     "image_size": 8,
     "patch_size": 4,
 }
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 72}
+MULTIMODAL = {
+    "gemma3": {"vision_config": VISION_TOWER, "mm_tokens_per_image": 4},
+    "gemma4": {"vision_config": VISION_TOWER | {"num_key_value_heads": 2, "position_embedding_size": 8}},
+    "gemma4_unified": {
+        "vision_config": {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 8, "output_proj_dims": 8}
+    },
+    "mistral3": {"vision_config": VISION_TOWER, "image_token_index": 300, "tie_word_embeddings": False},
+    "qwen2_5_vl": {"vision_config": QWEN_VISION},
+    "qwen3_vl": {
+        "vision_config": QWEN_VISION | {"deepstack_visual_indexes": [0]},
+        "tie_word_embeddings": True,
+    },
+    "qwen3_5": {"vision_config": QWEN_VISION},
+    "qwen3_5_moe": {"vision_config": QWEN_VISION},
+}
+"""By model type, what its config has beside `text_config`."""
 
 
 def byte_tokenizer(size=0):
@@ -60,19 +82,29 @@ def byte_tokenizer(size=0):
     )
 
 
+def _auto_class(config):
+    return AutoModelForImageTextToText if config.model_type in MULTIMODAL else AutoModelForCausalLM
+
+
 def save_model(folder, model_type="llama", seed=0, **config):
-    """Norms and biases are random too, so that leaving one out shows. A `gemma3` has a vision tower too."""
+    """Norms and biases are random too, so that leaving one out shows."""
     fields = copy.deepcopy(SHAPE | config)
-    if model_type == "gemma3":
-        fields = {"text_config": fields, "vision_config": VISION_TOWER, "mm_tokens_per_image": 4}
+    if model_type in MULTIMODAL:
+        inner = {"model_type": "ministral3"} if model_type == "mistral3" else {}
+        fields = {"text_config": fields | inner} | copy.deepcopy(MULTIMODAL[model_type])
     whole = AutoConfig.for_model(model_type, **fields)
     config = whole.get_text_config()
     torch.manual_seed(seed)
     with torch.device(DEVICE):
-        model = AutoModelForCausalLM.from_config(whole, dtype=torch.float32)
+        model = _auto_class(whole).from_config(whole, dtype=torch.float32)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+        for name, parameter in [*model.named_parameters(), *scalars]:
+            if name.endswith("A_log"):  # Slow decay, so that a recurrent state remembers the whole prompt.
+                parameter.uniform_(-6, -1)
+            elif name.endswith(("conv1d.weight", "sinks")):
+                parameter.normal_()
+            elif parameter.ndim == 1:
                 parameter.add_(torch.randn_like(parameter), alpha=0.2)
             else:
                 parameter.normal_(std=config.hidden_size**-0.5)
@@ -83,7 +115,8 @@ def save_model(folder, model_type="llama", seed=0, **config):
 
 @functools.lru_cache(maxsize=2)
 def _base(folder, dtype):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    auto_class = _auto_class(AutoConfig.from_pretrained(folder))
+    model = auto_class.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
     return model.to(DEVICE)
 
 
@@ -102,6 +135,8 @@ def save_adapter(folder, model_folder, rank=8, seed=0, vocab=None, **config):
     config = {"r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"} | config
     torch.manual_seed(seed)
     base = load_base(model_folder, vocab=vocab)
+    if base.config.model_type == "gemma4" and config["target_modules"] != "all-linear":
+        config["exclude_modules"] = ".*vision_tower.*"  # Its q_proj and the others are no nn.Linear.
     model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", **copy.deepcopy(config)))
     with torch.no_grad():
         for name, parameter in model.named_parameters():

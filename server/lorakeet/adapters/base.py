@@ -9,7 +9,7 @@ from torch import Tensor
 from lorakeet.adapters.factors import LoraWeights
 from lorakeet.common.errors import AdapterError, ModelError
 from lorakeet.kernels.backend import Linear
-from lorakeet.models.layout import Stack
+from lorakeet.models.shards import Stack
 from lorakeet.models.weights import Weights, slice_tensor
 
 

@@ -80,6 +80,11 @@ def _vocab_size(tensors: Tensors, spec: ModelSpec) -> int:
         _refuse_lora_of_a_resized_layer(tensors, spec)
     if saved is None or len(saved.shape) != 2:
         return spec.vocab_size
+    if spec.per_layer_input_size and saved.shape[0] > spec.vocab_size:
+        raise AdapterError(
+            f"{saved.name} adds tokens, which cannot be served on a model with per-layer embeddings. "
+            "Merge the adapter and serve that as a model"
+        )
     if not spec.vocab_size // 2 < saved.shape[0] <= spec.vocab_size + MAX_ADDED_TOKENS:
         raise AdapterError(
             f"{saved.name} has {saved.shape[0]:,} tokens, but the base model has {spec.vocab_size:,}. "

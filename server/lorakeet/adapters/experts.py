@@ -5,7 +5,8 @@ layer's two fused parameters. Trainers differ in two ways, which the tensors' na
 
 - The order of lora_B's columns. PEFT's is `rank_major`: expert e has columns e, e + experts, and so on.
   Unsloth has also written `grouped_by_expert`, where each expert's columns are adjacent.
-- Before 0.19.1, PEFT swapped inputs and outputs, so that lora_B @ lora_A is the transposed update.
+- Before 0.19.1, PEFT swapped inputs and outputs, so that lora_B @ lora_A is the transposed update. That
+  never applied to gpt-oss, whose parameters are stored with their inputs first.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from lorakeet.adapters.factors import LoraWeights, pop_a_and_b
 from lorakeet.adapters.targets import Targets
 from lorakeet.adapters.tensors import LazyTensor, LoadCache, Tensors
 from lorakeet.common.errors import AdapterError
-from lorakeet.models.spec import ExpertsSpec
+from lorakeet.models.spec import ModelSpec
 
 RANK_MAJOR, GROUPED_BY_EXPERT = "rank_major", "grouped_by_expert"
 LAYOUT_FIELD, UNSLOTH_LAYOUT_FIELD = "lora_B_layout", "unsloth_fused_expert_lora"
@@ -40,13 +41,13 @@ class _FusedLora(NamedTuple):
     """None if the parameter is square, so that its shapes do not tell."""
 
 
-def pop_fused_experts(
-    tensors: Tensors, experts: ExpertsSpec, hidden_size: int, targets: Targets
-) -> FusedExperts:
+def pop_fused_experts(tensors: Tensors, spec: ModelSpec, targets: Targets) -> FusedExperts:
+    experts, hidden_size, interleaved = spec.experts, spec.hidden_size, spec.family.interleaved_experts
+    assert experts
     shapes = {"gate_up_proj": (2 * experts.width, hidden_size), "down_proj": (hidden_size, experts.width)}
     found = []
-    for layer in sorted(experts.layers):
-        module = f"model.layers.{layer}.mlp.experts"
+    for index in (index for index, layer in enumerate(spec.layers) if layer.experts):
+        module = f"model.layers.{index}.{spec.modules['experts']}"
         # PEFT wraps the module once for each parameter, so the first of two lies under `base_layer`.
         for wrapper in f"{module}.base_layer", module:
             if pair := pop_a_and_b(tensors, wrapper):
@@ -55,7 +56,7 @@ def pop_fused_experts(
     if found and (config.use_dora or config.lora_bias):
         raise AdapterError("use_dora and lora_bias cannot be served on routed experts")
     known = (fused.transposed for fused in found if fused.transposed is not None)
-    square_is_transposed = next(known, config.saved_before(0, 19, 1))
+    square_is_transposed = next(known, config.saved_before(0, 19, 1) and not interleaved)
     loads = LoadCache()
     modules: dict[str, LoraWeights] = {}
     for fused in found:
@@ -67,6 +68,7 @@ def pop_fused_experts(
             num_experts=experts.num_experts,
             scaling=_scaling(fused, experts.num_experts, targets),
             layout=_declared_layout(config, fused.parameter) or RANK_MAJOR,
+            interleaved=interleaved,
         )
         if not modules.keys().isdisjoint(split):
             raise AdapterError(f"{fused.module}.{fused.parameter} is adapted twice")
@@ -113,7 +115,9 @@ def _scaling(fused: _FusedLora, num_experts: int, targets: Targets) -> float:
     return targets.scaling(name, rank)
 
 
-def _split(fused: _FusedLora, *, num_experts: int, scaling: float, layout: str) -> dict[str, LoraWeights]:
+def _split(
+    fused: _FusedLora, *, num_experts: int, scaling: float, layout: str, interleaved: bool
+) -> dict[str, LoraWeights]:
     rank, projections = fused.lora_a.shape[0] // num_experts, _PROJECTIONS[fused.parameter]
     modules = {}
     for expert in range(num_experts):
@@ -124,8 +128,13 @@ def _split(fused: _FusedLora, *, num_experts: int, scaling: float, layout: str) 
             lora_a, lora_b = lora_b.transposed(), lora_a.transposed()
         outputs = lora_b.shape[0] // len(projections)
         for index, projection in enumerate(projections):
-            rows = range(index * outputs, (index + 1) * outputs)
-            modules[f"{fused.module}.{expert}.{projection}"] = LoraWeights(lora_a, lora_b.rows(rows), scaling)
+            if interleaved:
+                own = _columns(
+                    lora_b.transposed(), range(index, lora_b.shape[0], len(projections))
+                ).transposed()
+            else:
+                own = lora_b.rows(range(index * outputs, (index + 1) * outputs))
+            modules[f"{fused.module}.{expert}.{projection}"] = LoraWeights(lora_a, own, scaling)
     return modules
 
 

@@ -53,7 +53,7 @@ def read_adapter(folder: Path, layout: Layout, base_name: str = "") -> Adapter:
     modules = _pop_linear_loras(tensors, layout, targets)
     layout_warnings: list[str] = []
     if spec.experts:
-        fused, layout_warnings = pop_fused_experts(tensors, spec.experts, spec.hidden_size, targets)
+        fused, layout_warnings = pop_fused_experts(tensors, spec, targets)
         if twice := fused.keys() & modules.keys():
             raise AdapterError(f"{min(twice)} is adapted twice: by itself, and among its layer's experts")
         modules |= fused
@@ -125,6 +125,18 @@ def _pop_linear_loras(tensors: Tensors, layout: Layout, targets: Targets) -> dic
                     f"{module} is a routed expert, where use_dora and lora_bias cannot be served"
                 )
             modules[module] = lora
+    for part in layout.parts:
+        if part.unfused and (
+            lora := pop_lora_weights(tensors, part.unfused.module, part.unfused.shape, targets)
+        ):
+            if part.module in modules:
+                raise AdapterError(f"{part.module} is adapted twice: whole, and as {part.unfused.module}")
+            if lora.magnitude or lora.bias:
+                raise AdapterError(
+                    f"{part.unfused.module} is a part of {part.module}, and use_dora and lora_bias can be "
+                    "served only on the whole"
+                )
+            modules[part.unfused.module] = lora
     return modules
 
 
@@ -135,7 +147,9 @@ def _pop_norms(tensors: Tensors, layout: Layout) -> dict[str, LazyTensor]:
 
 
 def _pop_biases(tensors: Tensors, layout: Layout) -> dict[str, LazyTensor]:
-    sizes = {part.module: part.shape[0] for part in layout.parts if part.bias}
+    sizes = {
+        part.module: part.shape[0] for part in layout.parts if part.bias and ".experts." not in part.module
+    }
     return {
         module: saved
         for module, size in sizes.items()

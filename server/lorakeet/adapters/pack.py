@@ -14,7 +14,8 @@ from lorakeet.adapters.pack_embeddings import pack_vocabulary
 from lorakeet.adapters.tensors import LazyTensor, LoadCache
 from lorakeet.adapters.writer import BufferWriter
 from lorakeet.kernels.packed import ENTRY, RANK_ALIGN
-from lorakeet.models.layout import Layout, NormEntry, Shard, Stack
+from lorakeet.models.layout import Layout
+from lorakeet.models.shards import NormEntry, Shard, Stack
 
 
 class AdapterPacker:
@@ -73,6 +74,8 @@ class AdapterPacker:
     def _add_lora(self, stack: Stack, index: int) -> int:
         """Adds A and B of one part of a stack. Returns the LoRA rank, or 0 if the module is not adapted."""
         part = stack.parts[index]
+        if part.unfused and part.unfused.module in self._adapter.modules:
+            part = part.unfused
         if (lora := self._adapter.modules.get(part.module)) is None:
             return 0
         all_ranks = range(lora.rank)
@@ -159,9 +162,9 @@ class AdapterPacker:
 
     def _add_norm(self, norm: NormEntry) -> None:
         if weight := self._adapter.norms.get(f"{norm.module}.weight"):
-            offset = self._layout.spec.family.norm_offset
+            own = weight.rows(norm.shard)
             self._add_vector(
-                norm.entry, "gain", weight.name, norm.size, lambda: weight.load().float() + offset
+                norm.entry, "gain", own.name, len(norm.shard), lambda: own.load().float() + norm.offset
             )
         if bias := self._adapter.norms.get(f"{norm.module}.bias"):
             self._add_vector(norm.entry, "shift", bias.name, norm.size, bias.load)

@@ -31,7 +31,10 @@ def pop_skipped(tensors: Tensors, layout: Layout) -> Counter[str]:
     }
     skipped: Counter[str] = Counter()
     for name in list(tensors):
-        if kind := next((kinds[word] for word in name.split(".") if word in kinds), None):
+        kind = next((kinds[word] for word in name.split(".") if word in kinds), None)
+        if _AFTER_MODULE.sub("", name) in layout.spec.idle_modules:
+            kind = "keys and values in layers that reuse an earlier layer's"
+        if kind:
             del tensors[name]
             skipped[kind] += 1
     return skipped

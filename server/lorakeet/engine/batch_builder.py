@@ -4,7 +4,7 @@ import numpy as np
 
 from lorakeet.engine.scheduler import ScheduledChunk
 from lorakeet.engine.sequence import Sequence
-from lorakeet.kernels.batch import NO_ADAPTER, Batch, BlockTables
+from lorakeet.kernels.batch import NO_ADAPTER, Batch, BlockTables, StateSlots
 from lorakeet.kernels.kv_cache import blocks_for
 
 
@@ -45,6 +45,18 @@ def build_batch(chunks: list[ScheduledChunk]) -> Batch:
         has_dora_bias_or_norm=any(adapter.has_dora_bias_or_norm for adapter in adapters.values()),
         vocab_overrides={at: adapter.vocabulary for at, adapter in adapters.items() if adapter.vocabulary},
         rope_offsets=np.array([sequence.rope_offset for sequence in sequences], np.int32),
+        states=_state_slots(sequences) if sequences[0].state else None,
+    )
+
+
+def _state_slots(sequences: tuple[Sequence, ...]) -> StateSlots:
+    states = [sequence.state for sequence in sequences if sequence.state]
+    snapshots = [(index, *snapshot) for index, state in enumerate(states) for snapshot in state.snapshots]
+    return StateSlots(
+        sources=np.array([state.source for state in states], np.int32),
+        targets=np.array([state.target for state in states], np.int32),
+        repeats=np.array([state.repeats for state in states], np.int32),
+        snapshots=np.array(snapshots, np.int32).reshape(-1, 3),
     )
 
 

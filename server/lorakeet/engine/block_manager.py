@@ -18,7 +18,7 @@ def sliding_window_blocks(window: int, chunk_size: int) -> int:
     return blocks_for(window - 1 + chunk_size) + 1
 
 
-def _block_hash(sequence: Sequence, index: int) -> bytes:
+def block_hash(sequence: Sequence, index: int) -> bytes:
     """Each block is hashed once in a sequence's life, however often it is looked up."""
     hashes = sequence.block_hashes
     while len(hashes) <= index:
@@ -48,16 +48,25 @@ class BlockManager:
         """Of the fullest pool."""
         return max(1 - pool.num_free / pool.num_blocks for pool in self.pools)
 
+    def begin_step(self) -> None:
+        """Called before a step is scheduled. The last one has been launched by then."""
+
+    def must_wait(self, sequence: Sequence) -> bool:
+        """Whether to put off its admission, for a cause that passes without any preemption."""
+        return False
+
     def admit(self, sequence: Sequence) -> bool:
         """Gives a sequence with no blocks its longest cached prefix, and room for the rest; or nothing.
 
         Room is taken for the whole prompt at once: one that fitted only in part would soon be preempted.
         """
-        num_hits = self._longest_cached_prefix(sequence)
+        return self._admit_after(sequence, self._longest_cached_prefix(sequence))
+
+    def _admit_after(self, sequence: Sequence, num_hits: int) -> bool:
         num_computed, tables = num_hits * BLOCK_SIZE, []
         for pool in self.pools:
             first = first_visible_block(num_computed, pool.window)
-            hits = [pool.lookup(block_hash) or 0 for block_hash in sequence.block_hashes[first:num_hits]]
+            hits = [pool.lookup(key) or 0 for key in sequence.block_hashes[first:num_hits]]
             num_new = self._end_block(pool, sequence, num_computed) - num_hits
             if num_new + len(hits) - sum(map(pool.is_used, hits)) > pool.num_free:
                 return False
@@ -87,8 +96,8 @@ class BlockManager:
                 table.blocks.extend(pool.allocate() for _ in range(missing))
         return True
 
-    def register_full_blocks(self, sequence: Sequence) -> None:
-        """Offers its computed blocks to the prefix cache.
+    def advance(self, sequence: Sequence) -> None:
+        """Called once a chunk counts as computed. Offers its full blocks to the prefix cache.
 
         This is done as soon as they are scheduled. A layer stores all of a step's keys before it attends, so
         even a sequence in the same step can share them.
@@ -99,7 +108,7 @@ class BlockManager:
         for index in range(sequence.num_registered_blocks, num_full):
             for pool, table in zip(self.pools, sequence.block_tables, strict=True):
                 if index >= table.first:
-                    pool.register(table.blocks[index - table.first], _block_hash(sequence, index))
+                    pool.register(table.blocks[index - table.first], block_hash(sequence, index))
             sequence.num_registered_blocks = index + 1
 
     def free(self, sequence: Sequence) -> None:
@@ -126,7 +135,7 @@ class BlockManager:
         for pool in self.pools:
             if not pool.window:
                 misses = (
-                    index for index in range(length) if pool.lookup(_block_hash(sequence, index)) is None
+                    index for index in range(length) if pool.lookup(block_hash(sequence, index)) is None
                 )
                 length = next(misses, length)
         # A sliding window needs only the end of a prefix. Walking back, each miss moves that end to itself.
@@ -134,7 +143,7 @@ class BlockManager:
         while needing := [
             pool for pool in sliding if index >= first_visible_block(length * BLOCK_SIZE, pool.window)
         ]:
-            if any(pool.lookup(_block_hash(sequence, index)) is None for pool in needing):
+            if any(pool.lookup(block_hash(sequence, index)) is None for pool in needing):
                 length = index
             index -= 1
         return length

@@ -46,6 +46,19 @@ class BlockPool:
             self._block_by_hash[block_hash] = block
             self._hash_by_block[block] = block_hash
 
+    def touch(self, block_hash: bytes) -> None:
+        """Makes a block the last to be evicted, if it is cached and unused."""
+        if (block := self.lookup(block_hash)) is not None and not self.is_used(block):
+            self._evictable.move_to_end(block)
+
+    def evict(self, block_hash: bytes) -> bool:
+        """Makes a block the next to be allocated. False unless it is cached and unused."""
+        if (block := self.lookup(block_hash)) is None or self.is_used(block):
+            return False
+        del self._evictable[block], self._block_by_hash[block_hash], self._hash_by_block[block]
+        self._empty.append(block)
+        return True
+
     def free(self, block: int) -> None:
         self._ref_counts[block] -= 1
         if self._ref_counts[block]:

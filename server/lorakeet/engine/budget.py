@@ -9,9 +9,12 @@ import torch
 
 from lorakeet.common.errors import ModelError
 from lorakeet.engine import kv_budget
+from lorakeet.engine.block_manager import BlockManager
+from lorakeet.engine.block_pool import BlockPool
 from lorakeet.engine.config import EngineConfig
+from lorakeet.engine.state_manager import StateManager
 from lorakeet.engine.structured.limits import HOST_MEMORY_BYTES as GRAMMAR_WORKERS_BYTES
-from lorakeet.kernels.kv_cache import CacheSpec, blocks_for
+from lorakeet.kernels.kv_cache import CacheSpec, StateSpec, blocks_for
 from lorakeet.kernels.packed import ENTRY, UNIT, units
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
@@ -23,7 +26,8 @@ GIB = 1 << 30
 _BYTES_PER_LOGIT = 12
 """A step's logits, their processed float32 copy, and log-probabilities."""
 _BYTES_PER_TOKEN_COUNT = 4
-_OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3_text")
+_ROPE_ALLOWANCE = GIB // 2
+"""RoPE's tables come out of what is left for the libraries, up to this size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +42,20 @@ class Budget:
     adapter_host_bytes: int
     num_blocks: dict[CacheSpec, int]
     """For each cache group."""
+    num_state_slots: int
+    cache_bytes: int
+    """Of those blocks and slots together."""
     max_model_len: int
     requested_model_len: int
     """Before the KV cache limited it. The layers declare their caches for this length."""
     max_num_seqs: int
     max_num_batched_tokens: int
+
+    def block_manager(self, prefix_cache: bool) -> BlockManager:
+        pools = (BlockPool(num_blocks, cache.window) for cache, num_blocks in self.num_blocks.items())
+        if self.num_state_slots:
+            return StateManager(pools, self.max_num_batched_tokens, prefix_cache, self.num_state_slots)
+        return BlockManager(pools, self.max_num_batched_tokens, prefix_cache)
 
 
 def plan(config: EngineConfig) -> tuple[Layout, Budget]:
@@ -63,6 +76,7 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
     weights = layout.parameters * dtype.itemsize
     activations = 2 * max_num_batched_tokens * _activations_per_token(layout) * dtype.itemsize
     activations += _BYTES_PER_LOGIT * max(max_num_seqs, 256) * spec.vocab_size
+    activations += max(sum(rotary.table_bytes(model_len) for rotary in spec.rotaries) - _ROPE_ALLOWANCE, 0)
     if cuda:
         free, memory = torch.cuda.mem_get_info(0)
         # 1 GiB is left for CUDA graphs, the libraries' workspaces and NCCL's buffers.
@@ -82,17 +96,30 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
         ceilings += min((GRAMMAR_WORKERS_BYTES + TEXT_WORKERS_BYTES) // tp_size, max(spare, 0) // 3)
     caches = layout.cache_specs(dtype, model_len)
     block_bytes = sum(cache.block_bytes for cache in caches)
-    kept = blocks_for(model_len) * block_bytes
+    slot_bytes = sum(state.slot_bytes(dtype) for state in layout.state_specs)
+    sequence_bytes = blocks_for(model_len) * block_bytes
+    kept = sequence_bytes + 2 * slot_bytes
     if cuda and not config.max_model_len:
         kept = min(kept, 2 * spare // 3)
-    spare -= min(ceilings, max(spare - max(kept, 2 * block_bytes), 0))
+    spare -= min(ceilings, max(spare - max(kept, 2 * (block_bytes + slot_bytes)), 0))
 
+    cache_bytes = max(config.kv_cache_bytes or (spare if cuda else min(spare, 4 * GIB)), 0)
+    states = kv_budget.StateBudget(0, max_num_seqs)
+    if slot_bytes:
+        states = kv_budget.divide_states(
+            slot_bytes,
+            cache_bytes,
+            required_kv_bytes=sequence_bytes if config.max_model_len else 0,
+            max_num_seqs=max_num_seqs,
+            prefix_cache=config.prefix_cache,
+        )
+    state_bytes = states.num_slots * slot_bytes
     kv = kv_budget.divide(
         caches,
-        max(config.kv_cache_bytes or (spare if cuda else min(spare, 4 * GIB)), 0),
+        max(cache_bytes - state_bytes, 0),
         max_model_len=model_len,
         length_is_required=config.max_model_len is not None,
-        max_num_seqs=max_num_seqs,
+        max_num_seqs=states.max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
     )
     if min(kv.num_blocks.values()) < 2:
@@ -113,6 +140,12 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
         logger.warning(
             "The context is limited to the %s tokens that the KV cache holds", f"{kv.max_model_len:,}"
         )
+    if states.max_num_seqs < max_num_seqs:
+        logger.warning(
+            "At most %d sequences run at once: each needs %.0f MiB for its recurrent state",
+            states.max_num_seqs,
+            slot_bytes / 2**20,
+        )
     return layout, Budget(
         device_type="cuda" if cuda else "cpu",
         dtype=dtype,
@@ -121,21 +154,32 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
         adapter_device_bytes=adapters,
         adapter_host_bytes=host_adapters,
         num_blocks=kv.num_blocks,
+        num_state_slots=states.num_slots,
+        cache_bytes=state_bytes + sum(cache.block_bytes * kv.num_blocks[cache] for cache in caches),
         max_model_len=kv.max_model_len,
         requested_model_len=model_len,
-        max_num_seqs=max_num_seqs,
+        max_num_seqs=states.max_num_seqs,
         max_num_batched_tokens=max_num_batched_tokens,
     )
 
 
 def _activations_per_token(layout: Layout) -> int:
     """The most elements that a forward pass holds at once for one token."""
-    spec, heads = layout.spec, layout.heads
-    sizes = [5 * spec.intermediate_size // layout.tp_size, 3 * heads.num_heads * heads.head_dim]
-    if experts := spec.experts:
-        routed = experts.routing.top_k * (3 * experts.width // layout.tp_size + 2 * spec.hidden_size)
-        sizes.append(routed + 5 * experts.shared_width // layout.tp_size)
-    return max(sizes) + 6 * spec.hidden_size
+    spec, tp_size, sizes = layout.spec, layout.tp_size, []
+    for layer in spec.layers:
+        mlp = 5 * layer.mlp_width // tp_size
+        if experts := layer.experts:
+            mlp += experts.routing.top_k * (3 * experts.width // tp_size + 2 * spec.hidden_size)
+        if isinstance(state := layer.attention, StateSpec):
+            # The projections and the convolution's output; then z, the recurrence's own rows and its result.
+            attention = (
+                2 * state.conv_channels + state.num_value_heads * (3 * state.value_dim + 128)
+            ) // tp_size
+        else:
+            heads = layout.heads_of(state)
+            attention = (3 + spec.family.gated_attention) * heads.num_heads * heads.head_dim
+        sizes += [mlp, attention]
+    return max(sizes) + 6 * spec.hidden_size + 3 * spec.num_layers * spec.per_layer_input_size
 
 
 def _use_cuda(config: EngineConfig) -> bool:
@@ -154,7 +198,7 @@ def _choose_dtype(config: EngineConfig, layout: Layout, cuda: bool) -> torch.dty
     """A CPU defaults to float32, since most multiply 16-bit types several times more slowly."""
     has_bfloat16 = not cuda or torch.cuda.get_device_capability(0) >= (8, 0)
     model_type = layout.spec.config.model_type
-    overflows = model_type in _OVERFLOW_IN_FLOAT16
+    overflows = layout.spec.family.overflows_float16
     if config.dtype == "bfloat16" and not has_bfloat16:
         other = "float32" if overflows else "float16"
         raise ModelError(f"the {torch.cuda.get_device_name(0)} has no bfloat16. Pass --dtype {other}")

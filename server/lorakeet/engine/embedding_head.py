@@ -79,7 +79,7 @@ class EmbeddingAndHead:
         ]
         if model.lm_head_bias is not None:
             logits[:, :vocab_size] += model.lm_head_bias
-        self._softcap(logits)
+        self._scale_and_cap(logits)
         if added:
             logits[:, vocab_size:] = -torch.inf
         for segment, adapted_logits in zip(segments, adapted, strict=True):
@@ -100,10 +100,13 @@ class EmbeddingAndHead:
             logits *= segment.tensor(head.gain)
         if (bias := segment.tensor(head.bias) if head.bias else self._model.lm_head_bias) is not None:
             logits += bias[:size]
-        return self._softcap(logits)
+        return self._scale_and_cap(logits)
 
-    def _softcap(self, logits: Tensor) -> Tensor:
-        cap = self._model.layout.spec.logit_softcap
+    def _scale_and_cap(self, logits: Tensor) -> Tensor:
+        spec = self._model.layout.spec
+        if spec.logit_divisor != 1:
+            logits /= spec.logit_divisor
+        cap = spec.logit_softcap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _segments(self, batch: Batch, rows: list[int] | None) -> Iterator[_Segment]:

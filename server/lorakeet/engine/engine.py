@@ -13,8 +13,6 @@ import torch
 
 from lorakeet.engine import messages
 from lorakeet.engine.adapter_cache import AdapterCache
-from lorakeet.engine.block_manager import BlockManager
-from lorakeet.engine.block_pool import BlockPool
 from lorakeet.engine.budget import Budget, plan
 from lorakeet.engine.config import EngineConfig, EngineInfo
 from lorakeet.engine.executor import Executor
@@ -59,9 +57,8 @@ class Engine:
             tp_size=layout.tp_size,
             vocab_size=spec.vocab_size,
         )
-        pools = (BlockPool(num_blocks, cache.window) for cache, num_blocks in budget.num_blocks.items())
         self._scheduler = Scheduler(
-            BlockManager(pools, budget.max_num_batched_tokens, config.prefix_cache),
+            budget.block_manager(config.prefix_cache),
             self._adapters,
             max_num_seqs=budget.max_num_seqs,
             max_num_batched_tokens=budget.max_num_batched_tokens,
@@ -236,7 +233,7 @@ def _info(runner: ModelRunner, config: EngineConfig, layout: Layout, budget: Bud
         dtype=str(budget.dtype).removeprefix("torch."),
         memory_bytes=budget.memory_bytes,
         weight_bytes=budget.weight_bytes,
-        kv_cache_bytes=sum(cache.tensor.nbytes for cache in runner.caches),
+        kv_cache_bytes=budget.cache_bytes,
         adapter_device_bytes=budget.adapter_device_bytes * layout.tp_size,
         adapter_host_bytes=budget.adapter_host_bytes * layout.tp_size,
         block_size=BLOCK_SIZE,

@@ -1,4 +1,4 @@
-"""Divides the KV cache's memory among the cache groups. Importing this loads no torch."""
+"""Divides the cache's memory among the cache groups and recurrent states. Importing this loads no torch."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -15,6 +15,25 @@ class KvBudget(NamedTuple):
     """For each cache group, in the order of their first layers."""
     max_model_len: int
     """The longest sequence that fits, up to the length that was asked for."""
+
+
+class StateBudget(NamedTuple):
+    num_slots: int
+    max_num_seqs: int
+    """Each running sequence needs a slot."""
+
+
+def divide_states(
+    slot_bytes: int, memory_bytes: int, *, required_kv_bytes: int, max_num_seqs: int, prefix_cache: bool
+) -> StateBudget:
+    """States get up to half of the memory, but not what a required length needs, and two slots at least.
+
+    A sequence can use three: its own, and snapshots of its prompt and of its answer. Where there are too few
+    for max_num_seqs, fewer sequences run, and an eighth of the slots is left to snapshots.
+    """
+    useful = 3 * (max_num_seqs + _SPARE_SEQUENCES) if prefix_cache else max_num_seqs
+    num_slots = min(max(min(memory_bytes // 2, memory_bytes - required_kv_bytes) // slot_bytes, 2), useful)
+    return StateBudget(num_slots, min(max_num_seqs, num_slots - (-(-num_slots // 8) if prefix_cache else 0)))
 
 
 def divide(

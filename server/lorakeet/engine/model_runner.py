@@ -76,6 +76,7 @@ class ModelRunner:
             max_model_len=budget.max_model_len,
             num_modules=layout.entries,
             pool_bytes=budget.adapter_device_bytes,
+            state_spec=layout.state_spec,
         )
         self.backend = _choose_backend(config, backend_config)
         self.store = AdapterMemory(
@@ -85,7 +86,7 @@ class ModelRunner:
         with _timed("Loading weights"):
             self.model = load_decoder(layout, weights, budget.requested_model_len, budget.dtype, self.device)
         self.store.base = BaseModelView(weights, self.model.linears, torch.cuda.Stream() if is_cuda else None)
-        self.caches = self.model.allocate_caches(budget.num_blocks)
+        self.caches = self.model.allocate_caches(budget.num_blocks, budget.num_state_slots)
         self._embedding_head = EmbeddingAndHead(self.model, self.backend)
         self._graph_input = self.model.embedding.new_zeros(budget.max_num_seqs, layout.spec.hidden_size)
         self._graphs: dict[GraphKey, tuple[torch.cuda.CUDAGraph, Tensor]] = {}

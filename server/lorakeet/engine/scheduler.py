@@ -43,7 +43,7 @@ class _Obstacle(Enum):
 
     NO_ADAPTER_ROOM = auto()
     NOT_READY = auto()
-    """Its adapter is being loaded, or the host has not yet read its last token."""
+    """Its adapter is being loaded, the host has not yet read its last token, or its state is not ready."""
     NO_SEQUENCE_SLOT = auto()
     NO_BLOCKS = auto()
 
@@ -105,6 +105,7 @@ class Scheduler:
 
     def schedule(self) -> list[ScheduledChunk]:
         self._chunks, self._budget = {}, self._max_num_batched_tokens
+        self.block_manager.begin_step()
         # Blocks are taken from others only in these first three parts, before any chunk is scheduled.
         if self._long_rope_threshold:
             for sequence in [sequence for sequence in self.running if self._needs_long_rope(sequence)]:
@@ -262,6 +263,8 @@ class Scheduler:
         if self._needs_long_rope(sequence):
             sequence.rope_offset = self._long_rope_threshold
             sequence.cache_scope, sequence.block_hashes = sequence.cache_scope + b"long", []
+        if self.block_manager.must_wait(sequence):
+            return _Obstacle.NOT_READY
         if not self.block_manager.admit(sequence):
             return _Obstacle.NO_BLOCKS
         if sequence.first_scheduled_time is None:
@@ -279,7 +282,7 @@ class Scheduler:
         self._budget -= size
         flow.charge(size)
         sequence.num_computed_tokens += size
-        self.block_manager.register_full_blocks(sequence)
+        self.block_manager.advance(sequence)
         if flow.prefilling and not sequence.num_uncomputed_tokens and sequence in flow.prefilling:
             flow.prefilling.remove(sequence)
 

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 from lorakeet.engine.adapter_cache import CachedAdapter
 from lorakeet.engine.messages import Logprobs, SamplingParams
+from lorakeet.kernels.batch import NO_SLOT
 
 
 class SequenceStatus(Enum):
@@ -37,6 +38,26 @@ class BlockTable:
         return self.first + len(self.blocks)
 
 
+@dataclass(slots=True, kw_only=True)
+class RecurrentState:
+    """One running sequence's slots: see `state_manager`."""
+
+    latest: int
+    """The slot that its next chunk reads: its own, a snapshot, or NO_SLOT at the start of the prompt."""
+    target: int
+    """Its own slot."""
+    num_tokens: int
+    """The tokens in its state. After a pause, that is one more than count as computed."""
+    planned: list[int] = field(default_factory=list)
+    """The lengths, in blocks, at which it has yet to take snapshots."""
+    answer_snapshot: bytes | None = None
+
+    source: int = NO_SLOT
+    repeats: bool = False
+    snapshots: list[tuple[int, int]] = field(default_factory=list)
+    """These three describe its last scheduled chunk, as `StateSlots` does."""
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Sequence:
     id: int
@@ -57,6 +78,8 @@ class Sequence:
 
     block_tables: list[BlockTable] = field(default_factory=list)
     """One for each cache group while it is running, and otherwise none."""
+    state: RecurrentState | None = None
+    """While it is running, if the model has recurrent layers."""
     block_hashes: list[bytes] = field(default_factory=list)
     """For each full block that has been hashed so far, the hash of all tokens up to its end."""
     num_registered_blocks: int = 0

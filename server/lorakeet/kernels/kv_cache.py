@@ -85,9 +85,10 @@ class StateSpec:
         return 2 * self.num_key_heads * self.key_dim + self.num_value_heads * self.value_dim
 
     def conv_shape(self, num_slots: int) -> tuple[int, ...]:
-        """The convolution's last inputs, oldest first, in the model's dtype.
+        """The convolution's last inputs, in the model's dtype: a ring, by position modulo conv_width.
 
-        That is one more than the next token needs, so that the last token can be computed again.
+        That is one more than the next token needs. So a decode overwrites no input that it reads, and the
+        last token can be computed again.
         """
         return num_slots, self.conv_width, self.conv_channels
 

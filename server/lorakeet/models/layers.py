@@ -1,10 +1,23 @@
 """The blocks of a decoder layer. They know nothing of adapters: `ForwardOps` applies each row's own."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, distributed
 
-from lorakeet.kernels.backend import Activation, ForwardOps, KVCache, Linear, Norm, Partials, Routing
+from lorakeet.kernels.backend import (
+    Activation,
+    AttentionOptions,
+    DeltaWeights,
+    ForwardOps,
+    Groups,
+    KVCache,
+    Linear,
+    Norm,
+    Partials,
+    Routing,
+    StateCache,
+)
 from lorakeet.kernels.kv_cache import CacheSpec
 
 
@@ -15,9 +28,17 @@ class Attention:
     o_proj: Linear
     cos_sin: Tensor
     qk_norms: tuple[Norm, Norm] | None
+    qk_norm_ranks: int
+    """If QK-norm spans all heads, the number of ranks that they lie on. 0 if each head is normed alone."""
+    options: AttentionOptions
 
     def __call__(self, ops: ForwardOps, x: Tensor, cache: KVCache) -> Partials:
-        out = ops.attention(ops.linear(x, self.qkv_proj), self.cos_sin, cache, self.qk_norms)
+        qkv, mean_squares = ops.linear(x, self.qkv_proj), None
+        if self.qk_norm_ranks:
+            mean_squares = ops.qk_mean_squares(qkv, cache)
+            if self.qk_norm_ranks > 1:
+                distributed.all_reduce(mean_squares.div_(self.qk_norm_ranks))
+        out = ops.attention(qkv, self.cos_sin, cache, self.qk_norms, self.options, mean_squares)
         return ops.linear(out, self.o_proj)
 
 
@@ -49,6 +70,18 @@ class LatentAttention:
 
 
 @dataclass(frozen=True)
+class GatedDeltaNet:
+    """Linear attention: a recurrent state of fixed size takes the place of the KV cache."""
+
+    in_proj: Linear
+    weights: DeltaWeights
+    out_proj: Linear
+
+    def __call__(self, ops: ForwardOps, x: Tensor, cache: StateCache) -> Partials:
+        return ops.linear(ops.gated_delta(ops.linear(x, self.in_proj), self.weights, cache), self.out_proj)
+
+
+@dataclass(frozen=True)
 class Mlp:
     gate_up_proj: Linear
     """The up projection alone, if the activation is not gated."""
@@ -58,31 +91,109 @@ class Mlp:
     def __call__(self, ops: ForwardOps, x: Tensor) -> list[Partials]:
         return [ops.mlp(x, self.gate_up_proj, self.down_proj, self.activation)]
 
+    def routed(self, ops: ForwardOps, x: Tensor, groups: Groups, weights: Tensor) -> Partials:
+        """For matrices with a group for each expert. A row's top-k outputs are its partials."""
+        hidden = ops.activate(
+            ops.grouped_linear(x, self.gate_up_proj, groups)[None], self.activation, weights
+        )
+        bias_weights = None if self.down_proj.bias is None else weights
+        out = ops.grouped_linear(hidden, self.down_proj, groups, bias_weights)
+        return out.view(len(x), groups.per_row, -1).transpose(0, 1)
+
 
 @dataclass(frozen=True)
 class Moe:
     router: Linear
     routing: Routing
     experts: Mlp
-    """Its matrices have a group for each expert."""
     shared_experts: Mlp | None
 
     def __call__(self, ops: ForwardOps, x: Tensor) -> list[Partials]:
-        groups, weights = ops.route(ops.linear(x, self.router), self.routing)
-        gate_up = ops.grouped_linear(x, self.experts.gate_up_proj, groups)
-        hidden = ops.activate(gate_up[None], self.experts.activation, weights)
-        out = ops.grouped_linear(hidden, self.experts.down_proj, groups).view(len(x), groups.per_row, -1)
-        # A row's top-k outputs are returned as partials, so that the next kernel sums them.
-        return [out.transpose(0, 1), *(self.shared_experts(ops, x) if self.shared_experts else ())]
+        logits = ops.linear(x, self.router)
+        routed = self.experts.routed(ops, x, *ops.route(logits, self.routing))
+        shared = self.shared_experts(ops, x) if self.shared_experts else []
+        if shared and self.routing.shared_gate:
+            shared = [ops.sigmoid_gate(shared[0], logits)]
+        return [routed, *shared]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SideExperts:
+    """Gemma 4's experts. They run beside the dense MLP, and apply norms of their own to the residual."""
+
+    router_norm: Norm
+    router: Linear
+    routing: Routing
+    expert_scales: Tensor
+    input_norm: Norm
+    experts: Mlp
+    output_norms: tuple[Norm, Norm]
+    """For the dense MLP's output and for the experts', before the two are added."""
+
+    def __call__(self, ops: ForwardOps, residual: Tensor) -> list[Partials]:
+        logits = ops.linear(ops.add_norm([], residual, self.router_norm), self.router)
+        groups, weights = ops.route(logits, self.routing, self.expert_scales)
+        return [self.experts.routed(ops, ops.add_norm([], residual, self.input_norm), groups, weights)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerLayerEmbedding:
+    """Gemma 4's second embedding, which gives each layer an input of its own."""
+
+    table: Tensor
+    first_token: int
+    is_sharded: bool
+    scale: float
+    in_proj: Linear
+    norm: Norm
+
+    def __call__(self, ops: ForwardOps, embedding: Tensor) -> Tensor:
+        """[rows, layers, size]"""
+        ops.embed(
+            self.table, self.first_token, rows := embedding.new_empty(len(embedding), self.table.shape[1])
+        )
+        if self.is_sharded:
+            distributed.all_reduce(rows)
+        return ops.per_layer_inputs(ops.linear(embedding, self.in_proj), rows, self.norm, self.scale)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PerLayerInput:
+    """A layer's third block, in which the residual gates that input. Every rank computes it whole."""
+
+    gate_proj: Linear
+    out_proj: Linear
+    activation: Activation
+    output_norm: Norm
+
+    def __call__(self, ops: ForwardOps, residual: Tensor, own_input: Tensor) -> list[Partials]:
+        hidden = ops.activate(ops.linear(residual, self.gate_proj), self.activation, own_input)
+        return [ops.linear(hidden, self.out_proj)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderLayer:
-    attention_norm: Norm
-    attention: Attention | LatentAttention
+    attention_norm: Norm | None
+    attention: Attention | LatentAttention | GatedDeltaNet
     post_attention_norm: Norm | None
     """Applied to attention's output before it is added to the residual, as in Gemma 2."""
+    is_parallel: bool
+    """The MLP runs beside attention, on the same input."""
     mlp_norm: Norm | None
-    """If this is None, the MLP runs in parallel with attention, on the same input."""
     mlp: Mlp | Moe
+    side_experts: SideExperts | None
     post_mlp_norm: Norm | None
+    per_layer_input: PerLayerInput | None
+    scale: float | None
+    """Multiplies the residual at the layer's end."""
+
+    @property
+    def shares_cache(self) -> bool:
+        return isinstance(self.attention, Attention) and self.attention.options.kv == "shared"
+
+    @property
+    def kind(self) -> Hashable:
+        """Layers of one kind launch the same kernels."""
+        attention = self.attention
+        cache_spec = None if isinstance(attention, GatedDeltaNet) else attention.cache_spec
+        return type(self.mlp), cache_spec, isinstance(attention, Attention) and attention.options.kv

@@ -1,104 +1,90 @@
-"""Which shard of each of a model's matrices one tensor-parallel rank holds, and which of them it merges.
+"""What one tensor-parallel rank holds of a model: its heads, caches, shards and norms, numbered.
 
 Loading the base and packing an adapter both follow this, so they cannot disagree.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 
 from lorakeet.common.errors import ModelError
-from lorakeet.kernels.kv_cache import AttentionHeads, CacheSpec
-from lorakeet.models.spec import ExpertsSpec, LatentSpec, ModelSpec
+from lorakeet.kernels.kv_cache import AttentionHeads, CacheSpec, StateSpec
+from lorakeet.models.layer_spec import AttentionSpec
+from lorakeet.models.shards import NormEntry, Shard, Sharder, Stack, whole
+from lorakeet.models.spec import ModelSpec
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-
-ShardRange = tuple[int, range]
-"""A dimension's full size, and this rank's range of it."""
-
-
-@dataclass(frozen=True)
-class Shard:
-    """One rank's shard of a linear module of the checkpoint."""
-
-    module: str
-    shape: tuple[int, int]
-    """Of the whole weight: outputs, inputs."""
-    rows: range
-    columns: range
-    bias: bool
-
-    @property
-    def splits_inputs(self) -> bool:
-        return len(self.columns) < self.shape[1]
-
-
-class Stack(NamedTuple):
-    """The shards that are merged into one `Linear`. For a grouped matmul, those of each group in turn."""
-
-    parts: tuple[Shard, ...]
-    groups: int = 0
-    transposed: bool = False
-    """The matrix is applied transposed, as MLA's absorbed up-projection of the keys is."""
-    entry: int = 0
-    """Its first shard's index in an adapter's table."""
-
-
-class NormEntry(NamedTuple):
-    module: str
-    size: int
-    entry: int
-
-
-def _all(width: int) -> ShardRange:
-    return width, range(width)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Megatron's split: q, k, v, gate and up are column-parallel, and o and down are row-parallel."""
-
     spec: ModelSpec
     tp_rank: int = 0
     tp_size: int = 1
 
     def __post_init__(self) -> None:
-        spec = self.spec
         if not self._divides(self.tp_size):
             fitting = [str(tp_size) for tp_size in range(1, 17) if self._divides(tp_size)]
+            first = self.spec.attentions[0]
             raise ModelError(
-                f"{spec.num_heads} attention heads over {spec.num_kv_heads} KV heads, and the model's MLPs, "
-                f"cannot be split among {self.tp_size} ranks. "
+                f"{first.num_heads} attention heads over {first.num_kv_heads} KV heads, and the model's "
+                f"other heads and MLPs, cannot be split among {self.tp_size} ranks. "
                 f"These tensor parallel sizes work: {', '.join(fitting)}"
             )
 
     def _divides(self, tp_size: int) -> bool:
-        spec = self.spec
-        widths = [spec.num_heads, spec.intermediate_size, spec.experts.width if spec.experts else 0]
-        return (spec.num_kv_heads % tp_size == 0 or tp_size % spec.num_kv_heads == 0) and not any(
-            n % tp_size for n in widths
-        )
+        widths = []
+        for layer in self.spec.layers:
+            attention = layer.attention
+            heads = attention.num_key_heads if isinstance(attention, StateSpec) else attention.num_heads
+            widths += [heads, layer.mlp_width, layer.experts.width if layer.experts else 0]
+        kv_heads = (attention.num_kv_heads for attention in self.spec.attentions)
+        return not any(n % tp_size for n in widths) and not any(n % tp_size and tp_size % n for n in kv_heads)
 
-    @cached_property
-    def heads(self) -> AttentionHeads:
+    def heads_of(self, attention: AttentionSpec) -> AttentionHeads:
         """KV heads are replicated where there are more ranks than KV heads."""
-        spec, latent_dim = self.spec, self.spec.latent.size if self.spec.latent else 0
+        latent_dim = attention.latent.size if attention.latent else 0
         return AttentionHeads(
-            num_heads=spec.num_heads // self.tp_size,
-            num_kv_heads=max(spec.num_kv_heads // self.tp_size, 1),
-            head_dim=latent_dim + spec.head_dim,
-            scale=spec.attention_scale,
-            softcap=spec.attention_softcap,
+            num_heads=attention.num_heads // self.tp_size,
+            num_kv_heads=max(attention.num_kv_heads // self.tp_size, 1),
+            head_dim=latent_dim + attention.head_dim,
+            scale=attention.scale,
+            softcap=attention.softcap,
             latent_dim=latent_dim,
         )
 
+    @property
+    def heads(self) -> AttentionHeads:
+        """Of the first attention layer."""
+        return self.heads_of(self.spec.attentions[0])
+
+    def cache_spec(self, attention: AttentionSpec, dtype: torch.dtype, max_model_len: int) -> CacheSpec:
+        """A window of at least max_model_len is full attention."""
+        window = attention.window if attention.window < max_model_len else 0
+        return CacheSpec(self.heads_of(attention), dtype, window)
+
     def cache_specs(self, dtype: torch.dtype, max_model_len: int) -> list[CacheSpec]:
-        """The cache that each layer declares. A window of at least max_model_len is full attention."""
-        windows = (window if window < max_model_len else 0 for window in self.spec.windows)
-        return [CacheSpec(self.heads, dtype, window) for window in windows]
+        """One for each layer that has a KV cache of its own."""
+        owners = (attention for attention in self.spec.attentions if attention.kv != "shared")
+        return [self.cache_spec(attention, dtype, max_model_len) for attention in owners]
+
+    @cached_property
+    def state_specs(self) -> list[StateSpec]:
+        """One for each recurrent layer. They are all equal."""
+        return [
+            replace(
+                state,
+                num_key_heads=state.num_key_heads // self.tp_size,
+                num_value_heads=state.num_value_heads // self.tp_size,
+            )
+            for layer in self.spec.layers
+            if isinstance(state := layer.attention, StateSpec)
+        ]
+
+    @property
+    def state_spec(self) -> StateSpec | None:
+        return next(iter(self.state_specs), None)
 
     @cached_property
     def vocab_shard_size(self) -> int:
@@ -108,14 +94,27 @@ class Layout:
     def vocab(self) -> range:
         return range(self.spec.vocab_size)[self.tp_rank * self.vocab_shard_size :][: self.vocab_shard_size]
 
+    def sharder(self, layer: int) -> Sharder:
+        """The modules outside the layers count as the layer after the last."""
+        prefix = f"model.layers.{layer}." if layer < self.spec.num_layers else "model."
+        return Sharder(self.spec, self.tp_rank, self.tp_size, prefix)
+
     @cached_property
     def stacks(self) -> dict[tuple[int, str], Stack]:
         """By layer and role."""
-        stacks, entry = {}, 0
-        for layer in range(self.spec.num_layers):
-            for role, stack in self._layer(layer):
-                stacks[layer, role] = stack._replace(entry=entry)
-                entry += len(stack.parts)
+        spec, entry = self.spec, 0
+        stacks = {
+            (index, role): stack
+            for index, layer in enumerate(spec.layers)
+            for role, stack in self.sharder(index).stacks(layer).items()
+        }
+        if size := spec.per_layer_input_size:
+            outputs = {"per_layer_in": whole(spec.num_layers * size)}
+            stack = self.sharder(spec.num_layers).column_parallel(spec.modules, outputs)
+            stacks[spec.num_layers, "per_layer_in"] = stack
+        for key, stack in stacks.items():
+            stacks[key] = stack._replace(entry=entry)
+            entry += len(stack.parts)
         return stacks
 
     @cached_property
@@ -135,22 +134,17 @@ class Layout:
 
     @cached_property
     def norms(self) -> dict[tuple[int, str], NormEntry]:
-        """By layer and role. The final norm is in the layer after the last."""
+        """By layer and role."""
         spec = self.spec
-        sizes = dict.fromkeys(
-            ["attention_norm", "after_attention", "mlp_norm", "after_mlp"], spec.hidden_size
-        )
-        sizes |= dict.fromkeys(["q_norm", "k_norm"], spec.head_dim)
-        own = {role: (spec.modules[role], size) for role, size in sizes.items() if role in spec.modules}
-        if spec.latent:
-            own["latent_norm"] = "self_attn.kv_a_layernorm", spec.latent.size
         norms = {
-            (layer, role): (f"model.layers.{layer}.{name}", size)
-            for layer in range(spec.num_layers)
-            for role, (name, size) in own.items()
+            (index, role): norm
+            for index, layer in enumerate(spec.layers)
+            for role, norm in self.sharder(index).norms(layer).items()
         }
-        norms[spec.num_layers, "final_norm"] = f"model.{spec.modules['final_norm']}", spec.hidden_size
-        return {key: NormEntry(*norms[key], entry) for entry, key in enumerate(norms, len(self.parts))}
+        for role, size in ("final_norm", spec.hidden_size), ("per_layer_norm", spec.per_layer_input_size):
+            if size:
+                norms[spec.num_layers, role] = self.sharder(spec.num_layers).norm(role, whole(size))
+        return {key: norms[key]._replace(entry=entry) for entry, key in enumerate(norms, len(self.parts))}
 
     @property
     def entries(self) -> int:
@@ -158,82 +152,7 @@ class Layout:
 
     @cached_property
     def parameters(self) -> int:
-        tables = (1 if self.spec.tie_word_embeddings else 2) * self.vocab_shard_size * self.spec.hidden_size
-        return tables + sum(len(part.rows) * len(part.columns) for part in self.parts)
-
-    def _layer(self, layer: int) -> Iterator[tuple[str, Stack]]:
         spec = self.spec
-        stacks = self._latent_attention(spec.latent) if spec.latent else self._attention()
-        if spec.experts and layer in spec.experts.layers:
-            stacks |= self._experts(spec.experts)
-        else:
-            stacks |= self._mlp(spec.modules, spec.intermediate_size)
-        for role, stack in stacks.items():
-            parts = (replace(part, module=f"model.layers.{layer}.{part.module}") for part in stack.parts)
-            yield role, stack._replace(parts=tuple(parts))
-
-    def _attention(self) -> dict[str, Stack]:
-        spec, size = self.spec, self.spec.head_dim
-        first = self.tp_rank * spec.num_kv_heads // self.tp_size
-        kv = spec.num_kv_heads * size, range(first * size, (first + self.heads.num_kv_heads) * size)
-        queries = self._shard(spec.num_heads * size)
-        return {
-            "qkv": self._column_parallel(spec.modules, {"q": queries, "k": kv, "v": kv}),
-            "out": self._row_parallel(spec.modules, "o", queries),
-        }
-
-    def _latent_attention(self, latent: LatentSpec) -> dict[str, Stack]:
-        spec, both = self.spec, latent.key + latent.value
-        shape, heads = (spec.num_heads * both, latent.size), self._shard(spec.num_heads)[1]
-
-        def by_head(first: int, count: int) -> tuple[Shard, ...]:
-            rows = (range(head * both + first, head * both + first + count) for head in heads)
-            return tuple(Shard("self_attn.kv_b_proj", shape, own, range(latent.size), False) for own in rows)
-
-        queries = self._shard(spec.num_heads * (latent.key + spec.head_dim))
-        names = {"query": spec.modules["q"], "k": "self_attn.kv_a_proj_with_mqa"}
-        return {
-            "qkv": self._column_parallel(names, {"query": queries, "k": _all(self.heads.head_dim)}),
-            "keys": Stack(by_head(0, latent.key), len(heads), transposed=True),
-            "values": Stack(by_head(latent.key, latent.value), len(heads)),
-            "out": self._row_parallel(spec.modules, "o", self._shard(spec.num_heads * latent.value)),
-        }
-
-    def _mlp(self, names: dict[str, str], width: int) -> dict[str, Stack]:
-        inner = self._shard(width)
-        gate_up = self._column_parallel(names, {role: inner for role in ("gate", "up") if role in names})
-        return {"up": gate_up, "down": self._row_parallel(names, "down", inner)}
-
-    def _experts(self, experts: ExpertsSpec) -> dict[str, Stack]:
-        def mlp(prefix: str, width: int) -> dict[str, Stack]:
-            return self._mlp({role: f"mlp.{prefix}.{role}_proj" for role in ("gate", "up", "down")}, width)
-
-        stacks = {
-            "router": self._column_parallel({"router": "mlp.gate"}, {"router": _all(experts.num_experts)})
-        }
-        each = [mlp(f"experts.{index}", experts.width) for index in range(experts.num_experts)]
-        for role in "up", "down":
-            stacks[f"experts_{role}"] = Stack(
-                tuple(part for one in each for part in one[role].parts), experts.num_experts
-            )
-        return stacks | (mlp("shared_experts", experts.shared_width) if experts.shared_width else {})
-
-    def _column_parallel(self, names: dict[str, str], outputs: dict[str, ShardRange]) -> Stack:
-        parts, hidden = [], self.spec.hidden_size
-        for role, (_, rows) in outputs.items():
-            # A checkpoint may fuse several roles in one module, as Phi-3's qkv_proj does.
-            fused = [other for other in outputs if names[other] == names[role]]
-            widths = [outputs[other][0] for other in fused]
-            before = sum(widths[: fused.index(role)])
-            rows = range(before + rows.start, before + rows.stop)
-            parts.append(
-                Shard(names[role], (sum(widths), hidden), rows, range(hidden), role in self.spec.biased)
-            )
-        return Stack(tuple(parts))
-
-    def _row_parallel(self, names: dict[str, str], role: str, inputs: ShardRange) -> Stack:
-        hidden, bias = self.spec.hidden_size, role in self.spec.biased
-        return Stack((Shard(names[role], (hidden, inputs[0]), range(hidden), inputs[1], bias),))
-
-    def _shard(self, width: int) -> ShardRange:
-        return width, range(self.tp_rank * width // self.tp_size, (self.tp_rank + 1) * width // self.tp_size)
+        widths = (1 if spec.tie_word_embeddings else 2) * spec.hidden_size
+        widths += spec.num_layers * spec.per_layer_input_size
+        return self.vocab_shard_size * widths + sum(len(part.rows) * len(part.columns) for part in self.parts)

@@ -1,6 +1,6 @@
 """RoPE's frequencies, and the table of cosines and sines that the kernels read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -19,6 +19,9 @@ class Rotary:
     long_rope_threshold: int = 0
     """LongRoPE: a longer sequence is prefilled again, with `long_frequencies` at every position. 0 is off."""
     long_frequencies: tuple[float, ...] = ()
+    query_growth: float = 0.0
+    query_period: int = 0
+    """Ministral 3 multiplies queries by 1 + query_growth * ln(1 + position // query_period)."""
 
     @classmethod
     def of(cls, config: PreTrainedConfig, layer_type: str, head_dim: int) -> Self:
@@ -50,6 +53,27 @@ class Rotary:
             max_positions = max(max_positions, int(original * (rope["factor"] or 1)))
         return cls(*derive(None), max_positions)
 
+    def without_rotation(self) -> Self:
+        """For a layer with no RoPE. It then launches the same kernel as the others."""
+        return type(self)((0.0,) * len(self.frequencies), 1, self.max_positions)
+
+    def with_query_scaling(self, config: PreTrainedConfig) -> Self:
+        rope: dict[str, Any] = dict(config.rope_parameters or {})
+        names = "llama_4_scaling_beta", "original_max_position_embeddings"
+        if missing := [name for name in names if rope.get(name) is None]:
+            raise ValueError(f"rope_parameters has no {missing[0]}")
+        if self.long_rope_threshold:
+            raise ModelError(f"the model has both {names[0]} and longrope, which is not supported")
+        return replace(self, query_growth=rope[names[0]], query_period=rope[names[1]])
+
+    def query_scales(self, positions: int, device: torch.device) -> Tensor | None:
+        if not self.query_growth or positions <= self.query_period:
+            return None
+        return 1 + self.query_growth * (torch.arange(positions, device=device) // self.query_period).log1p()
+
+    def table_bytes(self, positions: int) -> int:
+        return 2 * len(self.frequencies) * (positions + self.long_rope_threshold) * 4
+
     def cos_sin_table(self, positions: int, device: torch.device) -> Tensor:
         """[positions, rotary_dim] in float32: cosines, then sines.
 
@@ -66,4 +90,4 @@ class Rotary:
                 for frequencies, length in sections
             ]
         )
-        return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.attention_factor
+        return torch.cat([angles.cos(), angles.sin_()], dim=-1).mul_(self.attention_factor)

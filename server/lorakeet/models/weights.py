@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
@@ -11,10 +12,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lorakeet.common.errors import ModelError
-from lorakeet.models.families import canonical_name
+from lorakeet.models.families import Family, canonical_name
 from lorakeet.models.layout import EMBEDDING, HEAD
 from lorakeet.models.spec import ModelSpec
 from lorakeet.models.tensor_file import StoredTensor, TensorFile, TensorFileError
+
+_NEVER_READ = ("inv_freq", "v_head")
+"""Words in the names of tensors that any checkpoint may hold: RoPE's frequencies, and TRL's value head."""
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_bias)?")
 
 
 def slice_tensor(values: Tensor, *shard: range) -> Tensor:
@@ -27,6 +32,9 @@ class Weights(Protocol):
 
     def read(self, name: str, shape: tuple[int, ...], shard: tuple[range, ...], into: Tensor) -> None:
         """Copies one shard of a tensor into `into`. For startup only. The full tensor must have `shape`."""
+
+    def check_all_read(self) -> None:
+        """Refuses weights that hold a tensor which the model did not ask for: it would answer without it."""
 
 
 class Checkpoint:
@@ -45,7 +53,7 @@ class Checkpoint:
                 name: values
                 for file in files
                 for key, saved in _mmap_tensors(file.path).items()
-                for name, values in _split_fused_experts(canonical_name(key), saved)
+                for name, values in _split_fused_experts(canonical_name(key), saved, spec.family)
             }
         except (
             OSError,
@@ -63,8 +71,15 @@ class Checkpoint:
                 f"the model's {HEAD} differs from its embedding, but its config.json ties the two. "
                 "Set tie_word_embeddings to false there"
             )
+        skipped = {*_NEVER_READ, *spec.family.non_text_modules}
+        self._unread = {
+            name
+            for name in self._tensors
+            if skipped.isdisjoint(name.split(".")) and name.rpartition(".")[0] not in spec.idle_modules
+        }
         if head is not None:
             self._stored.setdefault(f"{EMBEDDING}.weight", self._stored[f"{HEAD}.weight"])
+            self._unread.remove(f"{HEAD}.weight")
 
     def read_rows(self, name: str, shape: tuple[int, ...], rows: range) -> Tensor:
         file, stored = self._stored[name]
@@ -86,6 +101,15 @@ class Checkpoint:
 
     def read(self, name: str, shape: tuple[int, ...], shard: tuple[range, ...], into: Tensor) -> None:
         into.copy_(slice_tensor(self._mapped(name, shape), *shard))
+        self._unread.discard(name)
+
+    def check_all_read(self) -> None:
+        if self._unread:
+            others = f" and {len(self._unread) - 1} more tensors" if len(self._unread) > 1 else ""
+            raise ModelError(
+                f"the model's weights hold {min(self._unread)}{others}, which its config.json has no use "
+                "for. Correct the config, or remove what the model does not need"
+            )
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -104,16 +128,19 @@ def _mmap_tensors(path: Path) -> dict[str, Tensor]:
     return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
 
 
-def _split_fused_experts(name: str, values: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Splits fused experts (`experts.gate_up_proj`, `experts.down_proj`) into one weight per expert."""
-    prefix, _, last = name.rpartition(".")
-    if not prefix.endswith(".experts"):
+def _split_fused_experts(name: str, values: Tensor, family: Family) -> Iterator[tuple[str, Tensor]]:
+    """Splits fused experts (`experts.gate_up_proj`, `experts.down_proj`) into one module per expert."""
+    if not (found := _FUSED_EXPERTS.fullmatch(name)) or values.ndim < 2:
         yield name, values
         return
-    roles = last.split("_")[:-1]
+    roles, parameter = found[2].split("_"), "bias" if found[3] else "weight"
     for index, expert in enumerate(values):
-        for role, part in zip(roles, expert.chunk(len(roles)), strict=True):
-            yield f"{prefix}.{index}.{role}_proj.weight", part
+        if family.interleaved_experts:
+            parts = [expert.t()[first :: len(roles)] for first in range(len(roles))]
+        else:
+            parts = list(expert.chunk(len(roles)))
+        for role, part in zip(roles, parts, strict=True):
+            yield f"{found[1]}.{index}.{role}_proj.{parameter}", part
 
 
 class RandomWeights:
@@ -128,3 +155,6 @@ class RandomWeights:
             into.normal_(0 if name.endswith("bias") else 1, 0.1)
         else:
             into.normal_(0, shape[-1] ** -0.5)
+
+    def check_all_read(self) -> None:
+        pass

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +14,16 @@ from lorakeet.adapters.factors import LoraWeights
 from lorakeet.adapters.match import Adapter
 from lorakeet.adapters.pack import AdapterPacker
 from lorakeet.adapters.tensors import LazyTensor
-from lorakeet.kernels.backend import BackendConfig
-from lorakeet.kernels.batch import NO_ADAPTER, Batch, BlockTables
+from lorakeet.kernels.backend import BackendConfig, KVCache
+from lorakeet.kernels.batch import NO_ADAPTER, Batch, BlockTables, StateSlots
 from lorakeet.kernels.kv_cache import BLOCK_SIZE
 from lorakeet.kernels.packed import UNIT
 from lorakeet.kernels.triton.backend import TritonBackend
 from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.models.layer_spec import AttentionSpec, LayerSpec
 from lorakeet.models.layout import Layout
 from lorakeet.models.loading import load_decoder
+from lorakeet.models.spec import ModelSpec
 from lorakeet.models.weights import RandomWeights
 
 CONTEXT, NUM_ADAPTERS, MAX_NUM_SEQS, MAX_TOKENS = 576, 32, 256, 8192
@@ -76,33 +78,46 @@ def random_adapter(layout: Layout, rank: int, dtype: torch.dtype) -> torch.Tenso
     return packed
 
 
+def _kinds_of_layer(spec: ModelSpec) -> list[LayerSpec]:
+    """Each once, with no window. Beside layers with experts, the few dense ones are left out."""
+    layers = (
+        replace(layer, attention=replace(layer.attention, window=0))
+        if isinstance(layer.attention, AttentionSpec)
+        else layer
+        for layer in spec.layers
+        if layer.experts == spec.experts
+    )
+    return list(dict.fromkeys(layers))
+
+
 class StepBench:
     def __init__(self, full_layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
         spec = replace(full_layout.spec, vocab_size=256)
         layer_bytes = Layout(spec, 0, full_layout.tp_size).parameters * dtype.itemsize // spec.num_layers
         num_layers = min(max(-(-_WEIGHT_BYTES // layer_bytes), 2), spec.num_layers)
-        spec = replace(
-            spec, num_layers=num_layers, windows=(0,) * num_layers, rotaries=spec.rotaries[:num_layers]
-        )
-        if spec.experts:
-            spec = replace(spec, experts=replace(spec.experts, layers=frozenset(range(num_layers))))
+        kinds = _kinds_of_layer(spec)
+        spec = replace(spec, layers=tuple(islice(cycle(kinds), max(num_layers, len(kinds)))))
         self._layout = layout = Layout(spec, 0, full_layout.tp_size)
         # One rank's shard is run as if it were the whole model, with no collectives.
         self._model = replace(
             load_decoder(layout, RandomWeights(), MAX_TOKENS, dtype, device), layout=Layout(spec)
         )
-        cache_spec = layout.cache_specs(dtype, MAX_TOKENS)[0]
-        self._caches = self._model.allocate_caches({cache_spec: MAX_NUM_SEQS * CONTEXT // BLOCK_SIZE})
+        num_blocks = dict.fromkeys(
+            layout.cache_specs(dtype, MAX_TOKENS), MAX_NUM_SEQS * CONTEXT // BLOCK_SIZE
+        )
+        self._caches = self._model.allocate_caches(num_blocks, MAX_NUM_SEQS)
         for cache in self._caches:
-            cache.tensor.normal_()
+            for tensor in [cache.tensor] if isinstance(cache, KVCache) else cache:
+                tensor.normal_()
         self._config = BackendConfig(
             device=device,
             dtype=dtype,
-            cache_specs=(cache_spec,),
+            cache_specs=tuple(num_blocks),
             max_num_seqs=MAX_NUM_SEQS,
             max_model_len=MAX_TOKENS,
             num_modules=layout.entries,
             pool_bytes=0,
+            state_spec=layout.state_spec,
         )
         self._input = torch.randn(MAX_TOKENS, spec.hidden_size, dtype=dtype, device=device)
         self._pools: dict[int, torch.Tensor] = {}
@@ -110,7 +125,8 @@ class StepBench:
 
     def step(self, gpu: Gpu, workload: Workload) -> Callable[[], object]:
         pool = self._pool(workload.lora_rank)
-        backend, batch = TritonBackend(self._config, gpu, pool), _batch(workload, len(pool))
+        backend = TritonBackend(self._config, gpu, pool)
+        batch = _batch(workload, len(pool), len(self._config.cache_specs))
         graph = backend.graph_key(batch)
         ops, x = (
             backend.prepare(batch, graph),
@@ -131,7 +147,7 @@ class StepBench:
         return self._pools[rank]
 
 
-def _batch(workload: Workload, pool_bytes: int) -> Batch:
+def _batch(workload: Workload, pool_bytes: int, num_cache_groups: int) -> Batch:
     num_seqs, num_with_adapter, query_len, lora_rank = workload
     adapters = np.full(num_seqs, NO_ADAPTER, np.int32)
     adapters[:num_with_adapter] = (
@@ -140,11 +156,13 @@ def _batch(workload: Workload, pool_bytes: int) -> Batch:
     adapters.sort()
     query_lens, seq_len = np.full_like(adapters, query_len), CONTEXT if query_len == 1 else query_len
     blocks = np.arange(num_seqs * seq_len // BLOCK_SIZE, dtype=np.int32)
+    slots = np.arange(num_seqs, dtype=np.int32)
     return Batch(
         token_ids=np.zeros(query_lens.sum(), np.int32),
         query_lens=query_lens,
         context_lens=seq_len - query_lens,
         adapters=adapters,
         lora_ranks=np.where(adapters == NO_ADAPTER, 0, lora_rank).astype(np.int32),
-        block_tables=(BlockTables(blocks, blocks[:: seq_len // BLOCK_SIZE]),),
+        block_tables=(BlockTables(blocks, blocks[:: seq_len // BLOCK_SIZE]),) * num_cache_groups,
+        states=StateSlots(slots, slots, np.zeros_like(slots), np.empty((0, 3), np.int32)),
     )

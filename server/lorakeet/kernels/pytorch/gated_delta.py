@@ -30,10 +30,14 @@ class GatedDelta:
 
     def __init__(self, batch: Batch, spec: StateSpec, device: torch.device) -> None:
         self._batch, self.spec, slots = batch, spec, batch.state_slots
-        self._sources, self._targets, self._repeats = (
+        self._sources, self._targets, self._repeats, positions = (
             torch.from_numpy(column[: batch.num_decodes]).to(device).long()
-            for column in (slots.sources, slots.targets, slots.repeats)
+            for column in (slots.sources, slots.targets, slots.repeats, batch.context_lens)
         )
+        self._ring_rows = (
+            positions[:, None] + 1 + torch.arange(spec.conv_width, device=device)
+        ) % spec.conv_width
+        """For each decode, where its convolution's inputs lie in the ring, oldest first."""
 
     def forward(self, qkv: Tensor, b: Tensor, a: Tensor, weights: DeltaWeights, cache: StateCache) -> Tensor:
         """[rows, value heads, value_dim] in float32, before the gated norm."""
@@ -46,6 +50,7 @@ class GatedDelta:
         for index in range(count, len(batch.query_lens)):
             first, source = int(batch.query_starts[index]), int(slots.sources[index])
             window, state = (torch.zeros_like(t[0]) if source == NO_SLOT else t[source] for t in cache)
+            window = window.roll(-(position := int(batch.context_lens[index])), 0)
             stops = [(length, slot) for owner, length, slot in slots.snapshots.tolist() if owner == index]
             stops = [(0, NO_SLOT), *stops, (int(batch.query_lens[index]), int(slots.targets[index]))]
             for (start, _), (end, slot) in pairwise(stops):
@@ -55,21 +60,23 @@ class GatedDelta:
                     windows, window = inputs[1:].unfold(0, len(window), 1).mT, inputs[-len(window) :]
                     out[rows], state = _advance_chunk(self._tokens(windows, gates[rows], weights), state)
                 if slot != NO_SLOT:
-                    cache.conv[slot], cache.recurrent[slot] = window, state
+                    cache.conv[slot], cache.recurrent[slot] = window.roll(position + end, 0), state
         return out
 
     def _decode(self, qkv: Tensor, gates: Tensor, weights: DeltaWeights, cache: StateCache) -> Tensor:
-        windows, states = cache.conv[self._sources], cache.recurrent[self._sources]
+        rings, states = cache.conv[self._sources], cache.recurrent[self._sources]
         is_new, repeats = self._sources == NO_SLOT, self._repeats.bool()[:, None, None]
-        windows[is_new], states[is_new] = 0, 0
-        windows = torch.where(repeats, windows, torch.cat([windows[:, 1:], qkv[:, None]], dim=1))
+        rings[is_new], states[is_new] = 0, 0
+        rows = torch.arange(len(qkv), device=qkv.device)
+        rings[rows, self._ring_rows[:, -1]] = qkv
+        windows = rings[rows[:, None], self._ring_rows]
         # With beta 0 and no decay, a repeated token leaves the state as it is.
         q, k, v, beta, log_decay = self._tokens(windows, gates.masked_fill(repeats, 0), weights)
         states *= log_decay.exp()[..., None]
         delta = beta[..., None] * (v[:, :, None] - k[:, :, None] @ states)
         states.addcmul_(k[..., None], delta)
         kept = slice(None) if (self._targets != NO_SLOT).all() else self._targets != NO_SLOT
-        cache.conv[self._targets[kept]], cache.recurrent[self._targets[kept]] = windows[kept], states[kept]
+        cache.conv[self._targets[kept]], cache.recurrent[self._targets[kept]] = rings[kept], states[kept]
         return (q[:, :, None] @ states)[:, :, 0]
 
     def _tokens(self, windows: Tensor, gates: Tensor, weights: DeltaWeights) -> _Tokens:
