@@ -66,14 +66,15 @@ spec:
               model:
                 properties:
                   source:
-                    description: '`hf://ORG/REPO[@REVISION][/FOLDER]`, `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX`
-                      or `pvc://CLAIM/PATH`. It is pinned to what the first pod finds there.'
+                    description: '`hf://ORG/REPO[@REVISION][/FOLDER]`, `oci://REGISTRY/REPOSITORY[:TAG][@sha256:DIGEST][/FOLDER]`,
+                      `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX`, `az://CONTAINER/PREFIX` or `pvc://CLAIM/PATH`.
+                      It is pinned to what the first pod finds there.'
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: write hf://ORG/REPO[@REVISION][/FOLDER], s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or
-                        pvc://CLAIM/PATH
-                      rule: self.matches(r'^((hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[^/\s\pC]+)?|(s3|gs)://[A-Za-z0-9_][A-Za-z0-9_.-]*|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)(/\PC*)?)$')
+                    - message: write hf://ORG/REPO[@REVISION][/FOLDER], oci://REGISTRY/REPOSITORY[:TAG][@sha256:DIGEST][/FOLDER],
+                        s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, az://CONTAINER/PREFIX or pvc://CLAIM/PATH
+                      rule: self.matches(r'^((hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[^/\s\pC]+)?|oci://([A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[a-z0-9][a-z0-9_.-]*)+(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?|(s3|gs|az)://[A-Za-z0-9_][A-Za-z0-9_.-]*|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)(/\PC*)?)$')
                     - message: write the path without '..'
                       rule: '!self.contains(''/../'') && !self.endsWith(''/..'')'
                   secretRef:
@@ -289,7 +290,87 @@ spec:
                 required:
                 - name
                 type: object
-                description: A Secret each of whose values is an API key. Without it, inference needs no key.
+                description: A Secret each of whose values is an API key that reaches every adapter. Without it
+                  or `tenants`, inference needs no key.
+              tenants:
+                items:
+                  properties:
+                    name:
+                      description: Its name in metrics and in `sharedWith`. Adapters of its namespaces are served
+                        as `NAME/ADAPTER`.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    namespaces:
+                      description: LoRAAdapters there may attach, and belong to this tenant. A namespace has one
+                        tenant.
+                      items:
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        type: string
+                      maxItems: 64
+                      type: array
+                    apiKeysSecretRef:
+                      properties:
+                        name:
+                          description: The name of an object in the same namespace.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: 'write an object''s name: lower-case letters, digits, ''-'' and ''.'''
+                            rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                      required:
+                      - name
+                      type: object
+                      description: A Secret in the deployment's namespace, each of whose values is one of the tenant's
+                        API keys.
+                    sources:
+                      description: Prefixes, such as `s3://adapters/search/`, that its adapters may read with the
+                        pods' own identity and claims. Elsewhere they read only what their own Secret opens.
+                      items:
+                        maxLength: 1024
+                        type: string
+                      maxItems: 32
+                      type: array
+                    weight:
+                      description: Its share of a busy pod, relative to the other tenants'.
+                      maximum: 1000
+                      minimum: 0.01
+                      type: number
+                      x-kubernetes-validations:
+                      - message: write a weight of at least 0.01
+                        rule: self >= 0.01
+                      default: 1
+                    limits:
+                      properties:
+                        concurrentRequests:
+                          maximum: 1000000
+                          minimum: 1
+                          type: integer
+                          description: Requests under way at once, over all pods.
+                        tokensPerMinute:
+                          maximum: 1000000000000
+                          minimum: 1
+                          type: integer
+                          description: Prompt and output tokens, over all pods.
+                        adapters:
+                          maximum: 10000
+                          minimum: 0
+                          type: integer
+                          description: LoRAAdapters. Past it, the youngest report `AdapterLimitReached`.
+                      type: object
+                      description: A limit that is absent does not apply.
+                      default: {}
+                  required:
+                  - name
+                  type: object
+                maxItems: 500
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+                description: The teams that share the deployment. If present, even as `[]`, every request needs
+                  a key. An edit restarts no pod.
               routing:
                 properties:
                   mode:
@@ -360,7 +441,8 @@ spec:
                 properties:
                   from:
                     description: 'Who may call the pods, as a NetworkPolicy''s `from` lists them. Empty: every pod
-                      of the namespace. The operator and the deployment''s own pods always may.'
+                      of the namespace, and of its tenants'' namespaces. The operator and the deployment''s own
+                      pods always may.'
                     items:
                       type: object
                       x-kubernetes-preserve-unknown-fields: true
@@ -439,7 +521,7 @@ spec:
                 type: object
                 description: The CPU budget of each pod.
               conditions:
-                description: '`Ready`, `Progressing` and `CPUThrottled`.'
+                description: '`Ready`, `Progressing`, `CPUThrottled` and, with tenants, `TenantsAccepted`.'
                 items:
                   properties:
                     type:

@@ -43,6 +43,10 @@ spec:
       type: string
       jsonPath: .status.servedName
       priority: 1
+    - name: Tenant
+      type: string
+      jsonPath: .status.tenant
+      priority: 1
     - name: Revision
       type: string
       jsonPath: .status.revision
@@ -65,12 +69,18 @@ spec:
               deploymentRef:
                 properties:
                   name:
-                    description: The name of an object in the same namespace.
+                    description: The InferenceDeployment's name.
                     maxLength: 253
                     type: string
                     x-kubernetes-validations:
                     - message: 'write an object''s name: lower-case letters, digits, ''-'' and ''.'''
                       rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                  namespace:
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                    type: string
+                    description: Its namespace, if not the adapter's. One of its `tenants` must list the adapter's
+                      namespace.
                 required:
                 - name
                 type: object
@@ -81,8 +91,9 @@ spec:
                 maxLength: 1024
                 type: string
                 x-kubernetes-validations:
-                - message: write hf://ORG/REPO[@REVISION][/FOLDER], s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or pvc://CLAIM/PATH
-                  rule: self.matches(r'^((hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[^/\s\pC]+)?|(s3|gs)://[A-Za-z0-9_][A-Za-z0-9_.-]*|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)(/\PC*)?)$')
+                - message: write hf://ORG/REPO[@REVISION][/FOLDER], oci://REGISTRY/REPOSITORY[:TAG][@sha256:DIGEST][/FOLDER],
+                    s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, az://CONTAINER/PREFIX or pvc://CLAIM/PATH
+                  rule: self.matches(r'^((hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[^/\s\pC]+)?|oci://([A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[a-z0-9][a-z0-9_.-]*)+(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?|(s3|gs|az)://[A-Za-z0-9_][A-Za-z0-9_.-]*|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)(/\PC*)?)$')
                 - message: write the path without '..'
                   rule: '!self.contains(''/../'') && !self.endsWith(''/..'')'
               secretRef:
@@ -104,7 +115,16 @@ spec:
                 x-kubernetes-validations:
                 - message: 'write letters, digits and _ . : / @ + -, and start with a letter or a digit'
                   rule: self.matches(r'^([A-Za-z0-9][A-Za-z0-9_.:/@+-]*)$')
-                description: 'The `model` that requests name. Default: `metadata.name`.'
+                description: 'The `model` that requests name, after `TENANT/` if the deployment is in another namespace.
+                  Default: `metadata.name`.'
+              sharedWith:
+                description: Other tenants that may call it, or `*` for all.
+                items:
+                  maxLength: 63
+                  pattern: ^(\*|[a-z0-9]([-a-z0-9]*[a-z0-9])?)$
+                  type: string
+                maxItems: 500
+                type: array
               warmReplicas:
                 description: The pods that keep it in memory, room permitting. The others fetch it when asked for
                   it.
@@ -119,9 +139,9 @@ spec:
                     maxLength: 1024
                     type: string
                     x-kubernetes-validations:
-                    - message: write hf://ORG/REPO[@REVISION][/FOLDER], s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or
-                        pvc://CLAIM/PATH
-                      rule: self.matches(r'^((hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[^/\s\pC]+)?|(s3|gs)://[A-Za-z0-9_][A-Za-z0-9_.-]*|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)(/\PC*)?)$')
+                    - message: write hf://ORG/REPO[@REVISION][/FOLDER], oci://REGISTRY/REPOSITORY[:TAG][@sha256:DIGEST][/FOLDER],
+                        s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, az://CONTAINER/PREFIX or pvc://CLAIM/PATH
+                      rule: self.matches(r'^((hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[^/\s\pC]+)?|oci://([A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[a-z0-9][a-z0-9_.-]*)+(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?|(s3|gs|az)://[A-Za-z0-9_][A-Za-z0-9_.-]*|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)(/\PC*)?)$')
                     - message: write the path without '..'
                       rule: '!self.contains(''/../'') && !self.endsWith(''/..'')'
                   percent:
@@ -146,6 +166,9 @@ spec:
               servedName:
                 type: string
                 description: The `model` that requests name.
+              tenant:
+                type: string
+                description: The tenant that it belongs to.
               revision:
                 type: string
                 description: The revision of `stable`.
@@ -181,6 +204,7 @@ spec:
                     type: number
                   checkedOn:
                     description: A digest of the deployment and the base model's revision that it was checked on.
+                      Empty while a tenant has yet to show that it can read these bytes.
                     type: string
                   warnings:
                     items:
@@ -225,6 +249,7 @@ spec:
                     type: number
                   checkedOn:
                     description: A digest of the deployment and the base model's revision that it was checked on.
+                      Empty while a tenant has yet to show that it can read these bytes.
                     type: string
                   warnings:
                     items:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.control_plane import fleet, serving
+from benchmarks.control_plane import fleet, serving, tenants
 from tests.operator.tenant import Tenant, install
 from tests.support.cluster import LocalCluster
 
@@ -15,6 +15,7 @@ PARTS: dict[str, Callable[[Tenant], None]] = {
     "roll": serving.roll,
     "200": lambda tenant: fleet.measure(tenant, 200),
     "2000": lambda tenant: fleet.measure(tenant, 2000),
+    "tenants": lambda tenant: tenants.measure(tenant, 100, 2000),
 }
 
 

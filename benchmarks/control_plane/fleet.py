@@ -35,16 +35,20 @@ def measure(tenant: Tenant, count: int) -> None:
         f"(it took {applied:.1f} s); the operator used {_cpu_seconds(tenant) - cpu:.1f} s of CPU"
     )
 
-    _settle(tenant)
+    settle(tenant)
     changes = [_change(tenant, name) for name in names[:CHANGES]]
     print(f"one edit, to Ready: median {statistics.median(changes):.2f} s, worst {max(changes):.2f} s")
 
-    _settle(tenant)
+    rest(tenant)
+
+
+def rest(tenant: Tenant, seconds: int = REST_SECONDS) -> None:
+    settle(tenant)
     writes, cpu = tenant.writes(), _cpu_seconds(tenant)
-    time.sleep(REST_SECONDS)
+    time.sleep(seconds)
     print(
-        f"at rest for {REST_SECONDS} s: {tenant.writes() - writes:.0f} writes, "
-        f"{(_cpu_seconds(tenant) - cpu) / REST_SECONDS:.1%} of a core, "
+        f"at rest for {seconds} s: {tenant.writes() - writes:.0f} writes, "
+        f"{(_cpu_seconds(tenant) - cpu) / seconds:.1%} of a core, "
         f"{tenant.operator_metric('process_resident_memory_bytes') / 1e6:.0f} MB"
     )
     catalog = tenant.get(kinds.SECRET, "base-lorakeet-catalog")["data"]["catalog"]
@@ -63,7 +67,7 @@ def _ready(tenant: Tenant) -> int:
     return sum(condition(body).get("status") == "True" for body in tenant.every(kinds.ADAPTER))
 
 
-def _settle(tenant: Tenant) -> None:
+def settle(tenant: Tenant) -> None:
     """Events are posted after the statuses."""
     last = -1.0
     while last != (last := tenant.writes()):

@@ -19,10 +19,10 @@ def deployment(name="base", **spec):
     )
 
 
-def adapter(name, **spec):
+def adapter(name, namespace="team", **spec):
     spec = {"deploymentRef": {"name": "base"}, "source": f"s3://bucket/{name}"} | spec
     return LoRAAdapter.model_validate(
-        {"metadata": {"name": name, "namespace": "team", "uid": name}, "spec": spec}
+        {"metadata": {"name": name, "namespace": namespace, "uid": f"{namespace}/{name}"}, "spec": spec}
     )
 
 

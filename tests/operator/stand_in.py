@@ -2,10 +2,11 @@
 
 A model or an adapter is a folder with `weights.json`, whose digest is its revision. The keys `refuse`,
 `seconds`, `size` and `warnings` say how it behaves. Any bucket holds one adapter, which
-`AWS_SECRET_ACCESS_KEY=right` opens.
+`AWS_SECRET_ACCESS_KEY=right` opens, and so do a tenant's sources.
 
 A file `throttled` beside the model makes every CPU period a throttled one. With a file `deaf` there
 the operator's token is refused, and with one named as a pod is, that pod leaves the operator's calls waiting.
+A model with the key `old` is served as by the first release, which knew no tenants.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from aiohttp.typedefs import Handler
 from lorakeet.common import sources
 from lorakeet.common.catalog import Admission, Admitted, Candidate, CpuReport, Pin, Refusal, Report
 from lorakeet.common.routing import Occupancy
+from lorakeet.common.tenants import Tenancy, key_digest
 
 
 def revision_of(text: str) -> str:
@@ -45,6 +47,7 @@ class StandIn:
             sys.exit(self.weights["refuse"])
         if (pin := os.environ.get("LORAKEET_MODEL_PIN")) and Pin.model_validate_json(pin) != self.model:
             sys.exit("the model's source no longer holds the pinned revision")
+        self.features = [] if self.weights.get("old") else ["tenants"]
         self.held: set[str] = set()
         self.running = 0
         self.number = -1
@@ -60,6 +63,13 @@ class StandIn:
         catalog = msgspec.json.decode(text)
         if catalog["number"] > self.number:
             self.number, entries = catalog["number"], catalog.get("adapters", [])
+            self.key_owners = None
+            if self.features and "tenancy" in catalog:
+                entries += catalog.get("tenant_adapters", [])
+                self.key_owners = Tenancy.model_validate(catalog["tenancy"]).key_owners()
+            self.callers = {
+                one["name"]: {"", one.get("tenant"), *one.get("shared_with", ())} for one in entries
+            }
             self.revisions = {one["name"]: one["stable"]["pin"]["revision"] for one in entries}
             self.warm = [one["name"] for one in entries if self.name in one.get("warm_on", [])]
             self.held |= {self.revisions[name] for name in self.warm}
@@ -90,6 +100,8 @@ class StandIn:
                 web.post("/v1/completions", self.complete),
             ]
         )
+        if self.features:
+            application.router.add_post("/admin/admit-confined", self.admit)
         return application
 
     async def report(self, request: web.Request) -> web.Response:
@@ -99,6 +111,7 @@ class StandIn:
             catalog_number=self.number,
             model=self.model,
             held=dict.fromkeys(self.held, "host"),
+            features=self.features,
             host_budget_bytes=self.flags.adapter_host_memory,
             running=self.running,
             waiting=0,
@@ -118,7 +131,9 @@ class StandIn:
     async def check(self, candidate: Candidate) -> Admitted | Refusal:
         if not candidate.source.startswith("pvc://"):
             text = json.dumps({"from": candidate.source})
-            if (key := candidate.credentials.get("AWS_SECRET_ACCESS_KEY")) != "right":
+            granted = candidate.confinement.sources if candidate.confinement else []
+            key = candidate.credentials.get("AWS_SECRET_ACCESS_KEY")
+            if key != "right" and not sources.covers(granted, candidate.source):
                 return Refusal(reason="SourceDenied", message=f"the store refuses the key {key}")
         elif (file := self.path(candidate.source) / "weights.json").exists():
             text = file.read_text()
@@ -145,6 +160,7 @@ class StandIn:
             ready=True,
             catalog_number=self.number,
             requests=self.running,
+            has_tenants=self.key_owners is not None,
             models=self.flags.served_model_name + self.warm,
         )
         return web.json_response(text=occupancy.model_dump_json())
@@ -153,6 +169,12 @@ class StandIn:
         """Takes 10 ms for each token."""
         body = await request.json()
         revision = self.revisions.get(body["model"])
+        if self.key_owners is not None:
+            key = request.headers.get("Authorization", "").removeprefix("Bearer ")
+            if (caller := self.key_owners.get(key_digest(key.encode()))) is None:
+                return web.json_response({"error": {"message": "no such key"}}, status=401)
+            if revision and self.callers[body["model"]].isdisjoint((caller, "*")):
+                revision = None
         if revision is None and body["model"] not in self.flags.served_model_name:
             return web.json_response({"error": {"message": "no such model"}}, status=404)
         self.running += 1

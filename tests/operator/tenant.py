@@ -1,5 +1,6 @@
 """One namespace of the local cluster, as its user works with it. The operator's benchmarks use it too."""
 
+import base64
 import json
 import ssl
 import sys
@@ -42,6 +43,12 @@ def adapter(name: str, source: str | None = None, on: str = "base", **spec: Any)
     return manifest(kinds.ADAPTER, name, spec=spec)
 
 
+def keys(name: str, *values: str) -> Json:
+    """A Secret of API keys."""
+    data = {f"key-{index}": base64.b64encode(value.encode()).decode() for index, value in enumerate(values)}
+    return manifest(kinds.SECRET, name, data=data)
+
+
 def deployment(name: str = "base", **spec: Any) -> Json:
     """Stand-ins behind a plain Service, unless `spec` says otherwise. None leaves a field out."""
     usual = {
@@ -82,10 +89,14 @@ class Tenant:
         self.api.close()
         self.http.close()
 
+    def reference(self, name: str = "base") -> Json:
+        """The `deploymentRef` by which another namespace names a deployment of this one."""
+        return {"name": name, "namespace": self.namespace}
+
     def save(self, folder: str, **weights: Any) -> str:
         """Writes a stand-in's model or adapter, and returns its revision."""
         text = json.dumps({"name": folder} | weights)
-        (self.files / folder).mkdir(exist_ok=True)
+        (self.files / folder).mkdir(parents=True, exist_ok=True)
         (self.files / folder / "weights.json").write_text(text)
         return stand_in.revision_of(text)
 
@@ -143,9 +154,12 @@ class Tenant:
             self._urls[name] = f"http://{self.get(kinds.SERVICE, name)['spec']['clusterIP']}:8000"
         return self._urls[name]
 
-    def ask(self, model: str, url: str | None = None, tokens: int = 1, **more: Any) -> httpx.Response:
+    def ask(
+        self, model: str, url: str | None = None, tokens: int = 1, key: str = "", **more: Any
+    ) -> httpx.Response:
         body = {"model": model, "prompt": [5, 6, 7], "max_tokens": tokens, "temperature": 0} | more
-        return self.http.post(f"{url or self.url()}/v1/completions", json=body)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        return self.http.post(f"{url or self.url()}/v1/completions", json=body, headers=headers)
 
     def revision(self, model: str, url: str | None = None) -> str:
         """The revision that answers a request for the name."""

@@ -39,7 +39,7 @@ def status(revisions, catalog, servers, tracker=None):
     tracker.observe(catalog, servers)
     entries = {entry.name: entry for entry in catalog.adapters}
     status_context = StatusContext(
-        ACCESS, None, None, servers, catalogs.pods_by_revision(servers), entries, tracker.propagations
+        None, None, servers, catalogs.pods_by_revision(servers), entries, tracker.propagations
     )
     readiness = assess_readiness(revisions, status_context)
     return adapter_status(revisions, readiness, 0), readiness.cause
@@ -47,21 +47,21 @@ def status(revisions, catalog, servers, tracker=None):
 
 def test_a_catalog_gets_a_new_number_only_when_it_must():
     adapters = [admitted("a")]
-    first = catalogs.next_catalog(EMPTY, adapters, [server("pod")], ACCESS, 0)
-    assert catalogs.next_catalog(first, adapters, [server("pod")], ACCESS, 100) is first
+    first = catalogs.next_catalog(EMPTY, adapters, [server("pod")], 0)
+    assert catalogs.next_catalog(first, adapters, [server("pod")], 100) is first
     ahead = server("pod", catalog_number=first.number + 50)
-    assert catalogs.next_catalog(first, adapters, [ahead], ACCESS, 0).number == first.number + 51
+    assert catalogs.next_catalog(first, adapters, [ahead], 0).number == first.number + 51
 
 
 def test_the_pod_that_checked_an_adapter_keeps_it_before_it_has_reported_so():
     servers = [server(name) for name in "xyz"]
-    (entry,) = catalogs.next_catalog(EMPTY, [admitted("a")], servers, ACCESS, 0, {"r1": "y"}).adapters
+    (entry,) = catalogs.next_catalog(EMPTY, [admitted("a")], servers, 0, checked_by={"r1": "y"}).adapters
     assert entry.warm_on == ["y"]
 
 
 def test_each_entry_names_its_own_credentials_alone():
     adapters = [admitted("private", secretRef={"name": "bucket"}), admitted("public")]
-    catalog = catalogs.next_catalog(EMPTY, adapters, [], ACCESS, 0)
+    catalog = catalogs.next_catalog(EMPTY, adapters, [], 0)
     assert [entry.stable.secret for entry in catalog.adapters] == ["bucket", None]
     assert list(catalog.secrets) == ["bucket"]
 
@@ -69,7 +69,7 @@ def test_each_entry_names_its_own_credentials_alone():
 def test_a_deleted_secret_leaves_the_catalog_and_its_adapter_serves_on():
     access = Access("base", (), {"bucket": read_credentials("bucket", None)})
     revisions = admitted("a", access=access, secretRef={"name": "bucket"})
-    catalog = catalogs.next_catalog(EMPTY, [revisions], [], access, 0)
+    catalog = catalogs.next_catalog(EMPTY, [revisions], [], 0)
     assert (len(catalog.adapters), catalog.secrets) == (1, {})
     report, cause = status(revisions, catalog, [])
     assert (cause.reason, is_condition_true(report.conditions, "Serving")) == ("SecretNotFound", True)
@@ -78,17 +78,17 @@ def test_a_deleted_secret_leaves_the_catalog_and_its_adapter_serves_on():
 def test_the_youngest_adapters_are_left_out_of_a_full_catalog():
     noise = random.Random(0)
     adapters = [admitted(f"a{index}", noise.randbytes(2000).hex()) for index in range(600)]
-    catalog = catalogs.next_catalog(EMPTY, adapters, [], ACCESS, 0)
+    catalog = catalogs.next_catalog(EMPTY, adapters, [], 0)
     count = len(catalog.adapters)
     assert {entry.name for entry in catalog.adapters} == {f"a{index}" for index in range(count)}
     assert 0.95 * catalogs.MAX_BYTES < len(catalog.encode()) < 1024 * 1024
     assert status(adapters[count], catalog, [])[1].reason == "CatalogFull"
-    assert catalogs.next_catalog(catalog, adapters, [], ACCESS, 0) is catalog
+    assert catalogs.next_catalog(catalog, adapters, [], 0) is catalog
 
 
 def test_ready_waits_for_the_slowest_ready_pod():
     revisions, tracker = admitted("a"), PropagationTracker(EMPTY, [])
-    catalog = catalogs.next_catalog(EMPTY, [revisions], [], ACCESS, 1)
+    catalog = catalogs.next_catalog(EMPTY, [revisions], [], 1)
     told, behind = server("told", catalog_number=catalog.number), server("behind")
     assert status(revisions, catalog, [told, behind], tracker)[1].reason == "Publishing"
     assert status(revisions, catalog, [told, server("behind", ready=False)], tracker)[1].reason == "Served"
@@ -96,7 +96,7 @@ def test_ready_waits_for_the_slowest_ready_pod():
 
 def test_a_pod_that_cannot_load_an_adapter_is_named():
     revisions = admitted("a", secretRef={"name": "bucket"})
-    catalog = catalogs.next_catalog(EMPTY, [revisions], [], ACCESS, 0)
+    catalog = catalogs.next_catalog(EMPTY, [revisions], [], 0)
     failing = server(
         "pod-7", failed={"r1": Refusal(reason="SourceDenied", message="the key hush has expired")}
     )
@@ -110,7 +110,7 @@ def test_a_pod_that_cannot_load_an_adapter_is_named():
 def test_a_status_stays_small_with_hundreds_of_pods():
     revisions = admitted("a", warmReplicas=300)
     servers = [server(f"pod-{index}", held={"r1": "device"}) for index in range(300)]
-    report, _ = status(revisions, catalogs.next_catalog(EMPTY, [revisions], servers, ACCESS, 0), servers)
+    report, _ = status(revisions, catalogs.next_catalog(EMPTY, [revisions], servers, 0), servers)
     assert report.warm_replicas == 300
     assert len(report.model_dump_json()) < 1200
 

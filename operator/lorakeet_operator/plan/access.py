@@ -1,15 +1,18 @@
-"""Whether pods can read an adapter's source: its claim must be mounted, and its Secret labelled."""
+"""What a namespace's adapters may read: mounted claims, labelled Secrets, and their tenant's sources."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from lorakeet.common import sources
 from lorakeet.common.catalog import Credentials
+from lorakeet.common.tenants import Confinement
 from lorakeet_operator.plan.conditions import Cause
 from lorakeet_operator.render.secrets import secret_data
 from lorakeet_operator.resources import names
+from lorakeet_operator.resources.adapter import LoRAAdapter
 from lorakeet_operator.resources.fields import Json
+from lorakeet_operator.resources.tenant import TenantSpec
 
 MAX_CREDENTIAL_BYTES = 16 * 1024
 
@@ -45,7 +48,7 @@ def read_credentials(name: str, secret: Json | None) -> Credentials | Cause:
 def redact(message: str, credentials: Credentials) -> str:
     """Masks credentials in an error message that is about to be written to a status."""
     for key, value in credentials.items():
-        if value and ("KEY" in key or "TOKEN" in key):
+        if value and ("KEY" in key or "TOKEN" in key or key == sources.DOCKER_CONFIG_KEY):
             message = message.replace(value, f"<{key}>")
     return message
 
@@ -64,11 +67,36 @@ def claim_sharing_fault(name: str, claim: Json | None, replicas: int) -> Cause |
 
 @dataclass(frozen=True)
 class Access:
-    """The claims and credentials that one deployment's adapters can use."""
+    """The claims and credentials that one namespace's adapters can use on one deployment."""
 
     deployment: str
     claims: Collection[str]
     secrets: Mapping[str, Credentials | Cause]
+    tenant: TenantSpec | None = None
+    foreign_namespace: str | None = None
+    """The namespace, if it is not the deployment's own."""
+
+    @property
+    def tenant_name(self) -> str:
+        return self.tenant.name if self.tenant else ""
+
+    @cached_property
+    def confinement(self) -> Confinement | None:
+        return Confinement(tenant=self.tenant.name, sources=self.tenant.sources) if self.tenant else None
+
+    def served_name(self, adapter: LoRAAdapter) -> str:
+        name = adapter.spec.served_name or adapter.metadata.name
+        return f"{self.tenant_name}/{name}" if self.foreign_namespace else name
+
+    def secret_key(self, secret: str | None) -> str | None:
+        """The key of a usable Secret in `Catalog.secrets`. Two namespaces may have Secrets of one name."""
+        if not self.credentials(secret):
+            return None
+        return f"{self.foreign_namespace}/{secret}" if self.foreign_namespace else secret
+
+    def is_granted(self, source: str) -> bool:
+        """Whether the source may be read with the pods' own identity and claims."""
+        return self.tenant is None or sources.covers(self.tenant.sources, source)
 
     def credentials(self, secret: str | None) -> Credentials:
         found = self.secrets.get(secret or "")
@@ -79,6 +107,14 @@ class Access:
             claim = claim_of(source)
         except sources.InvalidSourceError as error:
             return Cause("InvalidSource", str(error))
+        # Before the next test, whose answer would tell a tenant which claims the pods mount.
+        if claim and self.tenant and not self.is_granted(source):
+            return Cause(
+                "SourceNotAllowed",
+                f"Tenant {self.tenant.name} may read claims only under its sources "
+                f"({', '.join(self.tenant.sources) or 'it has none'}). Move the files there, use a bucket "
+                "with a Secret of your own, or ask the deployment's owner to add this path.",
+            )
         if claim is None or claim in self.claims:
             return None
         return Cause(

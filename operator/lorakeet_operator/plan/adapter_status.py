@@ -1,6 +1,6 @@
 """Computes a LoRAAdapter's status."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from lorakeet.common.catalog import Entry, Refusal
 from lorakeet_operator.plan import catalog
 from lorakeet_operator.plan.access import Access, claim_of, redact
 from lorakeet_operator.plan.conditions import SEE_PROGRESSING, Cause, build_condition
+from lorakeet_operator.plan.grants import NOT_GRANTED
 from lorakeet_operator.plan.pods import ServerPod
 from lorakeet_operator.plan.propagation import Propagation
 from lorakeet_operator.plan.revisions import Revisions
@@ -25,6 +26,9 @@ _PUBLISHING = Cause(
     f"It has passed its check. Waiting for every ready pod to learn of it. {SEE_PROGRESSING}",
     False,
 )
+_OUTDATED = Cause(
+    "Publishing", "Waiting for the deployment's pods to be replaced by a release that knows tenants.", False
+)
 _REFRESH = f"To take what the source holds now, give the annotation {names.REFRESH_ANNOTATION} a new value."
 
 
@@ -32,7 +36,6 @@ _REFRESH = f"To take what the source holds now, give the annotation {names.REFRE
 class StatusContext:
     """The deployment-wide state that every adapter's status depends on."""
 
-    access: Access
     outage: Cause | None
     """Why no request to the deployment's URL is served."""
     publish_error: Cause | None = None
@@ -41,22 +44,31 @@ class StatusContext:
     pods_by_revision: Mapping[str, list[str]] = field(default_factory=dict)
     entries: Mapping[str, Entry] = field(default_factory=dict)
     propagations: Mapping[str, Propagation] = field(default_factory=dict)
+    claims: Collection[str] = ()
     claim_faults: Mapping[str, Cause] = field(default_factory=dict)
+    needs_tenant_key: bool = False
+    """No key reaches everything, so a pod that knows no tenants gets no adapter at all."""
 
     @cached_property
-    def failures(self) -> dict[str, tuple[str, Refusal]]:
-        """For each revision that fails to load, one ready pod where it fails, and why."""
+    def failures(self) -> dict[tuple[str, str], tuple[str, Refusal]]:
+        """For each tenant and revision that fails to load, one ready pod where it fails, and why."""
         return {
-            revision: (server.name, refusal)
+            (tenant, revision): (server.name, refusal)
             for server in self.ready
             if server.report
-            for revision, refusal in server.report.failed.items()
+            for tenant, failed in (server.report.failed_by_tenant | {"": server.report.failed}).items()
+            for revision, refusal in failed.items()
         }
 
     @cached_property
     def unmounted(self) -> set[str]:
         """Claims in the spec that some ready pod does not mount, because it predates the change."""
-        return {claim for claim in self.access.claims for one in self.ready if claim not in one.claims}
+        return {claim for claim in self.claims for one in self.ready if claim not in one.claims}
+
+    @cached_property
+    def has_outdated_pod(self) -> bool:
+        """Some ready pod is of a release that knows no tenants."""
+        return any(one.report and not one.knows("tenants") for one in self.ready)
 
 
 class Readiness(NamedTuple):
@@ -73,7 +85,7 @@ class Readiness(NamedTuple):
 
 def assess_readiness(revisions: Revisions, status_context: StatusContext) -> Readiness:
     adapter, served = revisions.adapter, revisions.served
-    entry = status_context.entries.get(adapter.served_name) if served else None
+    entry = status_context.entries.get(revisions.name) if served else None
     not_serving = _not_serving_cause(revisions, entry, status_context)
     not_ready = _not_ready_cause(revisions, not_serving, status_context)
     holders = status_context.pods_by_revision.get(served[0].revision, []) if entry else []
@@ -90,7 +102,8 @@ def adapter_status(revisions: Revisions, readiness: Readiness, now: float) -> Ad
     generation, before = adapter.metadata.generation, adapter.status.conditions
     return AdapterStatus(
         observed_generation=generation,
-        served_name=adapter.served_name,
+        served_name=None if revisions.stable.problem is NOT_GRANTED else revisions.name,
+        tenant=revisions.access.tenant_name or None,
         revision=stable.revision if stable else None,
         rank=stable.rank if stable else None,
         stable=stable,
@@ -123,13 +136,16 @@ def _not_serving_cause(
     problem = revisions.stable.problem
     if not revisions.served and problem and problem.fault:
         return problem
+    if status_context.has_outdated_pod and (revisions.access.tenant or status_context.needs_tenant_key):
+        return _OUTDATED
     if status_context.outage or not revisions.served:
         return status_context.outage or problem
     if entry is None:
         return status_context.publish_error or catalog.FULL
     if not status_context.propagations[entry.name].name_known:
         return _PUBLISHING
-    return next((fault for one in revisions.served if (fault := _pod_fault(one, status_context))), None)
+    faults = (_pod_fault(one, revisions.access, status_context) for one in revisions.served)
+    return next(filter(None, faults), None)
 
 
 def _not_ready_cause(
@@ -148,18 +164,18 @@ def _not_ready_cause(
         return problem
     if cause := claim_fault or not_serving:
         return cause
-    name = revisions.adapter.served_name
+    name = revisions.name
     if status_context.entries[name].revisions != [checked.revision for checked in revisions.served]:
         return status_context.publish_error
     return None if status_context.propagations[name].up_to_date else _PUBLISHING
 
 
-def _pod_fault(checked: CheckedRevision, status_context: StatusContext) -> Cause | None:
+def _pod_fault(checked: CheckedRevision, access: Access, status_context: StatusContext) -> Cause | None:
     if (claim := claim_of(checked.source)) in status_context.unmounted:
         return Cause("Publishing", f"Waiting for every pod to mount claim {claim}.", fault=False)
-    if failure := status_context.failures.get(checked.revision):
+    if failure := status_context.failures.get((access.tenant_name, checked.revision)):
         pod, refusal = failure
-        why = redact(refusal.message, status_context.access.credentials(checked.secret_name))
+        why = redact(refusal.message, access.credentials(checked.secret_name))
         return refusal_cause(refusal.reason, f"Pod {pod} cannot load it: {why}")
     return None
 

@@ -1,11 +1,11 @@
 """The catalog that a deployment's pods should have."""
 
 import bisect
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from lorakeet.common.catalog import Catalog, Entry, Pin, Version
-from lorakeet_operator.plan.access import Access
+from lorakeet.common.tenants import Tenancy
 from lorakeet_operator.plan.conditions import Cause
 from lorakeet_operator.plan.placement import PlacementRequest, place
 from lorakeet_operator.plan.pods import ServerPod, revisions_in_memory
@@ -38,37 +38,55 @@ def next_catalog(
     last: Catalog,
     adapters: Sequence[Revisions],
     servers: list[ServerPod],
-    access: Access,
     now: float,
+    *,
     checked_by: Mapping[str, str] | None = None,
+    tenancy: Tenancy | None = None,
+    max_bytes: int = MAX_BYTES,
 ) -> Catalog:
     """Builds the catalog. Returns the object `last` itself if nothing has changed.
 
-    `adapters` are sorted oldest first; if the catalog is full, the newest are left out. `checked_by` maps a
-    revision to the pod that just checked it, and so has it in memory before its next report says so.
+    `adapters` are sorted oldest first. If the catalog is full, the newest of its largest tenant are left out.
+    `checked_by` maps a revision to the pod that just checked it, and so has it in memory before its next
+    report says so.
     """
-    served = [one for one in adapters if one.served][:MAX_ADAPTERS]
+    served = [one for one in adapters if one.served]
+    served = (_in_fair_order(served) if tenancy else served)[:MAX_ADAPTERS]
     held = {revision: [pod] for revision, pod in (checked_by or {}).items()} | pods_by_revision(servers)
     warm = _place_warm(last, served, servers, held, now)
     known = {entry.name: entry for entry in last.adapters}
-    entries = [_entry(one, warm, access, known) for one in served]
+    entries = [_entry(one, warm, known) for one in served]
     peers = sorted(url for server in servers if (url := server.url()))
-    reported = max((server.report.catalog_number or 0 for server in servers if server.report), default=0)
+    reported = max((server.catalog_number for server in servers), default=0)
 
     def catalog_of_first(count: int) -> Catalog:
         kept = sorted(entries[:count], key=lambda entry: entry.name)
-        used = {version.secret for entry in kept for version in entry.versions if version.secret}
-        secrets = {name: access.credentials(name) for name in sorted(used)}
-        return Catalog(number=last.number, adapters=kept, secrets=secrets, peers=peers)
+        secrets = dict(sorted(pair for one in served[:count] for pair in one.secrets.items()))
+        return Catalog(number=last.number, adapters=kept, secrets=secrets, peers=peers, tenancy=tenancy)
 
     count = len(entries)
-    if (catalog := catalog_of_first(count)) != last and len(catalog.encode()) > MAX_BYTES:
-        count = bisect.bisect(range(count), MAX_BYTES, key=lambda n: len(catalog_of_first(n).encode())) - 1
-        catalog = catalog_of_first(count)
+    if (catalog := catalog_of_first(count)) != last and len(catalog.encode()) > max_bytes:
+        count = bisect.bisect(range(count), max_bytes, key=lambda n: len(catalog_of_first(n).encode())) - 1
+        catalog = catalog_of_first(max(0, count))
     if catalog == last and 0 < last.number >= reported:
         return last
     # Using the clock keeps the number increasing even if the Secret was lost and no pod has reported.
     return catalog.model_copy(update={"number": max(last.number + 1, reported + 1, int(now * 1000))})
+
+
+def _in_fair_order(served: list[Revisions]) -> list[Revisions]:
+    """Tenants take turns by the bytes of their entries, so that none crowds another out of the catalog, or
+    out of the pods' room for warm adapters.
+    """
+    taken, counted, ranks = Counter[str](), set[str](), []
+    for one in served:
+        tenant = one.access.tenant_name
+        taken[tenant] += one.catalog_bytes
+        for key in one.secrets.keys() - counted:
+            taken[tenant] += sum(map(len, one.secrets[key].values()))
+            counted.add(key)
+        ranks.append(taken[tenant])
+    return [served[index] for index in sorted(range(len(served)), key=ranks.__getitem__)]
 
 
 def _place_warm(
@@ -81,10 +99,10 @@ def _place_warm(
     placed_on = {entry.name: entry.warm_on for entry in last.adapters}
     requests = [
         PlacementRequest(
-            name=one.adapter.served_name,
+            name=one.name,
             size=sum(checked.size_bytes for checked in one.served),
             copies=one.adapter.spec.warm_replicas,
-            placed_on=placed_on.get(one.adapter.served_name, ()),
+            placed_on=placed_on.get(one.name, ()),
             held_on=held.get(one.served[0].revision, ()),
         )
         for one in served
@@ -100,24 +118,18 @@ def _place_warm(
     return place(requests, budgets, live - budgets.keys())
 
 
-def _entry(
-    revisions: Revisions, warm: Mapping[str, list[str]], access: Access, known: Mapping[str, Entry]
-) -> Entry:
+def _entry(revisions: Revisions, warm: Mapping[str, list[str]], known: Mapping[str, Entry]) -> Entry:
     """Reuses the previous Entry if it is unchanged. Rebuilding thousands would dominate a reconcile."""
-    name, canary = revisions.adapter.served_name, revisions.adapter.spec.canary
+    name, access, spec = revisions.name, revisions.access, revisions.adapter.spec
     wanted = [
-        (
-            one.source,
-            one.revision,
-            one.locator,
-            one.secret_name if access.credentials(one.secret_name) else None,
-        )
+        (one.source, one.revision, one.locator, access.secret_key(one.secret_name))
         for one in revisions.served
     ]
-    percent = canary.percent if canary and len(wanted) > 1 else 0
+    percent = spec.canary.percent if spec.canary and len(wanted) > 1 else 0
     if (
         (old := known.get(name))
         and (old.canary_percent, old.warm_on) == (percent, warm[name])
+        and (old.tenant, old.shared_with) == (access.tenant_name, spec.shared_with)
         and [(one.source, one.pin.revision, one.pin.locator, one.secret) for one in old.versions] == wanted
     ):
         return old
@@ -131,4 +143,6 @@ def _entry(
         canary=second[0] if second else None,
         canary_percent=percent,
         warm_on=warm[name],
+        tenant=access.tenant_name,
+        shared_with=spec.shared_with,
     )

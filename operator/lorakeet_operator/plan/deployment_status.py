@@ -29,6 +29,7 @@ class ObservedState:
     """Why some pod is not running."""
     cpu: Cpu | None
     throttled: bool
+    tenant_problem: Cause | None = None
 
     @property
     def ready(self) -> int:
@@ -67,6 +68,9 @@ def deployment_status(observed: ObservedState, now: float) -> tuple[DeploymentSt
             throttling_cause(observed.throttled, observed.cpu, observed.servers),
         ),
     }
+    if (tenants := deployment.spec.tenants) is not None:
+        accepted = Cause("Accepted", f"The list of tenants is in force. It has {len(tenants)}.", fault=False)
+        conditions["TenantsAccepted"] = (not observed.tenant_problem, observed.tenant_problem or accepted)
     generation = deployment.metadata.generation
     status = DeploymentStatus(
         observed_generation=generation,

@@ -80,6 +80,14 @@ class ServerPod(Pod):
     def reachable(self) -> bool:
         return self.report is not None and self.error is None
 
+    @property
+    def catalog_number(self) -> int:
+        return (self.report and self.report.catalog_number) or 0
+
+    def knows(self, feature: str) -> bool:
+        """Whether the pod's release has one of `Report.features`."""
+        return self.report is not None and feature in self.report.features
+
     @cached_property
     def base_key(self) -> str:
         """Which base model the pod was started with: `InferenceDeployment.base_key` at that time."""

@@ -13,7 +13,7 @@ from lorakeet_operator.resources.adapter import LoRAAdapter
 class Propagation:
     entry: Entry
     since: int
-    """The number of the first catalog that had this entry's revisions and canary share."""
+    """The number of the first catalog that had this entry's callers, revisions and canary share."""
     name_known: bool = False
     """Every ready pod serves the name, though maybe with earlier revisions."""
     up_to_date: bool = False
@@ -38,7 +38,7 @@ class PropagationTracker:
             self.propagations[entry.name] = Propagation(entry, stored.number, status is not None, up_to_date)
 
     def observe(self, catalog: Catalog, servers: list[ServerPod]) -> None:
-        numbers = [(one.report and one.report.catalog_number) or 0 for one in servers if one.ready]
+        numbers = [one.catalog_number for one in servers if one.ready]
         slowest = min(numbers, default=catalog.number)
         propagations = {}
         for entry in catalog.adapters:
@@ -56,4 +56,4 @@ class PropagationTracker:
 
 
 def _routing_of(entry: Entry) -> tuple[object, ...]:
-    return (entry.canary_percent, *entry.revisions)
+    return (entry.tenant, entry.shared_with, entry.canary_percent, *entry.revisions)

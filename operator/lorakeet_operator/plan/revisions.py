@@ -1,10 +1,11 @@
 """Selects the revisions that an adapter serves now, and the checks that must pass before they change."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from lorakeet.common.catalog import Admitted, Pin
+from lorakeet.common.catalog import Admitted, Candidate, Credentials, Pin
+from lorakeet.common.tenants import Confinement
 from lorakeet_operator.plan.access import Access
 from lorakeet_operator.plan.conditions import SEE_PROGRESSING, Cause, is_condition_true
 from lorakeet_operator.resources.adapter import CheckedRevision, LoRAAdapter
@@ -31,10 +32,21 @@ class CheckRequest:
     credentials: tuple[tuple[str, str], ...] = field(repr=False)
     pinned: tuple[str, str] | None = None
     """(revision, locator), set to re-check an already pinned revision after the base model has changed."""
+    tenant: str = ""
+    tenant_sources: tuple[str, ...] = ()
 
     @property
-    def pin(self) -> Pin | None:
-        return Pin(revision=self.pinned[0], locator=self.pinned[1]) if self.pinned else None
+    def confinement(self) -> Confinement | None:
+        return Confinement(tenant=self.tenant, sources=list(self.tenant_sources)) if self.tenant else None
+
+    @property
+    def candidate(self) -> Candidate:
+        return Candidate(
+            source=self.source,
+            credentials=dict(self.credentials),
+            pin=Pin(revision=self.pinned[0], locator=self.pinned[1]) if self.pinned else None,
+            confinement=self.confinement,
+        )
 
     def passed(self, admitted: Admitted) -> CheckedRevision:
         return CheckedRevision(
@@ -66,14 +78,32 @@ class Track:
 @dataclass(frozen=True)
 class Revisions:
     adapter: LoRAAdapter
+    access: Access
     stable: Track
     canary: Track
+
+    @cached_property
+    def name(self) -> str:
+        """The `model` that requests name."""
+        return self.access.served_name(self.adapter)
 
     @cached_property
     def served(self) -> list[CheckedRevision]:
         """What the catalog should hold: nothing, the stable revision, or that and the canary."""
         tracks = (self.stable, self.canary) if self.stable.servable else ()
         return [track.checked for track in tracks if track.checked and track.servable]
+
+    @cached_property
+    def secrets(self) -> dict[str, Credentials]:
+        """What the served revisions add to `Catalog.secrets`."""
+        keys = {one.secret_name: self.access.secret_key(one.secret_name) for one in self.served}
+        return {key: self.access.credentials(name) for name, key in keys.items() if key}
+
+    @cached_property
+    def catalog_bytes(self) -> int:
+        """Roughly the size of its entry, without its Secrets."""
+        texts = [text for one in self.served for text in (one.source, one.revision, one.locator)]
+        return sum(map(len, [self.name, *texts, *self.adapter.spec.shared_with]))
 
     @cached_property
     def checks(self) -> tuple[CheckRequest, ...]:
@@ -86,19 +116,6 @@ class Revisions:
         canary = canary and replace(canary, message=f"Canary: {canary.message}")
         problems = [problem for problem in (self.stable.problem, canary) if problem]
         return max(problems, key=lambda problem: problem.fault, default=None)
-
-
-def name_conflicts(adapters: Iterable[LoRAAdapter], base_names: Sequence[str]) -> dict[str, Cause]:
-    """Why each adapter that loses its served name loses it. `adapters` are sorted oldest first."""
-    owners = dict.fromkeys(base_names, "the base model")
-    conflicts = {}
-    for adapter in adapters:
-        if owner := owners.get(adapter.served_name):
-            message = f"The name {adapter.served_name} belongs to {owner}. Set another spec.servedName."
-            conflicts[adapter.metadata.name] = Cause("NameConflict", message)
-        else:
-            owners[adapter.served_name] = f"the older LoRAAdapter {adapter.metadata.name}"
-    return conflicts
 
 
 def creation_order(adapter: LoRAAdapter) -> tuple[str, int]:
@@ -129,7 +146,14 @@ def select_revisions(
         source: str, secret: str | None, refresh: str, pinned: tuple[str, str] | None = None
     ) -> CheckRequest:
         return CheckRequest(
-            source, secret, refresh, base or "", tuple(access.credentials(secret).items()), pinned
+            source=source,
+            secret_name=secret,
+            refresh=refresh,
+            base=base or "",
+            credentials=tuple(access.credentials(secret).items()),
+            pinned=pinned,
+            tenant=access.tenant_name,
+            tenant_sources=tuple(access.tenant.sources) if access.tenant else (),
         )
 
     def track(source: str, last: CheckedRevision | None, other: CheckedRevision | None) -> Track:
@@ -143,10 +167,11 @@ def select_revisions(
         servable = checked is not None and access.source_problem(checked.source) is None
         problem = access.source_problem(source) or access.secret_problem(adapter.secret_name)
         checks = [] if match or problem else [check_request(*wanted)]
-        if checked and servable and base not in (None, checked.checked_on):
+        unproven = checked is not None and access.tenant is not None and not checked.checked_on
+        if checked and servable and (unproven or base not in (None, checked.checked_on)):
             checks.append(check_request(*_source_identity(checked), (checked.revision, checked.locator)))
             refusal = known.refusals.get(checks[-1])
-            servable = not (refusal and refusal.reason == "InvalidAdapter")
+            servable = not unproven and not (refusal and refusal.reason == "InvalidAdapter")
         if checks and not problem:
             problem = known.refusals.get(checks[0], CHECKING)
         return Track(checked, servable, problem, tuple(checks))
@@ -154,16 +179,21 @@ def select_revisions(
     canary = adapter.spec.canary
     return Revisions(
         adapter,
+        access,
         track(adapter.spec.source, known.stable, known.canary),
         track(canary.source, known.canary, known.stable) if canary else Track(None),
     )
 
 
 def exclude_from_catalog(
-    adapter: LoRAAdapter, stable: CheckedRevision | None, canary: CheckedRevision | None, why: Cause
+    adapter: LoRAAdapter,
+    access: Access,
+    stable: CheckedRevision | None,
+    canary: CheckedRevision | None,
+    why: Cause,
 ) -> Revisions:
     """Serves nothing for this adapter, but keeps its pinned revisions for when `why` is resolved."""
-    return Revisions(adapter, Track(stable, problem=why), Track(canary))
+    return Revisions(adapter, access, Track(stable, problem=why), Track(canary))
 
 
 def _source_identity(checked: CheckedRevision) -> tuple[str, str | None, str]:

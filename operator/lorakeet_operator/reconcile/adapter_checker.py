@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lorakeet.common.catalog import Admission, Candidate
+from lorakeet.common.catalog import Admission
+from lorakeet.common.tenants import Confinement
 from lorakeet_operator.plan.access import claim_of, redact
 from lorakeet_operator.plan.adapter_status import refusal_cause
 from lorakeet_operator.plan.conditions import Cause
@@ -21,6 +22,8 @@ _MAX_RECENT_PER_POD = 8
 """Running checks younger than `_SLOW_SECONDS`. Older ones do not count, so slow sources block no others."""
 _SLOW_SECONDS = 2
 _MAX_RUNNING_PER_POD = 32
+_MAX_RUNNING_PER_TENANT = 8
+"""In each pod, so that one tenant's slow sources leave room for the others' checks."""
 _TIMEOUT_SECONDS = 1800
 _INITIAL_BACKOFF_SECONDS = 2
 _MAX_BACKOFF_SECONDS = 300
@@ -69,8 +72,10 @@ class AdapterChecker:
             state.passed.revision: state.pod.name for _, state in self._all() if state.passed and state.pod
         }
 
-    def passed(self, uid: str) -> list[CheckedRevision]:
-        return [state.passed for state in self._states.get(uid, {}).values() if state.passed]
+    def passed(self, uid: str, confinement: Confinement | None) -> list[CheckedRevision]:
+        """Only checks made under the adapter's present rights count."""
+        checks = self._states.get(uid, {}).items()
+        return [state.passed for check, state in checks if state.passed and check.confinement == confinement]
 
     def refusals(self, uid: str) -> dict[CheckRequest, Cause]:
         return {check: state.refusal for check, state in self._states.get(uid, {}).items() if state.refusal}
@@ -85,14 +90,19 @@ class AdapterChecker:
             for state in obsolete.values():
                 state.cancel()
 
-    def dispatch(self, pods: list[ServerPod], now: float) -> float:
-        """Starts as many due checks as `pods` have capacity for. Returns when to call it again."""
+    def dispatch(self, pods: list[ServerPod], tenancy_since: int, now: float) -> float:
+        """Starts as many due checks as `pods` have capacity for. Returns when to call it again.
+
+        A tenant's check needs a pod with catalog `tenancy_since` or a later one. An earlier catalog may still
+        give the tenant a revision by a right that it has lost, and the pod would not ask the source.
+        """
         self._assigned = Counter({pod.instance_id: self._assigned[pod.instance_id] for pod in pods})
-        running, recent = Counter[str](), Counter[str]()
-        for _, state in self._all():
+        running, recent, by_tenant = Counter[str](), Counter[str](), Counter[tuple[str, str]]()
+        for check, state in self._all():
             if state.running and state.pod:
                 if state.pod.instance_id in self._assigned:
                     running[state.pod.instance_id] += 1
+                    by_tenant[check.tenant, state.pod.instance_id] += 1
                     recent[state.pod.instance_id] += now - state.started < _SLOW_SECONDS
                 else:
                     state.cancel()  # its pod is no longer eligible
@@ -101,13 +111,19 @@ class AdapterChecker:
             key = pod.instance_id
             return recent[key] < _MAX_RECENT_PER_POD and running[key] < _MAX_RUNNING_PER_POD
 
+        def can_run(pod: ServerPod, check: CheckRequest) -> bool:
+            if (claim := claim_of(check.source)) and claim not in pod.claims:
+                return False
+            return not check.tenant or (
+                pod.knows("tenants")
+                and pod.catalog_number >= tenancy_since
+                and by_tenant[check.tenant, pod.instance_id] < _MAX_RUNNING_PER_TENANT
+            )
+
         requeue_at = math.inf
         available = [pod for pod in pods if has_capacity(pod)]
-        for check, state in sorted(self._all(), key=lambda pair: pair[1].failures):
-            if state.running or not pods:
-                continue
-            claim = claim_of(check.source)
-            eligible = [pod for pod in available if claim is None or claim in pod.claims]
+        for check, state in self._waiting() if pods else ():
+            eligible = [pod for pod in available if can_run(pod, check)]
             if now < state.retry_at or not eligible:
                 requeue_at = min(requeue_at, state.retry_at if now < state.retry_at else now + _SLOW_SECONDS)
                 continue
@@ -115,23 +131,33 @@ class AdapterChecker:
             pod = min(eligible, key=lambda pod: (running[pod.instance_id], self._assigned[pod.instance_id]))
             for counter in (running, recent, self._assigned):
                 counter[pod.instance_id] += 1
+            by_tenant[check.tenant, pod.instance_id] += 1
             if not has_capacity(pod):
                 available.remove(pod)
             state.pod, state.started = pod, now
             state.task = asyncio.create_task(self._run_check(pod, check, state))
         return requeue_at
 
+    def _waiting(self) -> list[tuple[CheckRequest, CheckState]]:
+        """First attempts before retries. Among equals, tenants take turns."""
+        turns, ranked = Counter[str](), []
+        for check, state in sorted(self._all(), key=lambda pair: (not pair[1].running, pair[1].failures)):
+            turns[check.tenant] += 1
+            if not state.running and not state.passed:
+                ranked.append(((state.failures, turns[check.tenant]), (check, state)))
+        return [pair for _, pair in sorted(ranked, key=lambda one: one[0])]
+
     def _all(self) -> Iterator[tuple[CheckRequest, CheckState]]:
         return (pair for checks in self._states.values() for pair in checks.items())
 
     async def _run_check(self, pod: ServerPod, check: CheckRequest, state: CheckState) -> None:
-        candidate = Candidate(source=check.source, credentials=dict(check.credentials), pin=check.pin)
+        candidate = check.candidate
         # If the pod has just hung, this poll detects it, and the next reconcile moves the check elsewhere.
         self._pod_set.poll_now(pod)
         try:
             admission = await self._pod_set.client.call(
                 "POST",
-                f"{pod.url()}/admin/admit",
+                f"{pod.url()}{candidate.route}",
                 Admission,
                 body=candidate.model_dump_json().encode(),
                 timeout=_TIMEOUT_SECONDS,

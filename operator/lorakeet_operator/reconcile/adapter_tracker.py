@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from lorakeet.common.tenants import Confinement
 from lorakeet_operator import kinds
 from lorakeet_operator.plan.adapter_status import (
     TRANSIENT_REASONS,
@@ -15,6 +16,7 @@ from lorakeet_operator.plan.adapter_status import (
 )
 from lorakeet_operator.plan.conditions import is_condition_true
 from lorakeet_operator.plan.events import adapter_events
+from lorakeet_operator.plan.grants import NOT_GRANTED
 from lorakeet_operator.plan.revisions import Revisions, creation_order
 from lorakeet_operator.reconcile import metrics
 from lorakeet_operator.reconcile.cache import Key, version_of
@@ -34,6 +36,8 @@ class TrackedAdapter:
     stable: CheckedRevision | None
     """The last good revision. It starts as `status.stable`, and may be newer while a write is pending."""
     canary: CheckedRevision | None
+    vouched_under: Confinement | None = None
+    """The tenant and sources for which those two have passed `grants.vouched`."""
     spec_changed_at: float | None = None
     """When the current generation was first seen. Cleared once it is Ready."""
     transient_since: float | None = None
@@ -89,11 +93,16 @@ class AdapterStatusTracker:
         for revisions in adapters:
             tracked = self._tracked[revisions.adapter.metadata.uid]
             readiness = assess_readiness(revisions, status_context)
-            states["ready" if readiness.ready else "failed" if readiness.cause.fault else "pending"] += 1
+            # Anybody may name a deployment. That must not show among the deployment's own failures.
+            if readiness.cause is not NOT_GRANTED:
+                states["ready" if readiness.ready else "failed" if readiness.cause.fault else "pending"] += 1
             if revisions is not tracked.cached_revisions or readiness != tracked.cached_readiness:
                 requeue_at = min(requeue_at, self._update_status(tracked, revisions, readiness, now))
-        for state, count in states.items():
-            metrics.ADAPTERS.labels(*self._deployment, state).set(count)
+        if states.total() or self._context.cache.get(kinds.INFERENCE_DEPLOYMENT, self._deployment):
+            for state, count in states.items():
+                metrics.ADAPTERS.labels(*self._deployment, state).set(count)
+        else:
+            metrics.forget(metrics.ADAPTERS, self._deployment)
         return requeue_at
 
     def _update_status(

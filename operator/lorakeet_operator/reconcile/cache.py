@@ -31,12 +31,13 @@ def version_of(body: Json) -> int:
 def deployment_of(kind: Kind, body: Json) -> Key:
     """Maps an object to the deployment to reconcile.
 
-    The name is empty for a user's Secret, which any deployment in its namespace may use.
+    The name is empty for a user's Secret, which any adapter in its namespace may use.
     """
     namespace, name = key_of(body)
     labels = body["metadata"].get("labels", {})
     if kind is kinds.ADAPTER:
-        name = body["spec"]["deploymentRef"]["name"]
+        reference = body["spec"]["deploymentRef"]
+        namespace, name = reference.get("namespace", namespace), reference["name"]
     elif kind is kinds.SECRET and labels.get(names.SECRET_LABEL) != "internal":
         name = ""
     elif kind is not kinds.INFERENCE_DEPLOYMENT:
@@ -48,7 +49,7 @@ class ObjectCache:
     def __init__(self, enqueue: Callable[[Key], None]) -> None:
         self._enqueue = enqueue
         self._objects: dict[Kind, dict[Key, Json]] = defaultdict(dict)
-        self._groups: dict[tuple[Kind, Key], dict[str, Json]] = {}
+        self._groups: dict[tuple[Kind, Key], dict[Key, Json]] = {}
         self._tombstones: dict[Kind, dict[Key, int]] = defaultdict(dict)
         self._list_versions: dict[tuple[Kind, str | None], int] = {}
 
@@ -95,13 +96,13 @@ class ObjectCache:
         if old and deployment_of(kind, old) != deployment:
             self._drop(kind, key)
         self._objects[kind][key] = body
-        self._groups.setdefault((kind, deployment), {})[key.name] = body
+        self._groups.setdefault((kind, deployment), {})[key] = body
         self._enqueue(deployment)
 
     def _drop(self, kind: Kind, key: Key) -> None:
         if old := self._objects[kind].pop(key, None):
             deployment = deployment_of(kind, old)
-            del self._groups[kind, deployment][key.name]
+            del self._groups[kind, deployment][key]
             if not self._groups[kind, deployment]:
                 del self._groups[kind, deployment]
             self._enqueue(deployment)

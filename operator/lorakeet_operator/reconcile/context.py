@@ -6,6 +6,7 @@ import aiohttp
 
 from lorakeet_operator.reconcile.cache import ObjectCache
 from lorakeet_operator.reconcile.kube import KubeClient
+from lorakeet_operator.reconcile.scopes import Scopes
 from lorakeet_operator.reconcile.status_writer import StatusWriter
 from lorakeet_operator.settings import Settings
 
@@ -15,5 +16,6 @@ class Context:
     settings: Settings
     kube: KubeClient
     cache: ObjectCache
+    scopes: Scopes
     statuses: StatusWriter
     pods: aiohttp.ClientSession

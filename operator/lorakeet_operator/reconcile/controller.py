@@ -12,6 +12,7 @@ from lorakeet_operator.reconcile import metrics
 from lorakeet_operator.reconcile.cache import Key, ObjectCache, key_of, version_of
 from lorakeet_operator.reconcile.context import Context
 from lorakeet_operator.reconcile.kube import ApiError, KubeClient
+from lorakeet_operator.reconcile.scopes import Scopes
 from lorakeet_operator.reconcile.status_writer import StatusWriter
 from lorakeet_operator.reconcile.worker import Worker
 from lorakeet_operator.resources.fields import Json
@@ -27,14 +28,13 @@ _MAX_BACKOFF_SECONDS = 15
 class Controller:
     def __init__(self, settings: Settings, kube: KubeClient, pods: aiohttp.ClientSession) -> None:
         cache = ObjectCache(self._enqueue)
-        self._context = Context(settings, kube, cache, StatusWriter(kube, cache), pods)
+        self._scopes = Scopes(settings.namespaces)
+        self._context = Context(settings, kube, cache, self._scopes, StatusWriter(kube, cache), pods)
         self._workers: dict[Key, Worker] = {}
-        self._synced: set[str | None] = set()
         self._pending: set[Key] = set()
         """Keys enqueued before the cache first synced. Reconciling them then would publish a partial catalog.
         """
-        self._resync_requested = {scope: asyncio.Event() for scope in settings.namespaces or (None,)}
-        """By namespace, or None for the whole cluster."""
+        self._resync_requested = {scope: asyncio.Event() for scope in self._scopes.all}
         self.connected = asyncio.Event()
         """Set once a list has succeeded, which shows that the CRDs are there."""
         self._tasks = asyncio.TaskGroup()
@@ -47,7 +47,7 @@ class Controller:
             self._context.cache.put(kind, body)
         if change is None:
             # kopf does not say what was deleted while its watch was broken.
-            self._resync_requested[None if None in self._resync_requested else key_of(body).namespace].set()
+            self._resync_requested[self._scopes.of(key_of(body).namespace)].set()
 
     async def run(self) -> None:
         async with self._tasks:
@@ -63,6 +63,8 @@ class Controller:
             try:
                 await self._list(scope)
             except ApiError as error:
+                if error.status == HTTPStatus.FORBIDDEN:
+                    self._scopes.forbidden.add(scope)
                 metrics.ERRORS.labels("resync").inc()
                 logger.error("cannot list the objects of %s: %s", scope or "the cluster", error)
                 await asyncio.sleep(backoff)
@@ -83,7 +85,8 @@ class Controller:
                     raise
                 if kind is not kinds.INFERENCE_POOL:
                     raise ApiError(error.status, f"there is no CRD for {kind.name}. Apply crds/") from None
-        self._synced.add(scope)
+        self._scopes.synced.add(scope)
+        self._scopes.forbidden.discard(scope)
         self.connected.set()
         keys = {key for key in (*self._workers, *self._pending) if scope in (None, key.namespace)}
         self._pending -= keys
@@ -91,11 +94,11 @@ class Controller:
             self._enqueue(key)
 
     def _enqueue(self, key: Key) -> None:
-        if self._synced.isdisjoint((None, key.namespace)):
+        if self._scopes.is_syncing(key.namespace):
             self._pending.add(key)
         elif not key.name:
-            for other, worker in self._workers.items():
-                if other.namespace == key.namespace:
+            for worker in self._workers.values():
+                if worker.uses_secrets_of(key.namespace):
                     worker.enqueue()
         elif key in self._workers:
             self._workers[key].enqueue()

@@ -1,7 +1,7 @@
 """Calls to the API server, in plain JSON: the client's typed models cost more than the calls do."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from http import HTTPStatus
 from typing import Self
 
@@ -13,6 +13,9 @@ from lorakeet_operator.resources.fields import Json
 
 _TIMEOUT_SECONDS = 30
 _PAGE = 500
+_WATCH_SECONDS = 60
+"""A watch whose connection died in silence is replaced after this long."""
+_METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 
 
 class ApiError(Exception):
@@ -30,7 +33,8 @@ class KubeClient:
     @classmethod
     async def connect(cls) -> Self:
         """With the pod's service account, or outside a pod with the kubeconfig, as kopf does."""
-        configuration = client.Configuration()
+        # No limit: each deployment with tenants holds a connection for its watch.
+        configuration = client.Configuration(connection_pool_maxsize=0)
         try:
             config.load_incluster_config(client_configuration=configuration)
         except config.ConfigException:
@@ -86,6 +90,41 @@ class KubeClient:
             query["continue"] = page["metadata"].get("continue", "")
             if not query["continue"]:
                 return items, int(page["metadata"]["resourceVersion"])
+
+    async def watch_names(self, kind: Kind, namespace: str) -> AsyncIterator[str | None]:
+        """Yields the name of each object that changes, whatever its labels, until the watch must start anew.
+
+        It yields None first, once nothing more can be missed: any object may have changed before that.
+        """
+        path = kind.path(namespace)
+        version = (await self.call("GET", path, query={"limit": "1"}))["metadata"]["resourceVersion"]
+        yield None
+        query = {"watch": "true", "allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
+        while True:
+            request = await self._api.param_serialize(
+                "GET",
+                path,
+                query_params=[*query.items(), ("resourceVersion", version)],
+                header_params={"Accept": _METADATA},
+                auth_settings=["BearerToken"],
+            )
+            try:
+                answer = await self._api.call_api(*request, _request_timeout=_WATCH_SECONDS + 10)
+                async with answer.response as response:
+                    if response.status != HTTPStatus.OK:
+                        raise ApiError(response.status, response.reason)
+                    rest = b""
+                    # Not `readline`, whose limit is below what an object's annotations may take.
+                    async for chunk in response.content.iter_any():
+                        *lines, rest = (rest + chunk).split(b"\n")
+                        for event in map(json.loads, lines):
+                            if event["type"] == "ERROR":
+                                return
+                            version = event["object"]["metadata"]["resourceVersion"]
+                            if event["type"] != "BOOKMARK":
+                                yield event["object"]["metadata"]["name"]
+            except (aiohttp.ClientError, TimeoutError) as error:
+                raise ApiError(0, f"the API server gave no answer: {error!r}") from error
 
     async def delete(self, kind: Kind, body: Json) -> None:
         """Deletes with a UID precondition, so that a newer object of the same name is left alone."""

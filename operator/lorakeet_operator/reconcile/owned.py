@@ -74,6 +74,9 @@ class OwnedObjects:
             body for body in self._cache.group(kind, self._deployment) if _controller_uid(body) == self._uid
         ]
 
+    def service(self, name: str) -> Json | None:
+        return next((body for body in self.live(kinds.SERVICE) if key_of(body).name == name), None)
+
     def secret(self, name: str) -> Json | None:
         """The Secret, unless it was left to the garbage collector by a deleted resource of this name."""
         body = self._cache.get(kinds.SECRET, Key(self._deployment.namespace, name))

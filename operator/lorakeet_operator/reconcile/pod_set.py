@@ -82,6 +82,11 @@ class PodSet:
         self.debounce_until = time.time() + min(work, _MAX_DEBOUNCE_SECONDS)
         for poller in self._server_pollers.values():
             poller.poll_now()
+        key_owners = catalog.tenancy.key_owners() if catalog.tenancy else None
+        if key_owners != self.desired.key_owners:
+            self.desired.key_owners = key_owners
+            for gateway in self._gateway_pollers.values():
+                gateway.poll_now()
 
     def poll_now(self, server: ServerPod) -> None:
         if poller := self._server_pollers.get(server.instance_id):

@@ -30,6 +30,8 @@ class DesiredPodState:
     """The revisions that each server pod should keep in memory."""
     server_urls: list[str] = field(default_factory=list)
     """For gateways."""
+    key_owners: dict[str, str] | None = field(default=None, repr=False)
+    """For gateways, where there are tenants."""
 
 
 class PodPoller(ABC):
@@ -97,7 +99,7 @@ class ServerPoller(PodPoller):
         report, self.reported_at = self.report, time.time()
         # Only warm adapters count. Those loaded on demand change constantly, and can wait for a resync.
         warm = revisions_in_memory(report) & self._desired.warm.get(self.pod.name, set())
-        return report.catalog_number, report.model, report.failed, warm
+        return report.catalog_number, report.model, report.failed, report.failed_by_tenant, warm
 
     def _is_outdated(self, report: Report) -> bool:
         return (report.catalog_number or 0) < self._desired.catalog_number
@@ -109,6 +111,8 @@ class GatewayPoller(PodPoller):
     demand: Demand | None = None
 
     async def _poll(self) -> object:
-        pods = Pods(urls=self._desired.server_urls).model_dump_json().encode()
-        self.demand = await self._client.call("PUT", f"{self._url}/admin/pods", Demand, body=pods)
+        pods = Pods(urls=self._desired.server_urls, key_owners=self._desired.key_owners)
+        self.demand = await self._client.call(
+            "PUT", f"{self._url}/admin/pods", Demand, body=pods.model_dump_json().encode()
+        )
         return self.demand.held > 0

@@ -14,13 +14,15 @@ from lorakeet_operator.reconcile.context import Context
 from lorakeet_operator.reconcile.owned import BlockedError, OwnedObjects
 from lorakeet_operator.reconcile.pod_client import PodClient
 from lorakeet_operator.reconcile.pod_set import PodSet
+from lorakeet_operator.reconcile.tenant_reconciler import TenantReconciler
 from lorakeet_operator.reconcile.workload_reconciler import WorkloadReconciler
-from lorakeet_operator.render.secrets import read_token, token_secret
+from lorakeet_operator.render.secrets import read_catalog_secret, read_token, token_secret
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.deployment import InferenceDeployment
 
 _POLL_SECONDS = 3
 _AUTOSCALING_POLL_SECONDS = 1
+_SYNCING_POLL_SECONDS = 0.1
 
 
 class DeploymentReconciler:
@@ -41,18 +43,30 @@ class DeploymentReconciler:
         self._pod_client = PodClient(context.pods)
         self._pod_set = PodSet(self._pod_client, enqueue)
         self._owned = OwnedObjects(context.kube, context.cache, key, uid)
+        stored = read_catalog_secret(self._owned.secret(names.catalog_secret(key.name)))
+        self._tenants = TenantReconciler(context, key.namespace, stored, enqueue)
         self._adapters = AdapterReconciler(
-            context, key, tracker=tracker, pod_set=self._pod_set, owned=self._owned, enqueue=enqueue
+            context,
+            key,
+            stored=stored,
+            tracker=tracker,
+            pod_set=self._pod_set,
+            owned=self._owned,
+            enqueue=enqueue,
         )
         self._workload = WorkloadReconciler(
-            context, key, pod_set=self._pod_set, owned=self._owned, enqueue=enqueue
+            context, key, pod_set=self._pod_set, owned=self._owned, tenants=self._tenants, enqueue=enqueue
         )
         self._outage: Cause | None = None
         self._blocked: Cause | None = None
+        self._postponed = False
 
     @property
     def debounce_until(self) -> float:
         return self._pod_set.debounce_until
+
+    def grants(self, namespace: str) -> bool:
+        return namespace in self._tenants.plan.by_namespace
 
     async def reconcile(self, deployment: InferenceDeployment, changed: bool) -> float:
         """Returns when to reconcile again, if no change comes first.
@@ -60,7 +74,11 @@ class DeploymentReconciler:
         `changed` is false when only a timer fired. The adapters, which may number thousands, are then skipped
         unless one of them has something due.
         """
-        now = time.time()
+        await self._tenants.reconcile(deployment)
+        now, changed = time.time(), changed or self._postponed
+        self._postponed = self._tenants.is_syncing
+        if self._postponed:
+            return now + _SYNCING_POLL_SECONDS
         poll_seconds = _AUTOSCALING_POLL_SECONDS if deployment.spec.autoscaling else _POLL_SECONDS
         adapters_due = changed or now >= self._adapters.requeue_at or self._blocked is not None
 
@@ -74,7 +92,7 @@ class DeploymentReconciler:
         self._blocked = None
         try:
             if adapters_due:
-                await self._adapters.reconcile(deployment, now)
+                await self._adapters.reconcile(deployment, self._tenants.plan, now)
             await self._owned.apply(token_secret(deployment, self._pod_client.token))
         except BlockedError as error:
             self._blocked = error.cause
@@ -95,5 +113,6 @@ class DeploymentReconciler:
 
     def close(self) -> None:
         self._adapters.close()
+        self._tenants.close()
         self._pod_set.sync([])
         metrics.forget(metrics.REPLICAS, self._key)

@@ -14,6 +14,7 @@ from lorakeet_operator import kinds
 from lorakeet_operator.plan.access import Access
 from lorakeet_operator.plan.adapter_status import StatusContext
 from lorakeet_operator.plan.conditions import Cause
+from lorakeet_operator.plan.grants import NOT_GRANTED
 from lorakeet_operator.plan.revisions import exclude_from_catalog
 from lorakeet_operator.reconcile import metrics
 from lorakeet_operator.reconcile.adapter_tracker import AdapterStatusTracker
@@ -41,6 +42,10 @@ class Worker:
     def enqueue(self) -> None:
         """Requests a reconcile. Any number of calls before it starts cause just one."""
         self._dirty.set()
+
+    def uses_secrets_of(self, namespace: str) -> bool:
+        reconciler = self._reconciler
+        return namespace == self._key.namespace or (reconciler is not None and reconciler.grants(namespace))
 
     async def run(self) -> None:
         cache, backoff = self._context.cache, _INITIAL_BACKOFF_SECONDS
@@ -108,11 +113,18 @@ class Worker:
             f"This namespace has no InferenceDeployment {name}. Create it, or correct spec.deploymentRef."
         )
         cause = Cause("DeploymentNotFound", message)
+        access = Access(name, (), {})
         adapters = [
-            exclude_from_catalog(one.adapter, one.stable, one.canary, cause)
+            exclude_from_catalog(
+                one.adapter,
+                access,
+                one.stable,
+                one.canary,
+                cause if one.adapter.metadata.namespace == self._key.namespace else NOT_GRANTED,
+            )
             for one in self._tracker.refresh(now)
         ]
-        return self._tracker.update_statuses(adapters, StatusContext(Access(name, (), {}), cause), now)
+        return self._tracker.update_statuses(adapters, StatusContext(cause), now)
 
     def _drop_reconciler(self) -> None:
         if self._reconciler:

@@ -19,11 +19,11 @@ from lorakeet_operator.reconcile.context import Context
 from lorakeet_operator.reconcile.owned import BlockedError, OwnedObjects
 from lorakeet_operator.reconcile.pod_set import PodSet
 from lorakeet_operator.reconcile.status_writer import StatusUpdate
+from lorakeet_operator.reconcile.tenant_reconciler import TenantReconciler
 from lorakeet_operator.render.cpu import Cpu
 from lorakeet_operator.render.workload import WorkloadState, render
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.deployment import InferenceDeployment
-from lorakeet_operator.resources.fields import Json
 
 _STUCK_SECONDS = 3
 """How long a pod may be starting before its events are read."""
@@ -33,19 +33,32 @@ class WorkloadReconciler:
     """Lives as long as one InferenceDeployment does."""
 
     def __init__(
-        self, context: Context, key: Key, *, pod_set: PodSet, owned: OwnedObjects, enqueue: Callable[[], None]
+        self,
+        context: Context,
+        key: Key,
+        *,
+        pod_set: PodSet,
+        owned: OwnedObjects,
+        tenants: TenantReconciler,
+        enqueue: Callable[[], None],
     ) -> None:
         self._context = context
         self._key = key
         self._pod_set = pod_set
         self._owned = owned
+        self._tenants = tenants
         self._enqueue = enqueue
         self._autoscaler: Autoscaler | None = None
         self._throttling = ThrottlingMonitor()
         self._cpu: Cpu | None = None
 
     async def reconcile(
-        self, deployment: InferenceDeployment, *, base_pin: Pin | None, needs_pod: bool, blocked: Cause | None
+        self,
+        deployment: InferenceDeployment,
+        *,
+        base_pin: Pin | None,
+        needs_pod: bool,
+        blocked: Cause | None,
     ) -> Cause | None:
         """Returns why the deployment serves no request, or None if it serves.
 
@@ -65,7 +78,7 @@ class WorkloadReconciler:
             servers=pod_set.servers,
             gateways=pod_set.gateways,
             workloads=self._owned.live(kinds.DEPLOYMENT),
-            routed=self._service(self._key.name) is not None,
+            routed=self._owned.service(self._key.name) is not None,
             pin=base_pin,
             blocked=blocked,
             fault=fault or faults.unreachable(pod_set.servers, now),
@@ -73,6 +86,7 @@ class WorkloadReconciler:
             throttled=self._throttling.is_throttled(
                 pod_set.servers, is_condition_true(deployment.status.conditions, "CPUThrottled")
             ),
+            tenant_problem=self._tenants.problem(pod_set.servers),
         )
         self._update_status(observed, now)
         return outage(observed)
@@ -90,13 +104,14 @@ class WorkloadReconciler:
         )
 
     async def _apply(self, deployment: InferenceDeployment, replicas: int, now: float) -> Cause | None:
-        pods_service = self._service(names.pods_service(self._key.name))
+        pods_service = self._owned.service(names.pods_service(self._key.name))
         state = WorkloadState(
             replicas=replicas,
             replace=deployment.spec.update_strategy == "Auto"
             and faults.surge_is_blocked(self._pod_set.servers, now),
             gateway_ready=any(gateway.ready for gateway in self._pod_set.gateways),
             pods_ip=pods_service["spec"]["clusterIP"] if pods_service else None,
+            tenant_namespaces=self._tenants.plan.by_namespace,
         )
         try:
             workload = render(deployment, self._context.settings, state)
@@ -123,11 +138,6 @@ class WorkloadReconciler:
         events = deployment_events(deployment, status, causes)
         statuses.submit(
             StatusUpdate(kinds.INFERENCE_DEPLOYMENT, deployment.metadata, status, events, self._enqueue)
-        )
-
-    def _service(self, name: str) -> Json | None:
-        return next(
-            (body for body in self._owned.live(kinds.SERVICE) if body["metadata"]["name"] == name), None
         )
 
     async def _pod_warnings(self, pods: list[Pod], now: float) -> dict[str, str]:

@@ -2,8 +2,11 @@
 
 import base64
 import contextlib
+import gzip
 import zlib
 from dataclasses import dataclass, field
+
+from pydantic import TypeAdapter
 
 from lorakeet.common.catalog import Catalog, Pin
 from lorakeet_operator import kinds
@@ -12,8 +15,11 @@ from lorakeet_operator.render.pod import TOKEN_KEY
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.deployment import InferenceDeployment
 from lorakeet_operator.resources.fields import Json
+from lorakeet_operator.resources.tenant import TenantSpec
 
 CATALOG_KEY = "catalog"
+_TENANTS_KEY = "tenants"
+_TENANTS = TypeAdapter(list[TenantSpec])
 
 
 @dataclass(frozen=True)
@@ -23,11 +29,21 @@ class StoredCatalog:
     catalog: Catalog = field(default_factory=lambda: Catalog(number=0))
     pins: dict[str, Pin] = field(default_factory=dict)
     """By base key. During a roll there is one for the old model and one for the new."""
+    tenants: list[TenantSpec] | None = None
+    """The last good `spec.tenants`, which stays in force while the spec's is invalid."""
+
+
+def encode_tenants(tenants: list[TenantSpec] | None) -> bytes:
+    if tenants is None:
+        return b""
+    return gzip.compress(_TENANTS.dump_json(tenants, by_alias=True, exclude_defaults=True), mtime=0)
 
 
 def catalog_secret(deployment: InferenceDeployment, stored: StoredCatalog) -> Json:
     pins = {key: pin.model_dump_json().encode() for key, pin in stored.pins.items()}
     data = pins | {CATALOG_KEY: stored.catalog.encode()}
+    if tenants := encode_tenants(stored.tenants):
+        data[_TENANTS_KEY] = tenants
     return _secret(deployment, names.catalog_secret(deployment.metadata.name), data)
 
 
@@ -36,7 +52,12 @@ def read_catalog_secret(secret: Json | None) -> StoredCatalog:
     data = secret_data(secret)
     with contextlib.suppress(KeyError, ValueError, OSError, EOFError, zlib.error):
         catalog = Catalog.decode(data.pop(CATALOG_KEY))
-        return StoredCatalog(catalog, {key: Pin.model_validate_json(pin) for key, pin in data.items()})
+        tenants = data.pop(_TENANTS_KEY, None)
+        return StoredCatalog(
+            catalog,
+            {key: Pin.model_validate_json(pin) for key, pin in data.items()},
+            _TENANTS.validate_json(gzip.decompress(tenants)) if tenants else None,
+        )
     return StoredCatalog()
 
 

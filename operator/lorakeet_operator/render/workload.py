@@ -1,5 +1,6 @@
 """Everything that a resource's spec turns into, apart from its Secrets."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from yarl import URL
@@ -15,6 +16,8 @@ from lorakeet_operator.resources.deployment import EndpointPicker, InferenceDepl
 from lorakeet_operator.resources.fields import Json
 from lorakeet_operator.settings import Settings
 
+_NAMESPACE_LABEL = "kubernetes.io/metadata.name"
+
 
 @dataclass(frozen=True)
 class WorkloadState:
@@ -26,6 +29,7 @@ class WorkloadState:
     gateway_ready: bool = False
     pods_ip: str | None = None
     """The cluster IP of the Service through which gateways find server pods, once it has one."""
+    tenant_namespaces: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ def url(deployment: InferenceDeployment) -> str:
     return f"http://{deployment.metadata.name}.{deployment.metadata.namespace}.svc:{names.PORT}"
 
 
+def address_url(cluster_ip: str) -> str:
+    return str(URL.build(scheme="http", host=cluster_ip, port=names.PORT))
+
+
 def render(deployment: InferenceDeployment, settings: Settings, state: WorkloadState) -> Workload:
     name, spec = deployment.metadata.name, deployment.spec
     template, cpu = server_template(deployment, settings)
@@ -45,13 +53,12 @@ def render(deployment: InferenceDeployment, settings: Settings, state: WorkloadS
     # Any server pod can serve any adapter, so the Service selects servers while no gateway is ready.
     objects = [_service(deployment, name, "gateway" if with_gateway and state.gateway_ready else "server")]
     if spec.network_policy:
-        objects.append(_network_policy(deployment, spec.network_policy, settings))
+        objects.append(_network_policy(deployment, spec.network_policy, settings, state.tenant_namespaces))
     objects += _pods(deployment, name, "server", template, state.replicas, state.replace)
     if with_gateway:
         objects.append(_service(deployment, names.pods_service(name), "server"))
     if with_gateway and state.pods_ip:
-        servers = URL.build(scheme="http", host=state.pods_ip, port=names.PORT)
-        template = gateway_template(deployment, settings, str(servers))
+        template = gateway_template(deployment, settings, address_url(state.pods_ip))
         objects += _pods(deployment, names.gateway(name), "gateway", template, spec.routing.gateway.replicas)
     if spec.routing.endpoint_picker:
         objects.append(_inference_pool(deployment, spec.routing.endpoint_picker))
@@ -95,17 +102,26 @@ def _service(deployment: InferenceDeployment, name: str, component: names.Compon
     return metadata.owned(deployment, kinds.SERVICE, name) | {"spec": spec}
 
 
-def _network_policy(deployment: InferenceDeployment, policy: NetworkPolicy, settings: Settings) -> Json:
+def _network_policy(
+    deployment: InferenceDeployment,
+    policy: NetworkPolicy,
+    settings: Settings,
+    tenant_namespaces: Collection[str],
+) -> Json:
     check_depth(policy.callers, "spec.networkPolicy.from")
     own = {"matchLabels": {names.DEPLOYMENT_LABEL: deployment.metadata.name}}
     operator = {
-        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": settings.operator_namespace}},
+        "namespaceSelector": {"matchLabels": {_NAMESPACE_LABEL: settings.operator_namespace}},
         "podSelector": {
             "matchLabels": {"app.kubernetes.io/name": "lorakeet", names.COMPONENT_LABEL: "operator"}
         },
     }
+    usual: list[Json] = [{"podSelector": {}}]
+    if tenant_namespaces:
+        granted = {"key": _NAMESPACE_LABEL, "operator": "In", "values": sorted(tenant_namespaces)}
+        usual.append({"namespaceSelector": {"matchExpressions": [granted]}})
     rule = {
-        "from": [{"podSelector": own}, operator, *(policy.callers or [{"podSelector": {}}])],
+        "from": [{"podSelector": own}, operator, *(policy.callers or usual)],
         "ports": [{"port": names.PORT}, {"port": names.PRIVATE_PORT}],
     }
     spec = {"podSelector": own, "policyTypes": ["Ingress"], "ingress": [rule]}

@@ -5,12 +5,23 @@ from pydantic import Field
 from lorakeet_operator.resources.fields import (
     Conditions,
     Count,
+    Label,
+    LabelOrAll,
     Metadata,
     Model,
+    Name,
     Reference,
     ServedName,
     Source,
 )
+from lorakeet_operator.resources.tenant import MAX_TENANTS
+
+
+class DeploymentReference(Model):
+    name: Name
+    """The InferenceDeployment's name."""
+    namespace: Label | None = None
+    """Its namespace, if not the adapter's. One of its `tenants` must list the adapter's namespace."""
 
 
 class Canary(Model):
@@ -21,14 +32,17 @@ class Canary(Model):
 
 
 class AdapterSpec(Model):
-    deployment_ref: Reference
+    deployment_ref: DeploymentReference
     """The InferenceDeployment that serves it."""
     source: Source
     """Where PEFT's files are, written as a model's source is. It is pinned to what is found there first."""
     secret_ref: Reference | None = None
     """A Secret with the source's credentials. It must have the label `lorakeet.dev/secret=credentials`."""
     served_name: ServedName | None = None
-    """The `model` that requests name. Default: `metadata.name`."""
+    """The `model` that requests name, after `TENANT/` if the deployment is in another namespace.
+    Default: `metadata.name`."""
+    shared_with: list[LabelOrAll] = Field(default=[], max_length=MAX_TENANTS)
+    """Other tenants that may call it, or `*` for all."""
     warm_replicas: Count = 1
     """The pods that keep it in memory, room permitting. The others fetch it when asked for it."""
     canary: Canary | None = None
@@ -55,7 +69,8 @@ class CheckedRevision(Model):
     load_seconds: float
     """How long the pod took to fetch and load it."""
     checked_on: str
-    """A digest of the deployment and the base model's revision that it was checked on."""
+    """A digest of the deployment and the base model's revision that it was checked on. Empty while a
+    tenant has yet to show that it can read these bytes."""
     warnings: list[str] | None = None
     """What the check found suspicious, such as another base model in the adapter's config. It is served."""
 
@@ -65,6 +80,8 @@ class AdapterStatus(Model):
     """The generation of the spec that this status speaks of."""
     served_name: str | None = None
     """The `model` that requests name."""
+    tenant: str | None = None
+    """The tenant that it belongs to."""
     revision: str | None = None
     """The revision of `stable`."""
     rank: int | None = None
@@ -87,10 +104,6 @@ class LoRAAdapter(Model):
     metadata: Metadata
     spec: AdapterSpec
     status: AdapterStatus = AdapterStatus()
-
-    @property
-    def served_name(self) -> str:
-        return self.spec.served_name or self.metadata.name
 
     @property
     def secret_name(self) -> str | None:

@@ -20,12 +20,14 @@ from lorakeet_operator.resources.fields import (
     Source,
     rules,
 )
+from lorakeet_operator.resources.tenant import Tenants
 
 
 class BaseModelSpec(Model):
     source: Source
-    """`hf://ORG/REPO[@REVISION][/FOLDER]`, `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX` or
-    `pvc://CLAIM/PATH`. It is pinned to what the first pod finds there."""
+    """`hf://ORG/REPO[@REVISION][/FOLDER]`, `oci://REGISTRY/REPOSITORY[:TAG][@sha256:DIGEST][/FOLDER]`,
+    `s3://BUCKET/PREFIX`, `gs://BUCKET/PREFIX`, `az://CONTAINER/PREFIX` or `pvc://CLAIM/PATH`. It is pinned to
+    what the first pod finds there."""
     secret_ref: Reference | None = None
     """A Secret with the source's credentials."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -118,8 +120,8 @@ class Routing(Model):
 
 class NetworkPolicy(Model):
     callers: list[Opaque] = Field(default=[], alias="from", max_length=64)
-    """Who may call the pods, as a NetworkPolicy's `from` lists them. Empty: every pod of the namespace.
-    The operator and the deployment's own pods always may."""
+    """Who may call the pods, as a NetworkPolicy's `from` lists them. Empty: every pod of the namespace,
+    and of its tenants' namespaces. The operator and the deployment's own pods always may."""
 
 
 _CORES = "quantity(string(self.{}))"
@@ -177,7 +179,11 @@ class DeploymentSpec(Model):
     adapters: AdapterStorage = AdapterStorage()
     """Where adapters come from, and the room that they get."""
     api_keys_secret_ref: Reference | None = None
-    """A Secret each of whose values is an API key. Without it, inference needs no key."""
+    """A Secret each of whose values is an API key that reaches every adapter. Without it or `tenants`,
+    inference needs no key."""
+    tenants: Tenants | None = None
+    """The teams that share the deployment. If present, even as `[]`, every request needs a key. An edit
+    restarts no pod."""
     routing: Routing = Routing()
     """How requests reach the pods."""
     network_policy: NetworkPolicy | None = None
@@ -227,7 +233,7 @@ class DeploymentStatus(Model):
     cpu: CpuStatus | None = None
     """The CPU budget of each pod."""
     conditions: Conditions = Field(default=[])
-    """`Ready`, `Progressing` and `CPUThrottled`."""
+    """`Ready`, `Progressing`, `CPUThrottled` and, with tenants, `TenantsAccepted`."""
 
 
 class InferenceDeployment(Model):

@@ -41,13 +41,21 @@ def _quantity(pattern: str, examples: str) -> WithJsonSchema:
     return WithJsonSchema(schema | rules((rule, f"write a quantity above zero, such as {examples}")))
 
 
-_DNS_NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
+_DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
+_DNS_NAME = rf"{_DNS_LABEL}(\.{_DNS_LABEL})*"
 _WORD = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
-_ROOT = rf"hf://{_WORD}/{_WORD}(@[^/\s\pC]+)?|(s3|gs)://{_WORD}|pvc://{_DNS_NAME}"
+_REGISTRY = r"([A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?"
+_IMAGE = rf"oci://{_REGISTRY}(/[a-z0-9][a-z0-9_.-]*)+(:{_WORD})?(@sha256:[0-9a-f]{{64}})?"
+_ROOT = rf"hf://{_WORD}/{_WORD}(@[^/\s\pC]+)?|{_IMAGE}|(s3|gs|az)://{_WORD}|pvc://{_DNS_NAME}"
 
 Name = Annotated[
     str,
     _string(253, (_matches(_DNS_NAME), "write an object's name: lower-case letters, digits, '-' and '.'")),
+]
+# These two stand in long lists, where a CEL rule would pass the API server's budget of cost.
+Label = Annotated[str, WithJsonSchema({"type": "string", "maxLength": 63, "pattern": f"^{_DNS_LABEL}$"})]
+LabelOrAll = Annotated[
+    str, WithJsonSchema({"type": "string", "maxLength": 63, "pattern": rf"^(\*|{_DNS_LABEL})$"})
 ]
 ServedName = Annotated[
     str,
@@ -66,7 +74,7 @@ Source = Annotated[
     str,
     _string(
         sources.MAX_LENGTH,
-        (_matches(rf"({_ROOT})(/\PC*)?"), f"write {sources.FORMS}"),
+        (_matches(rf"({_ROOT})(/\PC*)?"), f"write {sources.SYNTAX}"),
         ("!self.contains('/../') && !self.endsWith('/..')", "write the path without '..'"),
     ),
 ]

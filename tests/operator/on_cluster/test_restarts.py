@@ -6,7 +6,7 @@ import pytest
 
 from lorakeet_operator import kinds
 from tests.operator.tenant import GATEWAY, OPERATOR_NAMESPACE, Tenant, adapter, deployment
-from tests.support.cluster import ToolError, wait_for
+from tests.support.cluster import ToolError, condition, wait_for
 from tools.programs import ROOT
 
 
@@ -61,6 +61,18 @@ def test_listed_namespaces_are_served_alone_and_the_crds_may_come_late(tenant, a
         wait_for(lambda: unlisted.apply(deployment()) is None, "the CRDs")
         tenant.apply(deployment())
         tenant.deployment()
+
+        # A grant works between listed namespaces, and each side is told when the other is not listed.
+        team = {"name": "team", "namespaces": [doomed.namespace, unlisted.namespace], "sources": ["s3://b/"]}
+        tenant.apply(deployment(tenants=[team]))
+        doomed.apply(
+            adapter("near", "s3://b/a", deploymentRef=tenant.reference()),
+            adapter("far", "s3://b/a", deploymentRef=unlisted.reference()),
+        )
+        doomed.adapter("near", servedName="team/near")
+        doomed.adapter("far", "NotGranted")
+        body = tenant.deployment("NamespaceNotWatched", of="TenantsAccepted")
+        assert unlisted.namespace in condition(body, "TenantsAccepted")["message"]
 
         # With its Role goes the operator's right to list the namespace.
         doomed.kubectl("delete", "roles", "--all")
