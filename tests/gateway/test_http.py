@@ -40,7 +40,7 @@ async def test_an_offer_to_upgrade_is_ignored_and_the_body_arrives(deployment, u
     pod.answer = echo
     headers = ["Connection: close, Upgrade, HTTP2-Settings", upgrade, "HTTP2-Settings: AAMAAABk"]
     _, body = await exchange(deployment, "1.1", headers, b'{"model": "base"}', pause)
-    assert json.loads(body) == ['{"model": "base"}', ["content-length", "host"]]
+    assert json.loads(body) == ['{"model": "base"}', ["content-length", "host", "via", "x-request-id"]]
 
 
 @pytest.mark.parametrize("headers", [[], ["Connection: keep-alive"], ["Expect: 100-continue"]])

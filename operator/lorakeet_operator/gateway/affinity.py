@@ -28,27 +28,36 @@ class _Body(msgspec.Struct):
     model: str = ""
     prompt: msgspec.Raw = _ABSENT
     messages: msgspec.Raw = _ABSENT
+    input: msgspec.Raw = _ABSENT
+    instructions: msgspec.Raw = _ABSENT
+    system: msgspec.Raw = _ABSENT
     cache_salt: str | None = None
 
 
 _decode = msgspec.json.Decoder(_Body).decode
 
 
-def affinity(body: bytes) -> Affinity:
-    """An unparsable body has no affinity. It is still forwarded, and the pod reports the error."""
+def affinity(body: bytes, tenant: str = "") -> Affinity:
+    """An unparsable body has no affinity. It is still forwarded, and the pod reports the error.
+
+    Tenants share no prefix cache, so one's prompts must not steer another's.
+    """
     if len(body) > MAX_PARSED_BYTES:
         # Clients write `model` before or after the prompt. A wrong match costs only a worse choice of pod.
         match = _MODEL.search(body, 0, _SEARCHED_BYTES) or _MODEL.search(body, len(body) - _SEARCHED_BYTES)
-        return _affinity(match[1].decode(), None, memoryview(body)) if match else Affinity()
+        return _affinity(match[1].decode(), (tenant, None), memoryview(body)) if match else Affinity()
     try:
         request = _decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return Affinity()
-    return _affinity(request.model, request.cache_salt, memoryview(request.messages or request.prompt))
+    text = b"".join(
+        [request.system or request.instructions, request.messages or request.input or request.prompt]
+    )
+    return _affinity(request.model, (tenant, request.cache_salt), memoryview(text))
 
 
-def _affinity(model: str, cache_salt: str | None, text: memoryview) -> Affinity:
-    prefixes, chained, start = [], hash((model, cache_salt)), 0
+def _affinity(model: str, scope: tuple[str, str | None], text: memoryview) -> Affinity:
+    prefixes, chained, start = [], hash((model, scope)), 0
     for end in _LENGTHS:
         if end > len(text):
             break

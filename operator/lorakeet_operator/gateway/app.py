@@ -11,6 +11,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 
+from lorakeet.common import tracing
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.errors import LorakeetError
 from lorakeet.common.routing import Pods
@@ -18,11 +19,13 @@ from lorakeet_operator.gateway.messages import GatewayError
 from lorakeet_operator.gateway.metrics import Metrics
 from lorakeet_operator.gateway.pod_pool import PodPool
 from lorakeet_operator.gateway.proxy import Proxy
+from lorakeet_operator.gateway.records import Recorder
 
 logger = logging.getLogger(__name__)
 
 SHUTDOWN_DELAY_SECONDS = 2.0
 """How long to keep accepting after SIGTERM, while the pod's removal from Services propagates."""
+_MAX_ADMIN_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Settings:
     hold_seconds: float
     max_held: int
     drain_seconds: float
+    access_log: bool
+    otlp_traces_endpoint: str
 
 
 async def serve(settings: Settings) -> None:
@@ -43,13 +48,18 @@ async def serve(settings: Settings) -> None:
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     token, metrics = AdminToken(settings.admin_token_file), Metrics()
     pool = PodPool(settings.servers, token)
-    proxy = Proxy(pool, metrics, settings.hold_seconds, settings.max_held)
+    endpoint = settings.otlp_traces_endpoint
+    provider = tracing.tracer_provider(endpoint, "lorakeet-gateway") if endpoint else None
+    recorder = Recorder(settings.access_log, provider.get_tracer("lorakeet") if provider else None)
+    proxy = Proxy(pool, metrics, settings.hold_seconds, settings.max_held, recorder)
     public = web.ServerRunner(
         proxy.server(),
         shutdown_timeout=settings.drain_seconds / 2,  # aiohttp waits this long twice
     )
     private = web.AppRunner(_private_app(pool, proxy, metrics, token), access_log=None, shutdown_timeout=1)
     async with AsyncExitStack() as stack:
+        if provider:
+            stack.callback(provider.shutdown)
         # Closed in reverse order: the private port stays open during the drain, to report held requests.
         for close in (pool.close, proxy.close, private.cleanup, public.cleanup):
             stack.push_async_callback(close)
@@ -99,11 +109,13 @@ def _private_app(pool: PodPool, proxy: Proxy, metrics: Metrics, token: AdminToke
         if not token.accepts(request.headers.get("Authorization", "")):
             return GatewayError(401, "invalid_token", "this route needs the admin token").response()
         try:
-            await pool.set_endpoints(Pods.model_validate_json(await request.read()).urls)
+            given = Pods.model_validate_json(await request.read())
         except ValidationError:
             return GatewayError(400, "invalid_body", 'send {"urls": [...]}').response()
+        proxy.set_key_owners(given.key_owners)
+        await pool.set_endpoints(given.urls)
         return web.json_response(text=proxy.demand().model_dump_json())
 
-    app = web.Application()
+    app = web.Application(client_max_size=_MAX_ADMIN_BYTES)
     app.add_routes(routes)
     return app

@@ -15,20 +15,46 @@ _HOP_BY_HOP = frozenset(
 )
 
 
+_RETRY = {"Retry-After": "1"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
 class GatewayError(Exception):
-    """The gateway answers this request itself, in the servers' format."""
+    """The gateway answers this request itself, as a server would on its path."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
+    def __init__(self, status: int, code: str, message: str, *, should_retry: bool = True) -> None:
         super().__init__(message)
-        self.status = status
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.body = json.dumps({"error": {"message": message, "type": kind, "param": None, "code": code}})
+        self.status, self._code = status, code
+        self._headers = _HEADERS.get(status, {}) | ({} if should_retry else {"x-should-retry": "false"})
 
-    def response(self) -> web.Response:
-        headers = {"Retry-After": "1"} if self.status in (429, 503) else {}
+    def response(self, path: str = "") -> web.Response:
+        text = json.dumps(self._body(path))
         return web.Response(
-            status=self.status, text=self.body, content_type="application/json", headers=headers
+            status=self.status, text=text, content_type="application/json", headers=self._headers
         )
+
+    def event(self, path: str) -> bytes:
+        """The same, as the last event of a stream."""
+        body = self._body(path)
+        if path.startswith("/v1/responses"):
+            body |= {"type": "error", "code": self._code, "message": str(self), "param": None}
+        name = "event: error\n" if "type" in body else ""
+        return f"\n\n{name}data: {json.dumps(body)}\n\n".encode()
+
+    def _body(self, path: str) -> dict[str, object]:
+        if path.startswith("/v1/messages"):
+            default = "api_error" if self.status >= 500 else "invalid_request_error"
+            kind = _ANTHROPIC_TYPES.get(self.status, default)
+            return {"type": "error", "error": {"type": kind, "message": str(self), "code": self._code}}
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "authentication_error" if self.status == 401 else kind
+        return {"error": {"message": str(self), "type": kind, "param": None, "code": self._code}}
 
 
 def is_admin(raw_path: str) -> bool:
@@ -39,7 +65,7 @@ def is_admin(raw_path: str) -> bool:
 
 def is_inference_path(path: str) -> bool:
     """Only these requests are held for a pod, and so scale up from zero. Probes and scrapes must not."""
-    return path.startswith("/v1/") or path in ("/tokenize", "/detokenize")
+    return path.startswith("/v1/") or path in ("/tokenize", "/detokenize", "/classify")
 
 
 def end_to_end_headers(headers: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -53,13 +79,29 @@ class _ServerError(msgspec.Struct):
     code: str | int | None = None
 
 
+class _ErrorBody(msgspec.Struct):
+    error: _ServerError
+
+
+def _server_error(response: web.StreamResponse) -> _ServerError | None:
+    """None if the body is neither OpenAI's error nor Anthropic's."""
+    if not (isinstance(response, web.Response) and isinstance(response.body, bytes) and response.body):
+        return _ServerError()
+    try:
+        return msgspec.json.decode(response.body, type=_ErrorBody).error
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def is_tenant_limit(response: web.StreamResponse) -> bool:
+    """Such a 429 is the whole deployment's answer, not one pod's."""
+    error = _server_error(response)
+    return error is not None and error.code == "rate_limit_exceeded"
+
+
 def unavailable_cause(response: web.StreamResponse) -> Literal["declined", "engine_failed", "sidecar"]:
     """Classifies a pod's 502 or 503. A body that is no OpenAI error is taken for a sidecar's error page."""
-    if not (isinstance(response, web.Response) and isinstance(response.body, bytes) and response.body):
-        return "declined"
-    try:
-        error = msgspec.json.decode(response.body, type=dict[str, _ServerError])["error"]
-    except (msgspec.DecodeError, UnicodeDecodeError, KeyError):
+    if (error := _server_error(response)) is None:
         return "sidecar"
     # Servers of release 0.1 give no code.
     failed = error.code == "engine_failed" or error.message.startswith("the engine has")

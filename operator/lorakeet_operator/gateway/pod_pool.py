@@ -8,6 +8,7 @@ Kubernetes API.
 import asyncio
 import errno
 import logging
+import random
 import time
 from collections.abc import AsyncIterator, Collection, Coroutine
 from contextlib import asynccontextmanager
@@ -17,7 +18,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from lorakeet.common.admin_token import AdminToken
-from lorakeet.common.routing import Occupancy
+from lorakeet.common.routing import PEER_HEADER, Occupancy
 from lorakeet_operator.gateway.routing import Pod
 
 logger = logging.getLogger(__name__)
@@ -57,19 +58,25 @@ class PodPool:
         await self._probe_session.close()
         await self._discovery_session.close()
 
-    def usable(self) -> list[Pod]:
-        """A pod that is being deleted is used only while no other is ready."""
-        ready = [pod for pod in self.pods.values() if pod.ready]
+    def usable(self, restricted: bool = False) -> list[Pod]:
+        """A pod that is being deleted is used only while no other is ready.
+
+        A `restricted` request needs a pod that tells tenants apart.
+        """
+        ready = [pod for pod in self.pods.values() if pod.ready and (pod.has_tenants or not restricted)]
         return [pod for pod in ready if pod.url not in self._terminating] or ready
 
     def is_terminating(self, pod: Pod) -> bool:
         """The operator has dropped it from its list, so it is expected to stop."""
         return pod.url in self._terminating
 
-    async def wait_for_ready_pod(self) -> None:
-        while not self.usable():
-            self._readiness_changed.clear()
-            await self._readiness_changed.wait()
+    async def wait_for_change(self) -> None:
+        """Returns when `usable` may have changed, or at `wake_waiters`."""
+        await self._readiness_changed.wait()
+
+    def wake_waiters(self) -> None:
+        self._readiness_changed.set()
+        self._readiness_changed.clear()
 
     async def set_endpoints(self, urls: Collection[str]) -> None:
         """Takes the operator's list of pods, and probes at once those that are not known to be ready."""
@@ -102,7 +109,8 @@ class PodPool:
         pod.failing_since = (pod.failing_since or started) if failure else None
         if occupancy.ready != pod.ready:
             logger.info("%s is %s", pod.url, "ready" if occupancy.ready else "no longer ready")
-            self._readiness_changed.set()
+        if (occupancy.ready, occupancy.has_tenants) != (pod.ready, pod.has_tenants):
+            self.wake_waiters()
         pod.observe(occupancy, max(own, pod.in_flight))
         return failure
 
@@ -150,9 +158,10 @@ class PodPool:
             await self.probe(self._pod(url))
 
     async def _get_occupancy(self, session: aiohttp.ClientSession, url: str) -> Occupancy:
-        async with session.get(
-            f"{url}/admin/occupancy", headers=self._token.headers(), raise_for_status=True
-        ) as response:
+        headers = self._token.headers()
+        if others := [pod.url for pod in self.pods.values() if pod.has_tenants and pod.url != url]:
+            headers[PEER_HEADER] = random.choice(others)
+        async with session.get(f"{url}/admin/occupancy", headers=headers, raise_for_status=True) as response:
             return Occupancy.model_validate_json(await response.read())
 
     def _spawn(self, job: Coroutine[Any, Any, object]) -> asyncio.Task[object]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 
 import aiohttp
@@ -16,10 +18,12 @@ from lorakeet_operator.gateway.messages import (
     end_to_end_headers,
     is_admin,
     is_inference_path,
+    is_tenant_limit,
     unavailable_cause,
 )
 from lorakeet_operator.gateway.metrics import Metrics
 from lorakeet_operator.gateway.pod_pool import PodPool
+from lorakeet_operator.gateway.records import Record, Recorder
 from lorakeet_operator.gateway.retries import RetryState
 from lorakeet_operator.gateway.routing import Pod, choose
 
@@ -30,7 +34,15 @@ _UPSTREAM_ERRORS = (aiohttp.ClientError, TimeoutError)
 
 
 class Proxy:
-    def __init__(self, pool: PodPool, metrics: Metrics, hold_seconds: float, max_held: int) -> None:
+    def __init__(
+        self,
+        pool: PodPool,
+        metrics: Metrics,
+        hold_seconds: float,
+        max_held: int,
+        recorder: Recorder | None = None,
+    ) -> None:
+        self._recorder = recorder or Recorder()
         self._pool, self._metrics = pool, metrics
         self._hold_seconds, self._max_held = hold_seconds, max_held
         self._session = aiohttp.ClientSession(
@@ -42,7 +54,10 @@ class Proxy:
         )
         self.draining = False
         self._buffers = BodyBuffers()
-        self._held = self._active = 0
+        self._key_owners: Mapping[str, str] | None = None
+        self._held = Counter[str]()
+        """By tenant."""
+        self._active: set[Record] = set()
         self._active_at = time.monotonic()
 
     def server(self) -> web.Server:
@@ -52,54 +67,76 @@ class Proxy:
     async def close(self) -> None:
         await self._session.close()
 
+    def set_key_owners(self, key_owners: Mapping[str, str] | None) -> None:
+        """Also judges the requests that are held already, before the operator is told of them."""
+        if key_owners != self._key_owners:
+            self._key_owners = key_owners
+            for record in self._active:
+                record.identify(key_owners)
+            self._pool.wake_waiters()
+
     def demand(self) -> Demand:
+        """A request with an unknown key neither starts a pod nor keeps one."""
+        active = [record for record in self._active if not record.is_stranger]
         return Demand(
-            held=self._held,
+            held=sum(record.is_held for record in active),
             in_flight=sum(pod.in_flight for pod in self._pool.pods.values()),
-            idle_seconds=0 if self._active else time.monotonic() - self._active_at,
+            idle_seconds=0 if active else time.monotonic() - self._active_at,
             pods=[pod.url for pod in self._pool.usable()],
         )
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        status, arrived = 499, time.monotonic()
-        counted = is_inference_path(request.path)
-        self._active += counted
+        record = Record(request, self._key_owners)
+        if is_inference_path(request.path):
+            self._active.add(record)
         try:
-            try:
-                if is_admin(request.rel_url.raw_path) or not request.path.startswith("/"):
-                    raise GatewayError(404, "not_found", "the gateway does not forward this route")
-                async with self._buffers.read(request) as body:
-                    response = await self._forward(request, body, arrived)
-            except GatewayError as refusal:
-                response = refusal.response()
-            status = response.status
+            with self._recorder.span(record, "request"):
+                response = await self._respond(record)
+                record.status = response.status
             if not response.prepared:
-                self._on_first_byte(response, arrived)
+                self._on_first_byte(response, record)
             return response
         finally:
-            self._metrics.requests.labels(status).inc()
-            if counted:
-                self._active -= 1
+            self._metrics.requests.labels(record.status).inc()
+            self._recorder.log(record)
+            # A pod may know a key that the operator does not, from its own flags.
+            if record in self._active and (not record.is_stranger or record.status == 200):
                 self._active_at = time.monotonic()
+            self._active.discard(record)
 
-    async def _forward(self, request: web.BaseRequest, body: Body, arrived: float) -> web.StreamResponse:
-        request_affinity = affinity(body.data)
+    async def _respond(self, record: Record) -> web.StreamResponse:
+        request = record.request
+        try:
+            if is_admin(request.rel_url.raw_path) or not request.path.startswith("/"):
+                route = f"{request.method} {request.rel_url.raw_path[:256]}"
+                raise GatewayError(404, "not_found", f"the gateway does not forward {route}")
+            async with self._buffers.read(request) as body:
+                return await self._forward(record, body)
+        except GatewayError as refusal:
+            return refusal.response(request.path)
+
+    async def _forward(self, record: Record, body: Body) -> web.StreamResponse:
+        scope = "".join(record.digests) if self._only_pods_know_tenants() else record.tenant
+        request_affinity = affinity(body.data, scope)
         retries, cause = RetryState(), None
         while not retries.exhausted:
-            if retries.may_be_held and not self._pool.usable():
-                await self._hold(request, arrived)
-            pods = retries.candidates(self._pool.usable())
+            if retries.may_be_held and not self._usable(record):
+                await self._hold(record)
+            pods = retries.candidates(self._usable(record))
             if not pods:
                 break
             if cause:
                 self._metrics.retries.labels(cause).inc()
             pod, match = choose(pods, request_affinity)
-            pod.record_request(request_affinity)
+            if not record.is_stranger:
+                pod.record_request(request_affinity)
             if request_affinity.model:
                 self._metrics.routes.labels(match).inc()
-            sent_at = time.monotonic()
+            sent_at, record.pod = time.monotonic(), pod.url
+            record.attempts += 1
             try:
-                response = await self._attempt(request, body, pod, arrived)
+                with self._recorder.span(record, "forward"):
+                    response = await self._attempt(record, body, pod)
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
                 pod.ready, cause = False, "connection"  # until its next probe
                 continue
@@ -107,11 +144,18 @@ class Proxy:
                 cause = "connection"
                 await self._on_lost(retries, pod, sent_at, engine_failed=False)
                 continue
-            if response.prepared or not self._is_retryable_status(response.status, pod):
+            if response.prepared or not self._is_retryable(response, pod):
                 return response
             cause = "status"
             await self._on_retryable_status(retries, pod, response, sent_at)
-        return retries.final_response()
+        return retries.final_response(record.request.path)
+
+    def _only_pods_know_tenants(self) -> bool:
+        """As with a tenants file, or before the operator's first call. Each key then counts as a tenant."""
+        return self._key_owners is None and any(pod.has_tenants for pod in self._pool.pods.values())
+
+    def _usable(self, record: Record) -> list[Pod]:
+        return self._pool.usable(record.is_restricted or self._only_pods_know_tenants())
 
     async def _on_lost(self, retries: RetryState, pod: Pod, sent_at: float, *, engine_failed: bool) -> None:
         """Finds out whether the pod died while it had the request, or was stopping or down anyway."""
@@ -141,35 +185,49 @@ class Proxy:
         else:
             retries.record_unavailable()
 
-    def _is_retryable_status(self, status: int, pod: Pod) -> bool:
-        if status == 404:
-            return any(other.catalog_number > pod.catalog_number for other in self._pool.usable())
-        return status in (429, 502, 503)
+    def _is_retryable(self, response: web.StreamResponse, pod: Pod) -> bool:
+        if response.status == 404 or (response.status == 401 and self._key_owners is not None):
+            known = pod.catalog_number, pod.has_tenants
+            return any((other.catalog_number, other.has_tenants) > known for other in self._pool.usable())
+        return response.status in (502, 503) or (response.status == 429 and not is_tenant_limit(response))
 
-    async def _hold(self, request: web.BaseRequest, arrived: float) -> None:
-        no_pod = GatewayError(
-            503, "no_ready_pod", "no server pod is ready. See the InferenceDeployment's conditions"
-        )
-        if not is_inference_path(request.path):
-            raise no_pod
-        if self._held >= self._max_held:
-            raise GatewayError(
-                429, "gateway_full", f"{self._held} requests already wait for a server pod to start"
-            )
-        self._held += 1
+    async def _hold(self, record: Record) -> None:
+        """Returns when a pod can take the request."""
+        _check_key(record)
+        if not is_inference_path(record.request.path):
+            raise self._no_pod()
+        if self._held.total() >= self._max_held and not self._is_within_share(record.tenant):
+            message = f"{self._max_held} requests already wait for a server pod to start"
+            raise GatewayError(429, "gateway_full", message)
+        tenant, started, record.is_held = record.tenant, time.monotonic(), True
+        self._held[tenant] += 1
         try:
-            with self._metrics.hold.time():
-                async with asyncio.timeout(arrived + self._hold_seconds - time.monotonic()):
-                    await self._pool.wait_for_ready_pod()
+            with self._metrics.hold.time(), self._recorder.span(record, "hold"):
+                async with asyncio.timeout(record.arrived_at + self._hold_seconds - started):
+                    while not self._usable(record):
+                        _check_key(record)
+                        await self._pool.wait_for_change()
         except TimeoutError:
-            raise no_pod from None
+            raise self._no_pod() from None
         finally:
-            self._held -= 1
+            self._held[tenant] -= 1
+            record.is_held = False
+            record.held_seconds += time.monotonic() - started
 
-    async def _attempt(
-        self, request: web.BaseRequest, body: Body, pod: Pod, arrived: float
-    ) -> web.StreamResponse:
+    def _is_within_share(self, tenant: str) -> bool:
+        """A tenant may always hold its even share, so that another's burst does not shut it out."""
+        owners = set((self._key_owners or {}).values())
+        return bool(owners) and self._held[tenant] < self._max_held / len(owners)
+
+    def _no_pod(self) -> GatewayError:
+        cause = "knows of tenants yet" if self._pool.usable() else "is ready"
+        return GatewayError(
+            503, "no_ready_pod", f"no server pod {cause}. See the InferenceDeployment's conditions"
+        )
+
+    async def _attempt(self, record: Record, body: Body, pod: Pod) -> web.StreamResponse:
         """Raises only while the client has been sent nothing. A stream comes back already sent."""
+        request = record.request
         stream = None
         try:
             async with (
@@ -177,7 +235,7 @@ class Proxy:
                 self._session.request(
                     request.method,
                     URL(pod.url + request.rel_url.raw_path_qs, encoded=True),
-                    headers=end_to_end_headers(request.headers),
+                    headers=record.upstream_headers(),
                     data=body.data or None,
                     allow_redirects=False,
                 ) as upstream,
@@ -193,7 +251,7 @@ class Proxy:
                 stream.content_length = upstream.content_length
                 if request.version < aiohttp.HttpVersion11:
                     stream.force_close()  # HTTP/1.0 has no chunks, so closing marks the end
-                self._on_first_byte(stream, arrived)
+                self._on_first_byte(stream, record)
                 await stream.prepare(request)
                 while chunk:
                     await stream.write(chunk)
@@ -204,10 +262,18 @@ class Proxy:
             await _abort_stream(request, stream)
         return stream
 
-    def _on_first_byte(self, response: web.StreamResponse, arrived: float) -> None:
-        self._metrics.first_byte.observe(time.monotonic() - arrived)
+    def _on_first_byte(self, response: web.StreamResponse, record: Record) -> None:
+        self._metrics.first_byte.observe(time.monotonic() - record.arrived_at)
+        response.headers["X-Request-Id"] = record.request_id
         if self.draining:
             response.force_close()
+
+
+def _check_key(record: Record) -> None:
+    """While there is a pod, the pod judges the key. With none, an unknown key must not start one."""
+    if record.is_stranger:
+        message = "give a valid API key, in the header `Authorization: Bearer KEY`"
+        raise GatewayError(401, "invalid_api_key", message)
 
 
 async def _read_start(upstream: aiohttp.ClientResponse) -> bytes:
@@ -223,6 +289,6 @@ async def _abort_stream(request: web.BaseRequest, stream: web.StreamResponse) ->
     if stream.content_type == "text/event-stream":
         error = GatewayError(502, "stream_cut", "the server pod was lost in the middle of this answer")
         with suppress(ConnectionError):
-            await stream.write(f"\n\ndata: {error.body}\n\n".encode())
+            await stream.write(error.event(request.path))
     if request.transport:
         request.transport.close()

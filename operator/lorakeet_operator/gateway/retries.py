@@ -53,19 +53,18 @@ class RetryState:
         self._lost_by.append(pod)
         self._suspect |= pod_died
 
-    def final_response(self) -> web.StreamResponse:
+    def final_response(self, path: str = "") -> web.StreamResponse:
         """What the client gets when no further attempt is made."""
         if self._suspect:
-            response = GatewayError(
+            # OpenAI's and Anthropic's clients would otherwise resend it by themselves, to the remaining pods.
+            return GatewayError(
                 502,
                 "pod_lost",
                 "a server pod failed while it had this request. The request is not retried further, in case "
                 "it was the cause. See the pods' logs",
-            ).response()
-            # OpenAI's and Anthropic's clients would otherwise resend it by themselves, to the remaining pods.
-            response.headers["x-should-retry"] = "false"
-            return response
+                should_retry=False,
+            ).response(path)
         if self._declined:
             return self._declined.popitem()[1]
         message = f"server pods failed {self._attempts} times to answer. See their logs"
-        return GatewayError(502, "no_answer", message).response()
+        return GatewayError(502, "no_answer", message).response(path)

@@ -32,6 +32,7 @@ class Pod:
         self.failing_since: float | None = None
         """When the first of the probes that have failed in a row was sent. None while it answers."""
         self.catalog_number = -1
+        self.has_tenants = False
         self.in_flight = 0
         self._other_gateways_load = 0
         self._models: set[str] = set()
@@ -45,6 +46,7 @@ class Pod:
     def observe(self, occupancy: Occupancy, own_requests: int) -> None:
         """Takes a probe's result. `own_requests` of the pod's requests came from this gateway."""
         self.ready = occupancy.ready
+        self.has_tenants = occupancy.has_tenants
         self.draining &= not occupancy.ready
         self.catalog_number = -1 if occupancy.catalog_number is None else occupancy.catalog_number
         self._other_gateways_load = max(0, occupancy.requests - own_requests)

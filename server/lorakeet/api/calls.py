@@ -253,7 +253,7 @@ class CallMiddleware:
         self._app, self._service, self._outlets = app, service, outlets
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = scope[_SCOPE_KEY] = Call(self._service, dict(scope["headers"]))
+        call = scope[_SCOPE_KEY] = Call(self._service, dict(reversed(scope["headers"])))
         status = 499
 
         def send_with_headers(message: Message) -> Any:
