@@ -1,4 +1,4 @@
-"""Writes `crds/` and `docs/resources.md`. Run it in the repository's root after changing a model."""
+"""Writes the CRDs and `docs/resources.md`. Run it in the repository's root after changing a model."""
 
 import json
 from collections.abc import Iterator
@@ -23,9 +23,11 @@ def files() -> dict[str, str]:
     crds = definitions()
     manifests = {
         # The round trip through JSON keeps YAML anchors out.
-        f"crds/{crd['spec']['names']['plural']}.yaml": f"# {_NOTICE}\n"
+        f"{folder}/{crd['spec']['names']['plural']}.yaml": f"# {_NOTICE}\n"
         + yaml.safe_dump(json.loads(json.dumps(crd)), sort_keys=False, width=110)
         for crd in crds
+        # The chart has a copy, since Flux drops a symbolic link.
+        for folder in ("crds", "charts/lorakeet/definitions")
     }
     page = [f"<!-- {_NOTICE} -->", _INTRODUCTION, *(line for crd in crds for line in _section(crd))]
     return manifests | {"docs/resources.md": "\n".join(page)}
