@@ -95,7 +95,7 @@ def test_a_file_of_another_form_is_refused_with_the_cause(tmp_path, data, cause)
         (line(7, "/v1/load_lora_adapter"), 7, "url one of"),
         (b'{"custom_id": "a", "url": "/classify", "body": "text"}', "a", "must be a JSON object"),
         (b'{"url": "/classify", "body": {}}', None, "custom_id"),
-        (b'{"custom_id": "caf\xe9"}', None, "utf-8"),
+        (b'{"custom_id": "caf\xe9"}', None, "UTF-8"),
         (b"[" * 100_000, None, "line 1"),
     ],
     ids=range(6),
