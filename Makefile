@@ -3,6 +3,9 @@ VENV := .venv/.installed
 PYTHON ?= $(if $(wildcard $(BIN)/pip),$(BIN)/python,python3)
 CHECK_PYTHON := import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")
 
+# Packages are installed without bytecode, so each of the tests' many processes would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 DOCKER ?= docker
 REGISTRY ?=
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/lorakeet/Chart.yaml)

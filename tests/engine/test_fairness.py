@@ -157,6 +157,28 @@ def test_a_lone_flow_gets_every_token_of_a_step_and_every_sequence_slot():
     assert simulation.scheduler.num_preemptions == 0
 
 
+def test_one_flows_prompts_take_a_quarter_of_a_step_while_another_flow_decodes():
+    simulation = Simulation(max_num_batched_tokens=256)
+    stream = simulation.add(5, 20, "stream")
+    simulation.run(2)
+    for length in [3000, *[50] * 200]:
+        simulation.add(length, flow="batch")
+    assert [sum(chunk.size for chunk in simulation.step()) for _ in range(10)] == [64 + 1] * 10
+    simulation.finish(stream)
+    assert sum(chunk.size for chunk in simulation.step()) == 256
+
+
+def test_weights_divide_the_prefills_beside_a_third_flows_stream():
+    simulation = Simulation(max_num_batched_tokens=256)
+    simulation.add(5, 1000, "stream")
+    simulation.run(2)
+    for _ in range(500):
+        simulation.add(100, flow="light")
+        simulation.add(100, flow="heavy", weight=3.0)
+    simulation.run(100)
+    assert simulation.served["heavy"] / simulation.served["light"] == pytest.approx(3, rel=0.1)
+
+
 def test_busy_flows_that_take_turns_in_adapter_memory_keep_large_batches():
     simulation = Simulation(max_num_seqs=32, max_num_batched_tokens=256, device_units=1)
     for _ in range(200):

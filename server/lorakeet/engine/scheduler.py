@@ -5,6 +5,7 @@ flow by flow in the order of `flows`. Importing this loads no torch.
 """
 
 import heapq
+import math
 import time
 from collections.abc import Callable
 from enum import Enum, auto
@@ -17,6 +18,8 @@ from lorakeet.engine.sequence import Sequence, SequenceStatus
 
 PATIENCE_STEPS = 4
 """How long a flow waits for room to come free by itself, before another flow is preempted for it."""
+PREFILL_SHARE = 0.25
+"""Of a step's tokens, the most that one flow's prompts take while another flow is decoding."""
 _MAX_STARVED_FLOWS = 16
 """The most flows that others make way for in one step."""
 _LOOKAHEAD = 16
@@ -81,6 +84,8 @@ class Scheduler:
         self._step = 0
         self._chunks: dict[Sequence, ScheduledChunk] = {}
         self._budget = 0
+        self._allowances: dict[Flow, int] = {}
+        """The prompt tokens that each flow may still add to this step, if it has a limit of its own."""
         self._room_is_short = False
         """In the last step a sequence could not be admitted, for lack of a slot, blocks or adapter memory."""
 
@@ -104,7 +109,7 @@ class Scheduler:
         sequence.status = SequenceStatus.RUNNING
 
     def schedule(self) -> list[ScheduledChunk]:
-        self._chunks, self._budget = {}, self._max_num_batched_tokens
+        self._chunks, self._budget, self._allowances = {}, self._max_num_batched_tokens, {}
         self.block_manager.begin_step()
         # Blocks are taken from others only in these first three parts, before any chunk is scheduled.
         if self._long_rope_threshold:
@@ -177,6 +182,7 @@ class Scheduler:
         A sequence that lacks room holds back later ones, which would otherwise take that room for ever.
         """
         flows = [flow for flow in self._flows.backlogged() if self._next(flow)]
+        self._limit_prefills(flows)
         queue = [(self._finish_time(flow), index, flow) for index, flow in enumerate(flows)]
         heapq.heapify(queue)
         lacks_adapter_room: Flow | None = None
@@ -198,9 +204,25 @@ class Scheduler:
             if may_admit and not lacks_adapter_room and self._is_long(sequence):
                 self._schedule_short_prompts(flow, beside=sequence)
             self._schedule_chunk(sequence, flow)
-            if self._next(flow):
+            if self._next(flow) and self._budget_of(flow):
                 heapq.heappush(queue, (self._finish_time(flow), index, flow))
         return not may_admit or lacks_adapter_room is not None
+
+    def _limit_prefills(self, flows: list[Flow]) -> None:
+        """A step that is full of prompts is slow, so one flow may not fill it beside another's stream.
+
+        The limits are in proportion to the weights, or they would level the flows' shares.
+        """
+        if not flows:
+            return
+        decoding = {self.running[sequence] for sequence in self._chunks}
+        per_weight = PREFILL_SHARE * self._max_num_batched_tokens / max(flow.weight for flow in flows)
+        for flow in flows:
+            if len(decoding) > (flow in decoding):
+                self._allowances[flow] = math.ceil(per_weight * flow.weight)
+
+    def _budget_of(self, flow: Flow) -> int:
+        return min(self._budget, self._allowances.get(flow, self._budget))
 
     def _is_long(self, sequence: Sequence) -> bool:
         return sequence.num_uncomputed_tokens > self._max_num_batched_tokens
@@ -210,10 +232,10 @@ class Scheduler:
 
         Those of other flows need no such rule: each chunk of the long prompt ends its flow's turn.
         """
-        reserved, candidates = (self._budget + 1) // 2, flow.waiting[:_LOOKAHEAD]
+        reserved, candidates = (self._budget_of(flow) + 1) // 2, flow.waiting[:_LOOKAHEAD]
         for sequence in candidates:
             if (
-                sequence.num_tokens <= self._budget - reserved
+                sequence.num_tokens <= self._budget_of(flow) - reserved
                 and sequence.priority == candidates[0].priority
                 and sequence.adapter is beside.adapter
             ):
@@ -277,9 +299,11 @@ class Scheduler:
         return None
 
     def _schedule_chunk(self, sequence: Sequence, flow: Flow) -> None:
-        size = min(sequence.num_uncomputed_tokens, self._budget, self.block_manager.max_chunk_size)
+        size = min(sequence.num_uncomputed_tokens, self._budget_of(flow), self.block_manager.max_chunk_size)
         self._chunks[sequence] = ScheduledChunk(sequence, sequence.num_computed_tokens, size)
         self._budget -= size
+        if flow in self._allowances:
+            self._allowances[flow] -= size
         flow.charge(size)
         sequence.num_computed_tokens += size
         self.block_manager.advance(sequence)
