@@ -2,6 +2,7 @@
 
 The real server, with a real tokenizer, runs over an engine that emits 256 tokens every 14 ms, and takes
 20 microseconds more for each token of a prompt. `lorakeet bench` drives it from another process.
+Then each API's CPU time for a token is compared with a chat's; `--only-apis` does that alone.
 """
 
 import argparse
@@ -18,11 +19,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.frontend.apis import APIS, compare
 from benchmarks.frontend.paced_engine import PROMPT_TOKEN_SECONDS, STEP_SECONDS
 from tests.support.processes import command_line, cpu_seconds, descendants
 
 STREAMS = 256
 ADAPTERS = 2000
+BUSY_ADAPTERS = [f"tenant-{number}" for number in range(32)]
 JSON = {"Content-Type": "application/json"}
 
 
@@ -58,11 +61,11 @@ def call(connection: http.client.HTTPConnection, path: str, body: object = None)
     return answer
 
 
-def load_adapters(connection: http.client.HTTPConnection, folder: Path) -> None:
+def load_adapters(connection: http.client.HTTPConnection, folder: Path, count: int) -> None:
     """The paced engine reads no weights, so any bytes will do that differ from one adapter to the next."""
     folder.mkdir()
     (folder / "adapter_config.json").write_text("{}")
-    for number in range(ADAPTERS):
+    for number in range(count):
         (folder / "adapter_model.safetensors").write_text(str(number))
         call(connection, "/v1/load_lora_adapter", {"lora_name": f"tenant-{number}", "lora_path": str(folder)})
 
@@ -79,9 +82,8 @@ def bench(port: int, *flags: object) -> list[str]:
 
 
 def streaming(port: int, server: int, endpoint: str, words: int, output: Path) -> None:
-    adapters = [f"tenant-{number}" for number in range(32)]
     flags = ["--prompts=text", "--prompt-tokens", words, "--requests", 6 * STREAMS, "--output", output]
-    flags += ["--adapters", *adapters]
+    flags += ["--adapters", *BUSY_ADAPTERS]
     before, client_before = server_cpu_seconds(server), sum(os.times()[2:4])
     subprocess.run(bench(port, "--endpoint", endpoint, *flags), check=True, stdout=subprocess.DEVNULL)
     used, client_used = server_cpu_seconds(server) - before, sum(os.times()[2:4]) - client_before
@@ -112,16 +114,28 @@ def scrapes(connection: http.client.HTTPConnection) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for its tokenizer")
-    model = parser.parse_args().model
-    with tempfile.TemporaryDirectory() as name, serving(model, Path(name)) as (port, server):
+    parser.add_argument("--only-apis", nargs="*", choices=APIS, metavar="API", help=f"of {', '.join(APIS)}")
+    parser.add_argument("--streams", type=int, default=64, help="when APIs are compared")
+    parser.add_argument("--rounds", type=int, default=7, help="for each API")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, serving(args.model, Path(name)) as (port, server):
         connection = http.client.HTTPConnection("127.0.0.1", port)
-        adapter = Path(name) / "adapter"
-        load_adapters(connection, adapter)
-        each_once = bench(port, "--requests", ADAPTERS, "--prompt-tokens=8", "--output-tokens=2")
-        subprocess.run(each_once, check=True, stdout=subprocess.DEVNULL)
-        scrapes(connection)
-        for endpoint, words in (("completions", 512), ("chat", 512), ("completions", 8)):
-            streaming(port, server, endpoint, words, Path(name) / "figures.json")
+        is_full_run = args.only_apis is None
+        load_adapters(connection, Path(name) / "adapter", ADAPTERS if is_full_run else len(BUSY_ADAPTERS))
+        if is_full_run:
+            each_once = bench(port, "--requests", ADAPTERS, "--prompt-tokens=8", "--output-tokens=2")
+            subprocess.run(each_once, check=True, stdout=subprocess.DEVNULL)
+            scrapes(connection)
+            for endpoint, words in (("completions", 512), ("chat", 512), ("completions", 8)):
+                streaming(port, server, endpoint, words, Path(name) / "figures.json")
+        compare(
+            port,
+            lambda: server_cpu_seconds(server),
+            apis=args.only_apis or list(APIS),
+            streams=args.streams,
+            rounds=args.rounds,
+            adapters=BUSY_ADAPTERS,
+        )
 
 
 if __name__ == "__main__":

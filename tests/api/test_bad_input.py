@@ -14,7 +14,12 @@ JSON = {"content-type": "application/json"}
 
 
 def schema(content):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": content}}}
+    return {
+        "response_format": {
+            "type": "json_schema",
+            "json_schema": {"name": "x", "schema": content, "strict": True},
+        }
+    }
 
 
 def nested(levels):
@@ -59,10 +64,33 @@ REFUSED = [
     (COMPLETE, {"stop": "a" * 257}, "256 characters"),
     (COMPLETE, {"best_of": 3}, "best_of"),
     (COMPLETE, {"suffix": "end"}, "suffix"),
-    (COMPLETE, {"use_beam_search": True}, "use_beam_search: this parameter is not supported"),
+    (COMPLETE, {"use_beam_search": True}, "use_beam_search: beam search is not supported"),
+    (COMPLETE, {"guided_json": CITY}, "Use structured_outputs"),
+    (COMPLETE, {"prompt_logprobs": 21}, "prompt_logprobs: at most 20 alternatives"),
+    (COMPLETE, {"prompt_logprobs": -1}, "prompt_logprobs: Input should be greater"),
+    (COMPLETE, {"prompt": "a" * 32000, "prompt_logprobs": 20}, "more than the limit of 64 MiB"),
+    (COMPLETE, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens: must be -1"),
+    (COMPLETE, {"truncate_prompt_tokens": 32769}, "to the context length of 32768"),
+    (COMPLETE, {"allowed_token_ids": []}, "allowed_token_ids: List should have at least 1"),
+    (COMPLETE, {"allowed_token_ids": [259]}, "allowed_token_ids: token id 259"),
+    (
+        COMPLETE,
+        {"allowed_token_ids": [7], "stop_token_ids": [7], "min_tokens": 1},
+        "none of them may be left",
+    ),
+    (COMPLETE, {"allowed_token_ids": [1] * 200_001}, "apart from lists of token ids"),
+    (COMPLETE, {"bad_words": [""]}, "bad_words: '' has no tokens"),
+    (COMPLETE, {"bad_words": ["a"] * 257}, "bad_words: List should have at most 256"),
+    (COMPLETE, {"bad_words": [str(n) * 256 for n in range(5)]}, "the limit is 2,048"),
+    (
+        COMPLETE,
+        {"bad_words": [str(n) * 250 for n in range(4)], "prompt": ["a"] * 2048},
+        "and bad_words, times n",
+    ),
+    (CHAT, schema(CITY) | {"bad_words": ["Oslo"]}, "bad_words cannot be honoured"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": [{"role": "narrator", "content": "a"}]}, "messages.0.role"),
-    (CHAT, {"messages": user([{"type": "image_url", "image_url": {}}])}, "images"),
+    (CHAT, {"messages": user([{"type": "image_url", "image_url": {}}])}, "images are not supported"),
     (CHAT, {"messages": [{"role": "user", "contents": "a"}]}, "messages.0: a user message needs content"),
     (CHAT, {"messages": user("a") * 4097}, "at most 4096"),
     (CHAT, {"messages": user([{"type": "text", "text": "a"}] * 3) * 2731}, "8,192 content parts"),
@@ -70,8 +98,14 @@ REFUSED = [
     (CHAT, called("{"), "arguments are not JSON"),
     (CHAT, called('{"a": "\\ud83d"}'), "arguments are not JSON"),
     (CHAT, {"top_logprobs": 2}, "needs logprobs"),
-    (CHAT, {"reasoning_effort": "high"}, "reasoning_effort"),
-    (CHAT, {"store": True}, "store"),
+    (CHAT, {"reasoning_effort": "utmost"}, "reasoning_effort"),
+    (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs: at most 20"),
+    (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "tools.0: the type 'custom' is not supported"),
+    (
+        CHAT,
+        {"messages": user([{"type": "input_audio"}])},
+        "messages.0.content: audio clips are not supported",
+    ),
     (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot be set"),
     (CHAT, {"tool_choice": "required"}, "not in tools"),
     (CHAT, {"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "not in tools"),
@@ -90,7 +124,8 @@ REFUSED = [
     (COMPLETE, {"structured_outputs": {}}, "give one of"),
     (COMPLETE, {"structured_outputs": {"regex": "(a"}}, "unclosed group"),
     (COMPLETE, {"structured_outputs": {"choice": ["a"] * 16385}}, "at most 16384"),
-    (COMPLETE, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar"),
+    (COMPLETE, {"structured_outputs": {"regex": "a", "json_object": True}}, "give one of json, json_object"),
+    (COMPLETE, {"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
     (COMPLETE, schema(CITY) | {"prompt": ["a"] * 129}, "with a schema"),
     (COMPLETE, {"prompt": "a" * 32000, "echo": True, "logprobs": 20}, "limit of 64 MiB"),
     (COMPLETE, {"prompt": [[]] * 1_000_000}, "200,000 JSON keys and values"),
@@ -134,7 +169,9 @@ def test_a_body_past_the_limit_is_a_413(server, wrap):
 
 
 def test_other_paths_and_methods_get_the_same_error_object(server):
-    assert server.http.get("/v1/embeddings").json()["error"]["message"] == "Not Found"
+    missing = server.http.post("/v1/embeddings", json={})
+    assert missing.status_code == 404
+    assert "no route POST /v1/embeddings" in missing.json()["error"]["message"]
     response = server.http.get(COMPLETE)
     assert (response.status_code, response.headers["allow"], "error" in response.json()) == (
         405,

@@ -15,9 +15,9 @@ import pytest
 from hypothesis import HealthCheck, Phase, example, given, settings
 from hypothesis import strategies as st
 
-from lorakeet.api.bodies import Chat
 from lorakeet.api.errors import ApiError
 from lorakeet.api.inference.preprocess import ModelLimits, prepare_request
+from lorakeet.api.inference.protocols.chat import Chat
 from lorakeet.api.text.config_cache import TextConfigCache
 from lorakeet.common.errors import AdapterError
 from lorakeet.engine.messages import AdapterRef
@@ -198,7 +198,9 @@ def test_any_chat_template_gives_a_prompt_or_a_refusal(model, tmp_path_factory):
 
     async def prepare(folder, body):
         text_config = await cache.of(AdapterRef(str(folder), str(folder)))
-        work = functools.partial(prepare_request, body, bounds=ModelLimits(context=4096, vocabulary=259))
+        work = functools.partial(
+            prepare_request, body.request, bounds=ModelLimits(context=4096, vocabulary=259)
+        )
         return await cache.run_in_worker(work, text_config, flow="", body_bytes=0)
 
     @fuzz

@@ -14,10 +14,11 @@ from huggingface_hub import snapshot_download
 from llguidance import LLMatcher, LLTokenizer
 from transformers import AddedToken, AutoTokenizer
 
-from lorakeet.api.bodies import Completion
 from lorakeet.api.errors import ApiError
 from lorakeet.api.inference.choice import Choice
+from lorakeet.api.inference.events import Usage
 from lorakeet.api.inference.preprocess import ModelLimits, prepare_request
+from lorakeet.api.inference.protocols.completions import Completion
 from lorakeet.api.text import loading
 from lorakeet.api.text.config_cache import TextConfigCache
 from lorakeet.api.text.tokenizer import Tokenizer
@@ -258,16 +259,20 @@ def test_a_refusal_names_the_file_or_setting(saved, tmp_path, file, content, cau
 
 def complete(folder, answer, **fields):
     """Feeds a choice the tokens that spell the answer. Returns its text, its token count and its offsets."""
-    text_config, body = TextConfigCache(folder, 1).base, Completion(**{"prompt": "Hello"} | fields)
-    (prompt,) = prepare_request(body, text_config, ModelLimits(context=99, vocabulary=999)).prompts
-    choice = Choice(0, prompt, body, text_config.tokenizer.without_special())
+    text_config, request = TextConfigCache(folder, 1).base, Completion(**{"prompt": "Hello"} | fields).request
+    (prompt,) = prepare_request(request, text_config, ModelLimits(context=99, vocabulary=999)).prompts
+    choice = Choice(0, prompt, request, text_config.tokenizer.without_special(), Usage(0))
     for number, token in enumerate(answer, 1):
         if not choice.finish:
             finish = "length" if number == len(answer) else None
             id = text_config.tokenizer.token_id(token)
             choice.add(Token(id=0, token=id, logprobs=Logprobs(chosen=0.0, top=[]), finish=finish))
     delta = choice.take()
-    return delta.text, choice.tokens, [each.offset for each in delta.scored]
+    return (
+        "".join(piece.text for piece in delta.pieces),
+        choice.tokens,
+        [each.offset for each in delta.scored],
+    )
 
 
 def test_gemmas_indentation_is_spaces(saved):

@@ -4,6 +4,7 @@ with Server(model, "--allow-runtime-adapters", folder=tmp_path) as server:
     server.openai.completions.create(model="base", prompt="Hello")
 """
 
+import functools
 import os
 import re
 import subprocess
@@ -78,10 +79,19 @@ class Server:
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self._api_key, max_retries=0)
         return self
 
+    @functools.cached_property
+    def anthropic(self):
+        import anthropic  # here, since it takes a second and few tests need it
+
+        # With a timeout of its own, the client does not insist that a long answer be streamed.
+        return anthropic.Anthropic(base_url=self.url, api_key=self._api_key, max_retries=0, timeout=120)
+
     def stop(self):
         if hasattr(self, "http"):
             self.http.close()
             self.openai.close()
+        if "anthropic" in vars(self):
+            self.anthropic.close()
         self.process.terminate()
         try:
             self.process.wait(30)

@@ -1,9 +1,18 @@
-"""The bodies of completion and chat requests. Null means absent, and an unknown parameter is refused."""
+"""What the bodies of all routes are made of, and the conversation that every API is translated to.
+
+Null means absent. A field is declared, or listed in `no_effect` or in `refused`. Any other is ignored, and
+named in a response header.
+"""
 
 import functools
-from typing import Annotated, Any, Literal, Self, TypeVar
+import itertools
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from urllib.parse import quote
 
 from pydantic import (
+    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -17,9 +26,9 @@ from pydantic import (
 )
 
 from lorakeet.api import limits
-from lorakeet.engine.messages import MAX_LOGPROBS
 
 T = TypeVar("T")
+B = TypeVar("B", bound="Body")
 
 Items = Annotated[list[T], Field(fail_fast=True)]
 """Validation stops at the first bad item: reporting a million of them would take seconds."""
@@ -27,9 +36,17 @@ Name = Annotated[str, StringConstraints(min_length=1, max_length=limits.NAME_CHA
 ToolName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 TokenId = Annotated[int, Field(strict=True, ge=0, lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+NO_STATE = "this server stores no responses or conversations. Send the whole conversation in each request"
+_MEDIA = {
+    **dict.fromkeys(["image", "image_url", "input_image", "image_embeds"], "images"),
+    **dict.fromkeys(["input_audio", "audio_url"], "audio clips"),
+    **dict.fromkeys(["input_video", "video_url"], "videos"),
+    **dict.fromkeys(["file", "input_file", "document"], "files"),
+}
 
 
 class CheckedTokenIds(list[Any]):
@@ -40,7 +57,7 @@ def skip_if_checked(value: object, handler: ValidatorFunctionWrapHandler) -> obj
     return value if isinstance(value, CheckedTokenIds) else handler(value)
 
 
-def _expecting(what: str) -> WrapValidator:
+def expecting(what: str) -> WrapValidator:
     """Replaces pydantic's error for each member of a union with one plain message."""
 
     def validate(value: object, handler: ValidatorFunctionWrapHandler) -> object:
@@ -52,7 +69,7 @@ def _expecting(what: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-def _at_most(entries: int) -> BeforeValidator:
+def at_most(entries: int) -> BeforeValidator:
     """pydantic checks a dictionary's length only after it has checked every entry."""
 
     def validate(value: object) -> object:
@@ -63,172 +80,162 @@ def _at_most(entries: int) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
+def check_type(value: object, allowed: Collection[str]) -> object:
+    """Says why a part, an item or a tool is refused, where pydantic would only list the types it knows."""
+    kind = value.get("type") if isinstance(value, dict) else None
+    if not isinstance(kind, str) or kind in allowed:
+        return value
+    if kind in _MEDIA:
+        raise ValueError(f"{_MEDIA[kind]} are not supported: this server takes text only")
+    raise ValueError(f"the type {kind[:100]!r} is not supported; use {' or '.join(allowed)}")
+
+
+def of_type(*allowed: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: check_type(value, allowed))
+
+
+def few_parts(*keys: str) -> BeforeValidator:
+    """Counts what messages hold under these keys, before validation takes microseconds for each."""
+
+    def validate(messages: object) -> object:
+        count = 0
+        level = messages[: limits.MESSAGES + 1] if isinstance(messages, list) else []
+        for _ in range(2):  # a tool's result is a part that holds parts
+            values = [each.get(key) for each in level if isinstance(each, dict) for key in keys]
+            level = [part for value in values if isinstance(value, list) for part in value]
+            if (count := count + len(level)) > limits.MESSAGE_PARTS:
+                raise ValueError(
+                    f"must have at most {limits.MESSAGE_PARTS:,} content parts and tool calls in all"
+                )
+        return messages
+
+    return BeforeValidator(validate)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    unless: tuple[object, ...] = ()
+    """The values that ask for nothing, and so are accepted."""
+
+
 class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+    no_effect: ClassVar[frozenset[str]] = frozenset()
+    """Fields that cannot change the answer here, whatever their value."""
+    refused: ClassVar[Mapping[str, Refusal]] = {}
 
     @classmethod
     @functools.cache
-    def _parameters(cls) -> frozenset[str]:
-        return frozenset(field.alias or name for name, field in cls.model_fields.items())
+    def known_fields(cls) -> frozenset[str]:
+        declared = (field.alias or name for name, field in cls.model_fields.items())
+        return cls.no_effect.union(declared, cls.refused)
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: object) -> object:
+    def _drop_nulls_and_refuse(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
         given = {key: value for key, value in data.items() if value is not None}
-        known = cls._parameters()
-        if cls.model_config["extra"] == "ignore" or given.keys() <= known:
-            return given
-        unknown = next(key for key in given if key not in known)
-        # Only the first is reported, so that a body with a million of them is refused as quickly.
-        problem: Any = {"type": "value_error", "loc": (unknown[:100],), "input": None}
-        raise ValidationError.from_exception_data(
-            cls.__name__, [problem | {"ctx": {"error": "this parameter is not supported"}}]
-        )
+        for name, refusal in cls.refused.items():
+            if name in given and given[name] not in refusal.unless:
+                problem: Any = {"type": "value_error", "loc": (name,), "ctx": {"error": refusal.reason}}
+                raise ValidationError.from_exception_data(cls.__name__, [problem | {"input": None}])
+        return given
+
+    def narrowed_to(self, base: type[B], **changes: Any) -> B:
+        """A shallow copy that has only the fields of a base class."""
+        return base.model_construct(**{name: getattr(self, name) for name in base.model_fields} | changes)
 
 
 class Lenient(Body):
-    """Ignores unknown fields: clients send our responses back with whatever their library added."""
-
-    model_config = ConfigDict(extra="ignore")
+    """Its unknown fields are not reported: clients send our responses back with what their library added."""
 
 
-class StreamOptions(Body):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
+def ignored_header(body: BaseModel, data: object) -> list[tuple[bytes, bytes]]:
+    """The response header that names the unknown fields of `data`, from which `body` was validated."""
+    names = list(itertools.islice(_unknown_fields(body, data, ""), limits.IGNORED_NAMES + 1))
+    # Percent-encoding leaves no line break, comma or space in a name.
+    shown = [quote(name, safe="")[: limits.IGNORED_NAME_CHARACTERS] for name in names]
+    if len(shown) > limits.IGNORED_NAMES:
+        shown[-1] = "..."
+    return [(b"x-lorakeet-ignored", ", ".join(shown).encode())] if shown else []
 
 
-class JsonSchema(Body):
-    name: str = ""
-    description: str = ""
-    content: dict[str, Any] = Field(default={}, alias="schema")
-    strict: bool = True
-    """Either way, the answer follows the schema."""
+def _unknown_fields(body: object, data: object, path: str) -> Iterator[str]:
+    if isinstance(body, list) and isinstance(data, list):
+        if body and isinstance(body[0], Body) and not isinstance(body[0], Lenient):
+            for number, (item, given) in enumerate(zip(body, data, strict=True)):
+                yield from _unknown_fields(item, given, f"{path}{number}.")
+    elif isinstance(body, Body) and not isinstance(body, Lenient) and isinstance(data, dict):
+        known, fields = body.known_fields(), vars(body)
+        for key, value in data.items():
+            if key not in known and value is not None:
+                yield path + key[: limits.IGNORED_NAME_CHARACTERS]
+            elif isinstance(value, dict | list):
+                yield from _unknown_fields(fields.get(key), value, f"{path}{key}.")
 
 
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _check_schema(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
-            raise ValueError("give json_schema with the type json_schema, and only then")
-        return self
+Schema = Json[dict[str, Any]] | dict[str, Any]
 
 
 class StructuredOutputs(Body):
-    """vLLM's parameter, which can also constrain an answer to a regex or to one of some strings."""
+    """A constraint on the answer. It is vLLM's parameter, and what each API's own is translated to."""
 
-    content: Json[dict[str, Any]] | dict[str, Any] | None = Field(default=None, alias="json")
+    content: Schema | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: Annotated[Items[str], Field(min_length=1, max_length=limits.STRING_CHOICES)] | None = None
+    grammar: str | None = None
+    json_object: bool = False
+    strict: bool = False
+    """Whether a schema that cannot be enforced in full is refused."""
+
+    no_effect = frozenset({"disable_any_whitespace"})
+    refused = {
+        "disable_additional_properties": Refusal("set additionalProperties in the schema", (False,)),
+        "whitespace_pattern": Refusal("JSON always comes on one line. Use a grammar for another layout"),
+        "structural_tag": Refusal("structural tags are not supported. Use a grammar, or strict tools"),
+    }
 
     @model_validator(mode="after")
     def _check_one_field(self) -> Self:
-        if len(self.model_fields_set) != 1:
-            raise ValueError("give one of json, regex and choice")
+        if self.json_object and self.content is None:
+            self.content, self.json_object = {"type": "object"}, False
+        given = [each for each in (self.content, self.regex, self.choice, self.grammar) if each is not None]
+        if len(given) + self.json_object != 1:
+            raise ValueError("give one of json, json_object, regex, choice and grammar")
         return self
 
 
-StopString = Annotated[str, StringConstraints(max_length=limits.STOP_CHARACTERS)]
-
-
-class Generation(Body):
-    """What completions and chats share. A sampling parameter left out takes the model's own default."""
-
-    model: Name | None = None
-    max_tokens: Count | None = None
-    min_tokens: Count = 0
-    n: int = Field(default=1, ge=1, le=limits.CHOICES)
-    temperature: float | None = Field(default=None, ge=0, le=100)
-    top_p: Share | None = None
-    top_k: int | None = Field(default=None, ge=-1)
-    min_p: Share | None = None
-    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    presence_penalty: Penalty = 0.0
-    frequency_penalty: Penalty = 0.0
-    repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
-    logit_bias: Annotated[
-        dict[Count, Annotated[float, Field(ge=-100, le=100)]], _at_most(limits.LOGIT_BIASES)
-    ] = {}
-    stop: Annotated[
-        StopString | Annotated[Items[StopString], Field(max_length=limits.STOP_STRINGS)],
-        _expecting(f"a string or up to {limits.STOP_STRINGS}, of up to {limits.STOP_CHARACTERS} characters"),
-    ] = []
-    stop_token_ids: Items[TokenId] = Field(default=[], max_length=limits.STOP_TOKENS)
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    return_tokens_as_token_ids: bool = False
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputs | None = None
-    cache_salt: Name | None = None
-    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
-    """Among the requests for one model, lower values are served first."""
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    user: str = ""
-
-    @model_validator(mode="after")
-    def _check_one_constraint(self) -> Self:
-        if self.structured_outputs and self.response_format and self.response_format.type != "text":
-            raise ValueError("give response_format or structured_outputs, not both")
-        return self
-
-    @property
-    def form(self) -> StructuredOutputs | None:
-        """The constraint on the answer, from either `response_format` or `structured_outputs`."""
-        format = self.response_format
-        if not format or format.type == "text":
-            return self.structured_outputs
-        return StructuredOutputs(
-            json=format.json_schema.content if format.json_schema else {"type": "object"}
-        )
-
-    @property
-    def stop_strings(self) -> list[str]:
-        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
-
-
-class Completion(Generation):
-    prompt: Annotated[
-        str
-        | Items[TokenId]
-        | Annotated[Items[str], Field(max_length=limits.PROMPTS)]
-        | Annotated[Items[Items[TokenId]], Field(max_length=limits.PROMPTS)],
-        Field(union_mode="left_to_right"),
-        _expecting(f"a string or a list of token ids, or a list of up to {limits.PROMPTS} of either"),
-        WrapValidator(skip_if_checked),
-    ]
-    echo: bool = False
-    logprobs: TopLogprobs | None = None
-    add_special_tokens: bool = True
-    best_of: int | None = None
-    suffix: Literal[""] = ""
-
-    @model_validator(mode="after")
-    def _check_best_of(self) -> Self:
-        if self.best_of not in (None, 1, self.n):
-            raise ValueError("best_of is not supported, unless it equals n")
-        return self
-
-    @property
-    def prompts(self) -> list[str | list[int]]:
-        prompt: Any = self.prompt
-        return [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
+_TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 
 
 class TextPart(Lenient):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "input_text", "output_text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+
+
+def _check_text_parts(content: object) -> object:
+    for part in content[: limits.MESSAGE_PARTS] if isinstance(content, list) else ():
+        check_type(part, _TEXT_TYPES)
+    return content
+
+
+TextContent = Annotated[
+    str | Annotated[Items[TextPart], Field(max_length=limits.MESSAGE_PARTS)],
+    expecting(f"a string or a list of up to {limits.MESSAGE_PARTS:,} text parts"),
+    BeforeValidator(_check_text_parts),
+]
+
+
+def texts_of(content: str | list[TextPart]) -> list[str]:
+    return [content] if isinstance(content, str) else [part.text for part in content]
 
 
 class CalledFunction(Lenient):
     name: str
-    arguments: Annotated[str | dict[str, Any], _expecting("a JSON object, or a string that holds one")] = "{}"
+    arguments: Annotated[str | dict[str, Any], expecting("a JSON object, or a string that holds one")] = "{}"
 
 
 class ToolCall(Lenient):
@@ -239,16 +246,18 @@ class ToolCall(Lenient):
 
 class Message(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[
-        str | Items[TextPart],
-        _expecting("a string or a list of text parts; images, audio and files are not supported"),
-    ] = ""
+    content: TextContent = ""
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(
+        default=None, validation_alias=AliasChoices("reasoning", "reasoning_content")
+    )
     tool_calls: Items[ToolCall] = Field(default=[], max_length=limits.TOOLS)
     tool_call_id: str | None = None
-    function_call: None = None
-    audio: None = None
+
+    refused = {
+        "function_call": Refusal("this form is deprecated and not supported. Use tool_calls"),
+        "audio": Refusal("audio is not supported: this server takes text only"),
+    }
 
     @model_validator(mode="after")
     def _check_content(self) -> Self:
@@ -257,19 +266,7 @@ class Message(Lenient):
         return self
 
 
-def _check_part_count(messages: object) -> object:
-    """Counts the parts before they are validated, which takes microseconds for each."""
-    if isinstance(messages, list):
-        checked = [each for each in messages[: limits.MESSAGES + 1] if isinstance(each, dict)]
-        values = [each.get(key) for each in checked for key in ("content", "tool_calls")]
-        if sum(len(value) for value in values if isinstance(value, list)) > limits.MESSAGE_PARTS:
-            raise ValueError(
-                f"must have at most {limits.MESSAGE_PARTS:,} content parts and tool calls in all"
-            )
-    return messages
-
-
-Messages = Annotated[Items[Message], Field(max_length=limits.MESSAGES), BeforeValidator(_check_part_count)]
+Messages = Annotated[Items[Message], Field(max_length=limits.MESSAGES), few_parts("content", "tool_calls")]
 
 
 class Function(Body):
@@ -278,10 +275,14 @@ class Function(Body):
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
+    no_effect = frozenset({"cache_control", "defer_loading"})
+
 
 class Tool(Body):
     type: Literal["function"] = "function"
     function: Function
+
+    no_effect = Function.no_effect
 
 
 class NamedTool(Lenient):
@@ -289,38 +290,26 @@ class NamedTool(Lenient):
     function: CalledFunction
 
 
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
+
+
 class Conversation(Body):
-    """What a chat template is given."""
+    """What a chat template is given, and which tools the answer may call."""
 
     messages: Messages = Field(min_length=1)
-    tools: Items[Tool] = Field(default=[], max_length=limits.TOOLS)
+    tools: Items[Annotated[Tool, of_type("function")]] = Field(default=[], max_length=limits.TOOLS)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    documents: Items[dict[str, Any]] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
 
-
-class Chat(Generation, Conversation):
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: TopLogprobs = 0
-    tool_choice: Annotated[
-        Literal["none", "auto", "required"] | NamedTool,
-        _expecting('none, auto, required or {"type": "function", "function": {"name": ...}}'),
-    ] = "auto"
-    parallel_tool_calls: bool = True
-    # These are accepted only with values that do not change the answer.
-    metadata: dict[str, Any] = {}
-    prompt_cache_key: str = ""
-    safety_identifier: str = ""
-    store: Literal[False] = False
-    service_tier: Literal["auto", "default"] = "auto"
-    modalities: Items[Literal["text"]] = []
-
-    @model_validator(mode="after")
-    def _check_logprobs_and_max_tokens(self) -> Self:
-        if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs needs logprobs to be true")
-        if self.max_completion_tokens is not None:
-            self.max_tokens = self.max_completion_tokens
-        return self
+    no_effect = frozenset({"media_io_kwargs", "mm_processor_kwargs"})
+    refused = {
+        "chat_template": Refusal(
+            "a request cannot bring a template. Use --chat-template, or put one in an adapter's folder"
+        )
+    }

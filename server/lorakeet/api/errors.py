@@ -1,4 +1,4 @@
-"""Every failure as a status and OpenAI's error object."""
+"""Every failure as a status and an error object: Anthropic's on its routes, and elsewhere OpenAI's."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +14,7 @@ from lorakeet.engine.client import EngineError
 from lorakeet.storage.errors import SourceError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
 _RETRY = {"Retry-After": "1"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
@@ -34,6 +35,12 @@ class ApiError(HTTPException):
         default = "server_error" if self.status_code >= 500 else "invalid_request_error"
         kind = _TYPES.get(self.status_code, default)
         return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": self.code}}
+
+    def anthropic_body(self) -> dict[str, object]:
+        """`code` is our addition, which the gateway reads."""
+        default = "api_error" if self.status_code >= 500 else "invalid_request_error"
+        kind = _ANTHROPIC_TYPES.get(self.status_code, default)
+        return {"type": "error", "error": {"type": kind, "message": self.detail, "code": self.code}}
 
 
 def as_api_error(error: BaseException) -> ApiError:
@@ -63,9 +70,15 @@ def _validation_error(problems: Sequence[Mapping[str, Any]], body: object) -> Ap
 
 def install_handlers(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> JSONResponse:
-        failure = as_api_error(error)
+        failure, path = as_api_error(error), request.scope["path"]
         headers = getattr(error, "headers", None) or failure.headers
-        return JSONResponse(failure.body(), failure.status_code, headers)
+        if type(error) is HTTPException and error.status_code in (404, 405):  # from the router
+            message = (
+                f"this server has no route {request.method} {path[:200]}; /openapi.json lists its routes"
+            )
+            failure = ApiError(message, status=error.status_code, code="unknown_route")
+        body = failure.anthropic_body() if path.startswith("/v1/messages") else failure.body()
+        return JSONResponse(body, failure.status_code, headers)
 
     for kind in (HTTPException, RequestValidationError, LorakeetError, Exception):
         app.add_exception_handler(kind, respond)

@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from lorakeet.api import parsing
 from lorakeet.api.admission import Ticket
+from lorakeet.api.bodies import ignored_header
 from lorakeet.api.calls import call_of
 from lorakeet.api.errors import ApiError, as_api_error
 from lorakeet.api.service import service_of
@@ -30,6 +31,7 @@ _large_parser = ThreadPoolExecutor(1, "parser")
 class _GuardedRequest(Request):
     def __init__(self, request: Request, body_type: type[BaseModel] | None) -> None:
         super().__init__(request.scope, request.receive)
+        self.ignored_header: list[tuple[bytes, bytes]] = []
         self._body_type = body_type
         self._upload = anyio.CancelScope()
         call = call_of(request.scope)
@@ -49,7 +51,7 @@ class _GuardedRequest(Request):
     async def json(self) -> Any:
         body = await self.body()
         if len(body) <= parsing.SMALL_BYTES:
-            return parsing.parse(body)
+            return self._validate(body)
         thread = _medium_parser if len(body) <= _MEDIUM_BYTES else _large_parser
         return await asyncio.get_running_loop().run_in_executor(thread, self._validate, body)
 
@@ -77,11 +79,15 @@ class _GuardedRequest(Request):
         if self._ticket.eviction:
             raise self._ticket.eviction
         value = parsing.parse(body)
+        if not self._body_type:
+            return value
         try:
-            return self._body_type.model_validate(value) if self._body_type else value
+            parsed = self._body_type.model_validate(value)
         except ValidationError as error:
             problems = [each | {"loc": ("body", *each["loc"])} for each in error.errors(include_input=False)]
             raise as_api_error(RequestValidationError(problems)) from None
+        self.ignored_header = ignored_header(parsed, value)
+        return parsed
 
 
 class GuardedRoute(APIRoute):
@@ -93,7 +99,9 @@ class GuardedRoute(APIRoute):
             call_of(request.scope).authenticate()
             guarded_request = _GuardedRequest(request, body_type)
             try:
-                return await handle(guarded_request)
+                response = await handle(guarded_request)
+                response.raw_headers += guarded_request.ignored_header
+                return response
             finally:
                 guarded_request.release()
 

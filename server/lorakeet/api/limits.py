@@ -23,6 +23,13 @@ STOP_STRINGS = 32
 STOP_CHARACTERS = 256
 STOP_TOKENS = 256
 LOGIT_BIASES = 1024
+BAD_WORDS = 256
+BAD_WORD_TOKENS = 2048
+"""Of all of them, each with and without a space before it."""
+METADATA_ENTRIES = 256
+IGNORED_NAMES = 16
+"""That the response header lists."""
+IGNORED_NAME_CHARACTERS = 64
 TOOLS = 128
 SCHEMA_BYTES = 256 * 1024
 SCHEMA_DEPTH = 64
@@ -37,9 +44,11 @@ QUEUED_PROMPT_TOKENS = PROMPT_TOKENS
 HELD_BYTES = 192 << 20
 """The bodies and unsent answers of all requests together."""
 ANSWER_BYTES = 64 << 20
-"""The unsent part of one answer, counted at the two rates below."""
+"""The unsent part of one answer, counted at the rates below."""
 TOKEN_BYTES = 64
 LOGPROB_BYTES = 128
+PROMPT_ID_BYTES = 8
+"""For each token of a prompt that `return_token_ids` sends back."""
 
 TEXT_CPU_SECONDS = 5.0
 """To apply the chat template and the tokenizer to one request."""

@@ -1,20 +1,26 @@
-"""Turns a request body into prompts and sampling parameters. Pure functions, run off the event loop."""
+"""Turns a request into token ids and sampling parameters. Pure functions, run off the event loop."""
 
-from collections.abc import Iterable
+import bisect
 from dataclasses import dataclass, field
 
 import msgspec
 
 from lorakeet.api import limits
-from lorakeet.api.bodies import Chat, Completion, Function, Generation, NamedTool
+from lorakeet.api.bodies import Conversation
 from lorakeet.api.errors import ApiError
-from lorakeet.api.text import grammar, tool_calls
+from lorakeet.api.inference.request import GenerationRequest, Options, RawPrompts
+from lorakeet.api.inference.sampling import check_tokens, choice_seed, listed_tokens, sampling_params
+from lorakeet.api.text import grammar
+from lorakeet.api.text.output import OutputFormat
+from lorakeet.api.text.planning import ChatPlan, plan_chat
 from lorakeet.api.text.text_config import TextConfig
 from lorakeet.api.text.tokenizer import Tokenizer
-from lorakeet.engine.messages import MIN_TEMPERATURE, SamplingParams
+from lorakeet.engine.messages import SamplingParams
 
 _DEFAULT_COMPLETION_TOKENS = 16
 _AMPLE_CHARACTERS_PER_TOKEN = 8
+_ANSWER_SHARE = 4
+"""A prompt that is cut to fit leaves this fraction of the context free, where the request does not say."""
 
 
 @dataclass(frozen=True)
@@ -38,129 +44,159 @@ class Prompt:
 @dataclass
 class PreparedRequest:
     prompts: list[Prompt]
-    call_format: tool_calls.ToolCallFormat | None = None
-    """Set if the answer may hold tool calls."""
+    output: OutputFormat | None = None
+    """How to parse the answer. None if it is plain text."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.tokens) for prompt in self.prompts)
+
+    @property
+    def queued_tokens(self) -> int:
+        """Each choice sends the engine its own copy of the prompt, and of the lists that mask tokens."""
+        samplings = self.prompts[0].samplings
+        return len(samplings) * (self.prompt_tokens + len(self.prompts) * listed_tokens(samplings[0]))
 
 
-def count_sequences(body: Completion | Chat) -> int:
-    count = body.n * (len(body.prompts) if isinstance(body, Completion) else 1)
-    if count > limits.SEQUENCES:
-        raise ApiError(f"prompts times n is {count}; the limit is {limits.SEQUENCES}", "n")
-    return count
-
-
-def prepare_request(body: Completion | Chat, text_config: TextConfig, bounds: ModelLimits) -> PreparedRequest:
-    if isinstance(body, Completion):
-        prepared = _prepare_completion(body, text_config, bounds)
+def prepare_request(
+    request: GenerationRequest, text_config: TextConfig, bounds: ModelLimits
+) -> PreparedRequest:
+    if isinstance(request.input, RawPrompts):
+        prepared = _prepare_raw(request, request.input, text_config, bounds)
     else:
-        prepared = _prepare_chat(body, text_config, bounds)
+        prepared = _prepare_chat(request, request.input, text_config, bounds)
     tokenizer = text_config.tokenizer
-    pieces = tokenizer.without_special() if body.skip_special_tokens else tokenizer.pieces
+    pieces = tokenizer.without_special() if request.options.skip_special_tokens else tokenizer.pieces
     for prompt in prepared.prompts:
         prompt.context = pieces.context(prompt.tokens)
-    # Each choice sends its own copy of the prompt to the engine, and all streams wait while it is decoded.
+    # All streams wait while the engine decodes these.
     sampling = prepared.prompts[0].samplings[0]
-    tokens = body.n * sum(len(prompt.tokens) for prompt in prepared.prompts)
-    if tokens * (1 + (sampling.prompt_logprobs or 0)) > limits.PROMPT_TOKENS:
-        scored = ", times the log-probabilities echoed for each," if sampling.prompt_logprobs else ""
+    alternatives = request.n * prepared.prompt_tokens * (sampling.prompt_logprobs or 0)
+    if prepared.queued_tokens + alternatives > limits.PROMPT_TOKENS:
+        masks = " with allowed_token_ids and bad_words," if listed_tokens(sampling) else ""
+        scored = ", times the log-probabilities echoed for each," if alternatives else ""
         raise ApiError(
-            f"the prompts' tokens times n{scored} exceed {limits.PROMPT_TOKENS:,}. Split the request"
+            f"the prompts' tokens{masks} times n{scored} exceed {limits.PROMPT_TOKENS:,}. Split the request"
         )
-    if sampling.grammar and body.n * len(prepared.prompts) > limits.CHOICES:
+    if sampling.grammar and request.sequences > limits.CHOICES:
         raise ApiError(f"with a schema, prompts times n may be {limits.CHOICES} at most", "response_format")
     return prepared
 
 
-def check_tokens(tokens: Iterable[int], bounds: ModelLimits, param: str) -> None:
-    if (highest := max(tokens, default=0)) >= bounds.vocabulary:
-        raise ApiError(f"{param}: token id {highest} is outside the vocabulary of {bounds.vocabulary}", param)
+def plan(request: GenerationRequest, conversation: Conversation, text_config: TextConfig) -> ChatPlan:
+    form = request.options.structured_outputs
+    return plan_chat(conversation, form, text_config, always_split=request.always_split_reasoning)
 
 
-def _prepare_completion(body: Completion, text_config: TextConfig, bounds: ModelLimits) -> PreparedRequest:
-    tokenizer = text_config.tokenizer
-    constraint = grammar.for_answer(form) if (form := body.form) else None
-    sampling = _sampling_params(body, text_config, bounds, constraint, body.logprobs)
-    if body.echo:
-        sampling = msgspec.structs.replace(sampling, prompt_logprobs=body.logprobs)
+def _prepare_raw(
+    request: GenerationRequest, raw: RawPrompts, text_config: TextConfig, bounds: ModelLimits
+) -> PreparedRequest:
+    tokenizer, options = text_config.tokenizer, request.options
+    constraint = grammar.for_answer(form) if (form := options.structured_outputs) else None
+    sampling = sampling_params(request, text_config, bounds.vocabulary, constraint)
+    default_max_tokens = text_config.defaults.max_new_tokens or _DEFAULT_COMPLETION_TOKENS
+    keep = _tokens_to_keep(options, default_max_tokens, bounds)
     prompts = []
-    for given in body.prompts:
-        tokens = (
-            _encode(given, body.add_special_tokens, tokenizer, bounds, "prompt")
-            if isinstance(given, str)
-            else given
-        )
-        prompt = _build_prompt(
-            tokens,
-            body,
-            sampling,
-            text_config.defaults.max_new_tokens or _DEFAULT_COMPLETION_TOKENS,
-            bounds,
-            "prompt",
-        )
-        if body.echo and isinstance(given, str):
-            prompt.echo, prompt.offsets = given, tokenizer.offsets(given, body.add_special_tokens)
-        elif body.echo:
+    for given in raw.prompts:
+        whole = given
+        if isinstance(whole, str):
+            whole = encode(whole, raw.add_special_tokens, tokenizer, bounds, "prompt", keep)
+        tokens = whole[keep] if keep else whole
+        prompt = _build_prompt(tokens, request, sampling, default_max_tokens, bounds, "prompt")
+        if raw.echo and isinstance(given, str) and len(tokens) == len(whole):
+            prompt.echo, prompt.offsets = given, tokenizer.offsets(given, raw.add_special_tokens)
+        elif raw.echo:
             prompt.echo, prompt.offsets = _echo_ids(tokens, tokenizer)
         prompts.append(prompt)
     return PreparedRequest(prompts)
 
 
-def _prepare_chat(body: Chat, text_config: TextConfig, bounds: ModelLimits) -> PreparedRequest:
-    constraint, call_format = _chat_constraint(body, text_config)
-    sampling = _sampling_params(
-        body, text_config, bounds, constraint, body.top_logprobs if body.logprobs else None
-    )
-    text = text_config.render(body)
-    tokens = _encode(text, body.add_special_tokens, text_config.tokenizer, bounds, "messages")
+def _prepare_chat(
+    request: GenerationRequest, conversation: Conversation, text_config: TextConfig, bounds: ModelLimits
+) -> PreparedRequest:
+    if request.drop_old_turns:
+        conversation = _without_old_turns(request, conversation, text_config, bounds)
+    chat = plan(request, conversation, text_config)
+    sampling = sampling_params(request, text_config, bounds.vocabulary, chat.grammar)
     default_max_tokens = text_config.defaults.max_new_tokens or bounds.context
-    return PreparedRequest(
-        [_build_prompt(tokens, body, sampling, default_max_tokens, bounds, "messages")], call_format
-    )
+    keep = _tokens_to_keep(request.options, default_max_tokens, bounds)
+    tokenizer = text_config.tokenizer
+    tokens = encode(chat.prompt, conversation.add_special_tokens, tokenizer, bounds, "messages", keep)
+    tokens = tokens[keep] if keep else tokens
+    prompt = _build_prompt(tokens, request, sampling, default_max_tokens, bounds, "messages")
+    # A chat's response has the prompt's log-probabilities once, not for each choice.
+    prompt.samplings[1:] = [
+        msgspec.structs.replace(each, prompt_logprobs=None) for each in prompt.samplings[1:]
+    ]
+    return PreparedRequest([prompt], chat.output)
 
 
-def _chat_constraint(
-    body: Chat, text_config: TextConfig
-) -> tuple[str | None, tool_calls.ToolCallFormat | None]:
-    """The answer's grammar, if it needs one, and the format of the calls that it may hold."""
-    if forced := _forced_tools(body):
-        parallel = body.tool_choice == "required" and body.parallel_tool_calls
-        return grammar.for_calls(forced, parallel), tool_calls.FORCED
-    form, format = body.form, text_config.call_format
-    if not body.tools or body.tool_choice == "none":
-        return grammar.for_answer(form) if form else None, None
-    if not format:
-        raise ApiError(
-            "tool_choice: this model's format for calls is not known, so it cannot choose by itself. "
-            'Ask for "required" or for one tool, or serve it with --tool-call-parser',
-            "tool_choice",
-        )
-    functions = [tool.function for tool in body.tools]
-    if not form and not any(function.strict for function in functions):
-        return None, format
-    token_id = text_config.tokenizer.token_id
-    return grammar.for_choice(functions, format, token_id, form, body.parallel_tool_calls), format
+def _without_old_turns(
+    request: GenerationRequest, conversation: Conversation, text_config: TextConfig, bounds: ModelLimits
+) -> Conversation:
+    """Drops as few turns as leave room for an answer. System messages and the last turn always stay."""
+    messages = conversation.messages
+    room = min(request.options.max_tokens or bounds.context, bounds.context // _ANSWER_SHARE)
+
+    def starting_at(start: int) -> Conversation:
+        instructions = [each for each in messages[:start] if each.role in ("system", "developer")]
+        return conversation.model_copy(update={"messages": instructions + messages[start:]})
+
+    def fits(start: int) -> bool:
+        text = text_config.render(starting_at(start))
+        tokens = _encode_enough(text, conversation.add_special_tokens, text_config.tokenizer, bounds.context)
+        return len(tokens) + room <= bounds.context
+
+    starts = [number for number, message in enumerate(messages) if message.role == "user"]
+    if not starts or fits(0):
+        return conversation
+    return starting_at(starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
 
-def _forced_tools(body: Chat) -> list[Function]:
-    functions = [tool.function for tool in body.tools]
-    if isinstance(body.tool_choice, NamedTool):
-        functions = [function for function in functions if function.name == body.tool_choice.function.name]
-    elif body.tool_choice != "required":
-        return []
-    if not functions:
-        raise ApiError("tool_choice asks for a tool that is not in tools", "tool_choice")
-    return functions
+def _tokens_to_keep(options: Options, default_max_tokens: int, bounds: ModelLimits) -> slice | None:
+    count = options.truncate_prompt_tokens
+    if count is None:
+        return None
+    if count == -1:
+        unstated = min(default_max_tokens, bounds.context // _ANSWER_SHARE)
+        answer = unstated if options.max_tokens is None else options.max_tokens
+        count = max(bounds.context - max(answer, 1), 1)
+    if not 0 < count <= bounds.context:
+        message = f"truncate_prompt_tokens: must be -1, or from 1 to the context length of {bounds.context}"
+        raise ApiError(message, "truncate_prompt_tokens")
+    return slice(-count, None) if options.truncation_side == "left" else slice(count)
 
 
-def _encode(
-    text: str, add_special_tokens: bool, tokenizer: Tokenizer, bounds: ModelLimits, param: str
+def encode(
+    text: str,
+    add_special_tokens: bool,
+    tokenizer: Tokenizer,
+    bounds: ModelLimits,
+    param: str,
+    keep: slice | None = None,
 ) -> list[int]:
-    """Tries growing prefixes first, so that the context length bounds the work, however long the text is."""
+    """Refuses a text that is far too long, unless the caller will `keep` only one end of the result."""
     check_encodable(text, tokenizer, param)
-    length = _AMPLE_CHARACTERS_PER_TOKEN * bounds.context
+    from_end = bool(keep and keep.start)
+    tokens = _encode_enough(text, add_special_tokens, tokenizer, bounds.context, from_end)
+    is_partial = len(text) > _AMPLE_CHARACTERS_PER_TOKEN * bounds.context
+    if not keep and is_partial and len(tokens) > bounds.context:
+        raise _too_long(f"has {len(text):,} characters", bounds, param)
+    return tokens
+
+
+def _encode_enough(
+    text: str, add_special_tokens: bool, tokenizer: Tokenizer, context: int, from_end: bool = False
+) -> list[int]:
+    """The tokens of the text, or of a part at its start or end that has well over `context` of them.
+
+    So the context length bounds the work, however long the text is.
+    """
+    length = _AMPLE_CHARACTERS_PER_TOKEN * context
     while length < len(text):
-        if len(tokenizer.encode(text[:length], add_special_tokens)) > 1.1 * bounds.context + 16:
-            raise _too_long(f"has {len(text):,} characters", bounds, param)
+        tokens = tokenizer.encode(text[-length:] if from_end else text[:length], add_special_tokens)
+        if len(tokens) > 1.1 * context + 16:
+            return tokens
         length *= 2
     return tokenizer.encode(text, add_special_tokens)
 
@@ -188,75 +224,35 @@ def _echo_ids(tokens: list[int], tokenizer: Tokenizer) -> tuple[str, list[int]]:
 
 def _build_prompt(
     tokens: list[int],
-    body: Generation,
+    request: GenerationRequest,
     sampling: SamplingParams,
     default_max_tokens: int,
     bounds: ModelLimits,
     param: str,
 ) -> Prompt:
     """`default_max_tokens` applies if the request sets no `max_tokens`, as far as the context has room."""
+    options = request.options
     if not tokens:
         raise ApiError(f"{param}: the prompt is empty", param)
     room = bounds.context - len(tokens)
     if room < 1:
         raise _too_long(f"has {len(tokens)}, which leaves no room for an answer", bounds, param)
-    max_tokens = (
-        min(max(default_max_tokens, body.min_tokens), room) if body.max_tokens is None else body.max_tokens
-    )
+    max_tokens = options.max_tokens
+    if max_tokens is None:
+        max_tokens = min(max(default_max_tokens, options.min_tokens), room)
+    elif request.fit_max_tokens:
+        max_tokens = min(max_tokens, room)
     if max_tokens > room:
         raise _too_long(f"has {len(tokens)} and max_tokens asks for {max_tokens} more", bounds, param)
-    if body.min_tokens > max_tokens:
+    if options.min_tokens > max_tokens:
         raise ApiError(
-            f"min_tokens is {body.min_tokens}, but the answer may have only {max_tokens}", "min_tokens"
+            f"min_tokens is {options.min_tokens}, but the answer may have only {max_tokens}", "min_tokens"
         )
-    check_tokens(tokens, bounds, param)
+    check_tokens(tokens, bounds.vocabulary, param)
     samplings = [
-        msgspec.structs.replace(sampling, max_tokens=max(max_tokens, 1), seed=_seed(body.seed, choice))
-        for choice in range(body.n)
+        msgspec.structs.replace(
+            sampling, max_tokens=max(max_tokens, 1), seed=choice_seed(options.seed, choice)
+        )
+        for choice in range(request.n)
     ]
     return Prompt(tokens, samplings)
-
-
-def _seed(seed: int | None, choice: int) -> int | None:
-    """Spreads the choices' seeds, so that choice 1 of seed s differs from choice 0 of seed s + 1."""
-    return None if seed is None else (seed + choice * 0x9E3779B97F4A7C15 + 2**63) % 2**64 - 2**63
-
-
-def _sampling_params(
-    body: Generation,
-    text_config: TextConfig,
-    bounds: ModelLimits,
-    constraint: str | None,
-    logprobs: int | None,
-) -> SamplingParams:
-    def setting(name: str, default: float) -> float:
-        return next(
-            v for v in (getattr(body, name), getattr(text_config.defaults, name), default) if v is not None
-        )
-
-    check_tokens(body.logit_bias, bounds, "logit_bias")
-    check_tokens(body.stop_token_ids, bounds, "stop_token_ids")
-    conflicting = {
-        "ignore_eos": body.ignore_eos,
-        "min_tokens": body.min_tokens,
-        "stop_token_ids": set(body.stop_token_ids) - text_config.stop_tokens,
-    }
-    if constraint and (param := next((name for name, given in conflicting.items() if given), None)):
-        raise ApiError(f"{param} cannot be honoured where a schema decides when the answer ends", param)
-    stops = set(body.stop_token_ids) | (set() if body.ignore_eos else text_config.stop_tokens)
-    temperature, top_p, top_k = setting("temperature", 1.0), setting("top_p", 1.0), int(setting("top_k", 0))
-    greedy = temperature < MIN_TEMPERATURE or top_p == 0
-    return SamplingParams(
-        min_tokens=body.min_tokens,
-        temperature=0.0 if greedy else temperature,
-        top_p=1.0 if greedy else top_p,
-        top_k=top_k if 0 < top_k < bounds.vocabulary and not greedy else 0,
-        min_p=0.0 if greedy else setting("min_p", 0.0),
-        presence_penalty=body.presence_penalty,
-        frequency_penalty=body.frequency_penalty,
-        repetition_penalty=setting("repetition_penalty", 1.0),
-        logit_bias=body.logit_bias,
-        stop_token_ids=tuple(sorted(token for token in stops if token < bounds.vocabulary)),
-        logprobs=logprobs,
-        grammar=constraint,
-    )

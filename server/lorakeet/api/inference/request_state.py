@@ -7,18 +7,16 @@ engine, and a busy front end sends fewer, longer chunks instead of falling behin
 import asyncio
 import functools
 from collections import deque
-from collections.abc import Callable
 
 from lorakeet.api import limits
-from lorakeet.api.admission import MemoryBudget, Ticket
-from lorakeet.api.bodies import Generation
 from lorakeet.api.errors import ApiError
-from lorakeet.api.inference.choice import Choice, Delta
+from lorakeet.api.inference.choice import Choice
+from lorakeet.api.inference.events import Delta, Usage
+from lorakeet.api.inference.lifecycle import Lifecycle
 from lorakeet.api.inference.preprocess import PreparedRequest, Prompt
-from lorakeet.api.metrics.serving import RequestMetrics
-from lorakeet.api.service import ResolvedModel
-from lorakeet.engine.client import EngineClient
-from lorakeet.engine.messages import Failed, Generate, Started, Token
+from lorakeet.api.inference.request import GenerationRequest
+from lorakeet.api.inference.sampling import listed_tokens
+from lorakeet.engine.messages import Failed, Started, Token
 
 # A large request reaches the engine in batches. Encoding and decoding it at once would pause every stream.
 _BATCH_SEQUENCES = 128
@@ -27,85 +25,46 @@ _BATCH_INTERVAL_SECONDS = 0.005
 _GRAMMAR_CHARACTERS_PER_TOKEN = 16
 """A grammar of this length costs about as much to send as a token."""
 
-_MEMORY_STEP_BYTES = 16 * 1024
-"""The memory budget is told of an answer's growth in steps of this size."""
-
-
-class AnswerMemory:
-    """Tracks the memory of one request's body, and of its answer until that is sent."""
-
-    def __init__(self, budget: MemoryBudget, ticket: Ticket, body_bytes: int) -> None:
-        self.answer_bytes = 0
-        self._budget = budget
-        self._ticket = ticket
-        self._body_bytes = body_bytes
-        self._reported = 0
-        budget.resize(ticket, body_bytes)
-
-    def add(self, size: int) -> None:
-        """`size` is negative for what has been sent. Evicts the request if that passes a limit."""
-        self.answer_bytes += size
-        if self.answer_bytes > limits.ANSWER_BYTES:
-            self._ticket.evict(answer_too_large())
-        elif abs(self.answer_bytes - self._reported) >= _MEMORY_STEP_BYTES:
-            self._reported = self.answer_bytes
-            self._budget.resize(self._ticket, self._body_bytes + self.answer_bytes)
-
 
 def token_bytes(logprobs: int | None) -> int:
     """The memory of one token of an answer, with this many alternatives."""
     return limits.TOKEN_BYTES + (0 if logprobs is None else (1 + logprobs) * limits.LOGPROB_BYTES)
 
 
-def answer_too_large() -> ApiError:
-    return ApiError(
-        f"the unsent answer takes more than the limit of {limits.ANSWER_BYTES >> 20} MiB of memory, or about "
-        f"{limits.ANSWER_BYTES // limits.LOGPROB_BYTES:,} log-probabilities. Stream it and read it as it "
-        "comes, or ask for fewer choices, tokens or log-probabilities",
-        code="answer_too_large",
-    )
+def prompt_bytes(request: GenerationRequest, prompt: Prompt, number: int) -> int:
+    """The memory of what the response says about a prompt, in its choice of this number."""
+    logprobs = prompt.samplings[number].prompt_logprobs
+    scores = 0 if logprobs is None else token_bytes(logprobs)
+    return len(prompt.tokens) * (scores + request.return_token_ids * limits.PROMPT_ID_BYTES)
 
 
 class RequestState:
-    def __init__(
-        self,
-        *,
-        client: EngineClient,
-        body: Generation,
-        prepared: PreparedRequest,
-        target: ResolvedModel,
-        metrics: RequestMetrics,
-        ticket: Ticket,
-        memory: AnswerMemory,
-        on_end: Callable[[], None],
-    ) -> None:
-        """Submits the sequences. `on_end` is called once the engine has finished them all."""
-        self.prompt_tokens = sum(len(prompt.tokens) for prompt in prepared.prompts)
-        self.cached_tokens = 0
-        self.completion_tokens = 0
-        self._client = client
-        self._body = body
-        self._target = target
-        self._metrics = metrics
-        self._ticket = ticket
-        self._memory = memory
-        self._on_end = on_end
+    def __init__(self, lifecycle: Lifecycle, request: GenerationRequest, prepared: PreparedRequest) -> None:
+        """Submits the sequences. It closes `lifecycle.held` once the engine has finished them all."""
+        self.usage = Usage(prepared.prompt_tokens)
+        self._lifecycle = lifecycle
+        self._client = lifecycle.service.client
+        self._call = lifecycle.call
+        self._memory = lifecycle.memory
+        self._request = request
+        self._stream = request.options.stream
+        self._output = prepared.output
         self._unsubmitted = deque(
-            enumerate((prompt, number) for prompt in prepared.prompts for number in range(body.n))
+            enumerate((prompt, number) for prompt in prepared.prompts for number in range(request.n))
         )
         self._running: set[int] = set()
         self._changed: dict[int, Choice] = {}
         self._last_token_at: dict[int, float] = {}
         self._failure: ApiError | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._token_bytes = token_bytes(request.logprobs) * request.answer_copies
 
-        sampling = prepared.prompts[0].samplings[0]
-        self._token_bytes = token_bytes(sampling.logprobs)
-        tokenizer = target.text_config.tokenizer
-        marker = prepared.call_format.opening if prepared.call_format else ""
-        self._pieces = (
-            tokenizer.without_special(keep=marker) if body.skip_special_tokens else tokenizer.pieces
-        )
+        tokenizer = lifecycle.target.text_config.tokenizer
+        self._pieces = tokenizer.pieces
+        if request.options.skip_special_tokens:
+            markers = prepared.output.markers if prepared.output else frozenset()
+            self._pieces = tokenizer.without_special(keep=markers)
+        lifecycle.held.callback(self.abort)
         self._submit_batch()
 
     @property
@@ -115,7 +74,7 @@ class RequestState:
 
     async def take(self) -> list[Delta]:
         """Waits for new output if the response is streamed, and otherwise for all of it."""
-        if (self._running or self._unsubmitted) and not (self._changed and self._body.stream):
+        if (self._running or self._unsubmitted) and not (self._changed and self._stream):
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         if self._failure:
@@ -133,66 +92,53 @@ class RequestState:
         while self._unsubmitted and sequences < _BATCH_SEQUENCES and tokens < _BATCH_TOKENS:
             index, (prompt, number) = self._unsubmitted.popleft()
             self._submit(index, prompt, number)
-            grammar = prompt.samplings[number].grammar or ""
+            sampling = prompt.samplings[number]
             sequences += 1
-            tokens += len(prompt.tokens) + len(grammar) // _GRAMMAR_CHARACTERS_PER_TOKEN
+            tokens += len(prompt.tokens) + listed_tokens(sampling)
+            tokens += len(sampling.grammar or "") // _GRAMMAR_CHARACTERS_PER_TOKEN
         if self._unsubmitted:
             asyncio.get_running_loop().call_later(_BATCH_INTERVAL_SECONDS, self._submit_batch)
 
     def _submit(self, index: int, prompt: Prompt, number: int) -> None:
         """`index` counts the request's choices, and `number` those of this prompt."""
-        command = Generate(
-            id=self._client.new_id(),
-            prompt=prompt.tokens,
-            sampling=prompt.samplings[number],
-            adapter=self._target.adapter,
-            cache_salt=self._body.cache_salt,
-            flow=self._ticket.flow or "",
-            priority=self._body.priority,
-        )
-        choice = Choice(index, prompt, self._body, self._pieces)
-        # A prompt counts once in usage, however many choices it has.
-        prompt_tokens = 0 if number else len(prompt.tokens)
-        self._client.generate(command, functools.partial(self._on_event, choice, prompt_tokens))
+        request = self._request
+        command = self._lifecycle.command(prompt.tokens, prompt.samplings[number], request.options.cache_salt)
+        choice = Choice(index, prompt, request, self._pieces, self.usage, self._output)
+        self._client.generate(command, functools.partial(self._on_event, choice, prompt, number))
         self._running.add(command.id)
 
-    def _on_event(self, choice: Choice, prompt_tokens: int, event: Started | Token | Failed) -> None:
+    def _on_event(self, choice: Choice, prompt: Prompt, number: int, event: Started | Token | Failed) -> None:
         if isinstance(event, Token):
-            now = self._client.last_event_at
-            self._metrics.token(now, self._last_token_at.get(event.id))
-            self._last_token_at[event.id] = now
-            before = choice.tokens
+            before, now = choice.tokens, self._client.last_event_at
             choice.add(event)
-            self.completion_tokens += choice.tokens - before
+            self._call.token(now, self._last_token_at.get(event.id), choice.tokens - before)
+            self._last_token_at[event.id] = now
             self._changed[choice.index] = choice
             if choice.finish:
                 self._client.abort(event.id)  # The engine does not know of stop strings.
                 self._running.remove(event.id)
             self._memory.add(self._token_bytes)
         elif isinstance(event, Started):
-            self._ticket.started = True
-            self._metrics.started(prompt_tokens, event.queue_seconds)
-            self.cached_tokens += min(event.cached_tokens, prompt_tokens)
-            if event.prompt_logprobs is not None:
-                choice.score_prompt(event.prompt_logprobs)
-                self._memory.add(len(event.prompt_logprobs) * self._token_bytes)
+            self._on_started(choice, prompt, number, event)
             return
         else:
-            self._failure = self._error_for(event)
+            self._failure = self._lifecycle.error_for(event)
             self.abort()
         in_engine = self._running or self._unsubmitted
         if not in_engine:
-            self._on_end()
-        if self._waiter and (self._body.stream or not in_engine):
+            self._lifecycle.held.close()
+        if self._waiter and (self._stream or not in_engine):
             waiter, self._waiter = self._waiter, None
             if not waiter.cancelled():
                 waiter.set_result(None)
 
-    def _error_for(self, failure: Failed) -> ApiError:
-        if failure.cause != "engine":
-            return ApiError(failure.message)
-        if self._client.problem():
-            # The code tells a gateway that this request may be what stopped the engine.
-            return ApiError(failure.message, status=503, code="engine_failed")
-        # Not a 503, which invites a retry: NaN logits, say, would recur on another replica.
-        return ApiError(failure.message, status=500)
+    def _on_started(self, choice: Choice, prompt: Prompt, number: int, event: Started) -> None:
+        # A prompt counts once in usage, however many choices it has.
+        prompt_tokens = 0 if number else len(prompt.tokens)
+        cached_tokens = min(event.cached_tokens, prompt_tokens)
+        self.usage.cached_tokens += cached_tokens
+        self._lifecycle.ticket.started = True
+        self._call.started(prompt_tokens, cached_tokens, event.queue_seconds)
+        if event.prompt_logprobs is not None:
+            choice.score_prompt(event.prompt_logprobs)
+        self._memory.add(prompt_bytes(self._request, prompt, number))

@@ -14,6 +14,8 @@ router = APIRouter(route_class=GuardedRoute)
 class Unload(Body):
     lora_name: Name
 
+    no_effect = frozenset({"lora_int_id", "is_3d_lora_weight"})
+
 
 class Load(Unload):
     lora_path: Name

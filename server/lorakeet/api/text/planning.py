@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lorakeet.api import limits
-from lorakeet.api.bodies import Chat, Function, NamedTool, StructuredOutputs
+from lorakeet.api.bodies import Conversation, Function, NamedTool, StructuredOutputs
 from lorakeet.api.errors import ApiError
 from lorakeet.api.text import grammar, tool_calls
 from lorakeet.api.text.output import OutputFormat
@@ -19,7 +19,7 @@ class ChatPlan:
 
 
 def plan_chat(
-    body: Chat, form: StructuredOutputs | None, text_config: TextConfig, *, always_split: bool
+    body: Conversation, form: StructuredOutputs | None, text_config: TextConfig, *, always_split: bool
 ) -> ChatPlan:
     constraint, call_format = _constraint(body, form, text_config)
     names = frozenset(tool.function.name for tool in body.tools)
@@ -28,7 +28,7 @@ def plan_chat(
 
 
 def _constraint(
-    body: Chat, form: StructuredOutputs | None, text_config: TextConfig
+    body: Conversation, form: StructuredOutputs | None, text_config: TextConfig
 ) -> tuple[str | None, tool_calls.ToolCallFormat | None]:
     """The answer's grammar, if it needs one, and the format of the calls that it may hold."""
     if forced := _forced_tools(body):
@@ -50,7 +50,7 @@ def _constraint(
     return grammar.for_choice(functions, format, token_id, form, body.parallel_tool_calls), format
 
 
-def _forced_tools(body: Chat) -> list[Function]:
+def _forced_tools(body: Conversation) -> list[Function]:
     functions = [tool.function for tool in body.tools]
     if isinstance(body.tool_choice, NamedTool):
         functions = [function for function in functions if function.name == body.tool_choice.function.name]
