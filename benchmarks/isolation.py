@@ -80,7 +80,7 @@ def inputs(folder: Path) -> list[Input]:
         Input("loading an adapter with an added token", "/v1/load_lora_adapter", load("added")),
         Input("loading an adapter with another vocabulary", "/v1/load_lora_adapter", load("vocabulary")),
         Input("a first schema for that adapter", COMPLETE, constrained(regex="a+") | {"model": "vocabulary"}),
-        # These two also fill the engine's steps, so their gaps are the length of a full step on this CPU.
+        # These two also fill the engine's steps.
         Input("4,000,000 queued prompt tokens", COMPLETE, full_prompts, copies=2, leave_after=5),
         Input(
             "n 128, logprobs 20, max_tokens 4000",
@@ -192,6 +192,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--memory", action="store_true", help="measure memory instead of gaps")
     parser.add_argument("--only", default="", help="run the inputs whose names hold this text")
+    parser.add_argument("--together", action="store_true", help="send all the inputs at once")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, start_server(args.tokenizer, Path(name)) as server:
         address, front_end, engine = urlsplit(server.url).netloc, server.process.pid, engine_of(server)
@@ -206,10 +207,10 @@ def main() -> None:
             "grammar workers": lambda: descendants(engine),
             "text workers": lambda: list({*descendants(front_end)} - {engine, *descendants(engine)}),
         }
-        for each in inputs(Path(name)):
-            if args.only not in each.name:
-                continue
-            data = json.dumps(each.body, separators=(",", ":")).encode()
+        chosen = [each for each in inputs(Path(name)) if args.only in each.name]
+        for batch in [chosen] if args.together else [[each] for each in chosen]:
+            bodies = [(each, json.dumps(each.body, separators=(",", ":")).encode()) for each in batch]
+            sent = [(each, data) for each, data in bodies for _ in range(each.copies)]
             with contextlib.ExitStack() as stack:
                 results = {key: stack.enter_context(longest_gap(address, e)) for key, e in bystanders.items()}
                 results["/health"] = stack.enter_context(slowest_health_check(address))
@@ -218,14 +219,15 @@ def main() -> None:
                         key: stack.enter_context(highest(functools.partial(memory_mib, pids)))
                         for key, pids in groups.items()
                     }
-                started, pool = time.perf_counter(), stack.enter_context(ThreadPoolExecutor(each.copies))
-                calls = [pool.submit(send, address, each, data) for _ in range(each.copies)]
+                started, pool = time.perf_counter(), stack.enter_context(ThreadPoolExecutor(len(sent)))
+                calls = [pool.submit(send, address, each, data) for each, data in sent]
                 statuses = sorted({call.result() for call in calls})
                 seconds = time.perf_counter() - started
                 time.sleep(0.2)  # Freeing a request's objects can pause streams too.
             scale, unit = (1, "MiB") if args.memory else (1000, "ms")
             figures = ", ".join(f"{key} {value * scale:.0f} {unit}" for key, (value,) in results.items())
-            print(f"{each.name}: {' and '.join(statuses)} in {seconds:.1f} s; {figures}", flush=True)
+            label = "all together" if args.together else batch[0].name
+            print(f"{label}: {' and '.join(statuses)} in {seconds:.1f} s; {figures}", flush=True)
 
 
 if __name__ == "__main__":

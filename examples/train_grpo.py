@@ -56,15 +56,28 @@ def attention_on_a_cpu(
     return out.transpose(1, 2), None
 
 
+def with_own_name(name: str) -> Any:
+    """TRL calls every run's adapters trl-policy-vN, and has no setting for that."""
+
+    class Trainer(AsyncGRPOTrainer):  # type: ignore[misc]
+        def _init_lora_sync(self, model: object) -> Any:
+            self._lora_name = name
+            return super()._init_lora_sync(model)
+
+    return Trainer
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", help="for the adapter")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--name", help="for its adapters, if other runs share the server")
     args = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     prompts = [[{"role": "user", "content": f"Tell me about {topic}."}] for topic in TOPICS]
-    trainer = AsyncGRPOTrainer(
+    trainer_class = with_own_name(args.name) if args.name else AsyncGRPOTrainer
+    trainer = trainer_class(
         model=MODEL,
         reward_funcs=brevity,
         train_dataset=Dataset.from_dict({"prompt": prompts * args.steps}),

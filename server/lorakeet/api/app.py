@@ -7,7 +7,7 @@ from fastapi.middleware.cors import CORSMiddleware
 
 from lorakeet.api import errors
 from lorakeet.api.admin import admin_router, require_token
-from lorakeet.api.routes import inference, models, probes, profile, tokens, training
+from lorakeet.api.routes import classify, inference, models, probes, profile, tokens, training
 from lorakeet.api.service import Service
 from lorakeet.api.threads import ThreadManager
 from lorakeet.common.admin_token import AdminToken
@@ -19,7 +19,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Lorakeet", version=version("lorakeet"), docs_url=None, redoc_url=None)
     app.state.service = service
     errors.install_handlers(app)
-    for routes in (probes, inference, models, tokens):
+    for routes in (probes, inference, classify, models, tokens):
         app.include_router(routes.router)
     app.include_router(training.router, include_in_schema=service.runtime_adapters)
     return app
