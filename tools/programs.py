@@ -25,6 +25,7 @@ PACKAGES = {
     "prometheus": "prometheus>=2.34",
     "weed": "seaweedfs=4",
 }
+AZURITE = "azurite@3.35.0"
 
 
 class ToolError(Exception):
@@ -41,11 +42,27 @@ def program(name: str) -> Path:
 
 def promtool() -> Path:
     """conda-forge's Prometheus comes without it, so it is taken from PATH or from Debian's package."""
-    if found := shutil.which("promtool"):
+    return _from_path_or_debian("promtool", package="prometheus")
+
+
+def docker_registry() -> Path:
+    """CNCF Distribution, the reference OCI registry. conda-forge has none."""
+    return _from_path_or_debian("docker-registry", package="docker-registry")
+
+
+def azurite() -> Path:
+    """Microsoft's emulator of Azure Blob Storage, from npm."""
+    prefix = TOOLS / AZURITE.replace("@", "-")
+    _once(prefix, lambda: _install_from_npm(AZURITE, prefix))
+    return prefix / "node_modules/.bin/azurite-blob"
+
+
+def _from_path_or_debian(name: str, package: str) -> Path:
+    if found := shutil.which(name):
         return Path(found)
-    prefix = TOOLS / "promtool"
-    _once(prefix, lambda: _unpack_from_debian("prometheus", prefix))
-    return prefix / "usr/bin/promtool"
+    prefix = TOOLS / name
+    _once(prefix, lambda: _unpack_from_debian(package, prefix))
+    return prefix / "usr/bin" / name
 
 
 def _once(prefix: Path, install: Callable[[], None]) -> None:
@@ -71,6 +88,13 @@ def _unpack_from_debian(package: str, prefix: Path) -> None:
         output([*apt, "update"])
         output([*apt, "download", package], cwd=folder)
         output(["dpkg-deb", "--extract", next(Path(folder).glob("*.deb")), prefix])
+
+
+def _install_from_npm(package: str, prefix: Path) -> None:
+    if not shutil.which("npm"):
+        raise ToolError(f"{package} comes from npm, which needs Node.js 20 or later on PATH")
+    print(f"Installing {package} from npm", file=sys.stderr)
+    output(["npm", "install", "--prefix", prefix, "--ignore-scripts", "--no-audit", "--no-fund", package])
 
 
 def _install_from_conda_forge(package: str, prefix: Path) -> None:

@@ -10,10 +10,13 @@ SOURCE = "hf://acme/pirate"
 
 
 class Hub:
-    def __init__(self):
+    def __init__(self, tls=None):
+        self._tls, self.page_size = tls, 1000
         self.commits, self.refs = {}, {}
         self.token, self.gated = None, False
         self.downloads, self.authorizations = [], set()
+        self.api_calls, self.limited = [], []
+        """Each of `limited` refuses one call to the API, with the seconds until the limit ends."""
         self.faults = []
         """Each answers one download of weights: `async def fault(request, data)`."""
 
@@ -25,8 +28,9 @@ class Hub:
         app.router.add_get("/acme/pirate/resolve/{ref}/{path:.*}", self._file)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.credentials = {"HF_ENDPOINT": f"http://127.0.0.1:{self._runner.addresses[0][1]}"}
+        await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=self._tls).start()
+        scheme = "https" if self._tls else "http"
+        self.credentials = {"HF_ENDPOINT": f"{scheme}://127.0.0.1:{self._runner.addresses[0][1]}"}
         return self
 
     async def __aexit__(self, *_):
@@ -39,6 +43,10 @@ class Hub:
     @web.middleware
     async def _guard(self, request, handler):
         self.authorizations.add(given := request.headers.get("Authorization"))
+        if request.path.startswith("/api/"):
+            self.api_calls.append(request.path)
+            if self.limited:
+                return web.Response(status=429, headers={"RateLimit": f'"api";r=0;t={self.limited.pop(0)}'})
         if self.token and given != f"Bearer {self.token}" and (not self.gated or "/resolve/" in request.path):
             return web.Response(
                 status=401, headers={"X-Error-Code": "GatedRepo" if self.gated else "RepoNotFound"}
@@ -63,11 +71,11 @@ class Hub:
         entries += [{"type": "directory", "path": path, "oid": "0"} for path in folders]
         if request.query.get("recursive", "").lower() != "true":
             entries = [entry for entry in entries if posixpath.dirname(entry["path"]) == folder]
-        return (
-            web.json_response(entries)
-            if entries
-            else web.Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
-        )
+        if not entries:
+            return web.Response(status=404, headers={"X-Error-Code": "EntryNotFound"})
+        end = int(request.query.get("cursor", 0)) + self.page_size
+        more = {"Link": f'<{request.url.update_query(cursor=end)}>; rel="next"'} if entries[end:] else {}
+        return web.json_response(entries[end - self.page_size : end], headers=more)
 
     async def _file(self, request):
         commit, path = self._commit(request), request.match_info["path"]

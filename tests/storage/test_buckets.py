@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from yarl import URL
 
+from lorakeet.common.tenants import Confinement
 from lorakeet.storage.errors import (
     RevisionLostError,
     SourceDeniedError,
@@ -17,6 +18,7 @@ from lorakeet.storage.errors import (
     SourceNotFoundError,
     SourceUnavailableError,
 )
+from lorakeet.storage.origins import clouds
 from lorakeet.storage.origins.opening import open_origin
 from lorakeet.storage.transfer import Transfer
 from tests.support.buckets import metadata_at
@@ -209,16 +211,26 @@ async def test_the_pods_cloud_identity_is_used(store, s3, upload, environment, t
     assert read(store.disk.folder(pin.revision)) == adapter_bytes()
 
 
-@pytest.mark.parametrize("source", ["s3://alice/x", "gs://alice/x"])
-async def test_with_no_keys_and_no_identity_the_message_says_so(store, s3, environment, source):
+@pytest.mark.parametrize("hangs", [False, True])
+@pytest.mark.parametrize("source", ["s3://alice/x", "gs://alice/x", "az://alice/x"])
+async def test_with_no_keys_and_no_identity_the_message_says_so(
+    store, s3, environment, monkeypatch, source, hangs
+):
     async def no_role(request):
+        if hangs:
+            await asyncio.Event().wait()
         return web.Response(status=404)
+
+    if hangs:
+        monkeypatch.setattr(clouds, "SILENCE_SECONDS", 0.2)
+    environment(AZURE_STORAGE_ENDPOINT=s3.endpoint, AZURE_STORAGE_ACCOUNT_NAME="acme")
 
     async with RawTestServer(no_role) as server:
         environment(AWS_ENDPOINT_URL=s3.endpoint, GOOGLE_BASE_URL=s3.endpoint)
         environment(**metadata_at(f"127.0.0.1:{server.port}"))
-        with pytest.raises(SourceDeniedError, match=r"there are no credentials.*SKIP_SIGNATURE"):
+        with pytest.raises(SourceDeniedError, match=r"there are no credentials.*SKIP_SIGNATURE") as error:
             await store.fetch(source, {})
+    assert ("hop limit" in str(error.value)) == hangs
 
 
 @pytest.fixture
@@ -241,6 +253,27 @@ async def google(s3, environment):
 async def test_gcs_is_shown_the_pods_identity_when_there_is_no_secret(store, upload, google):
     assert await store.fetch(upload("public", adapter_bytes()).replace("s3://", "gs://"), {})
     assert google == {"of-the-pod"}
+
+
+async def test_the_pods_bearer_token_does_not_stand_in_for_a_secrets_key(store, google, environment):
+    environment(GOOGLE_BEARER_TOKEN="of-the-pod")
+    with pytest.raises(SourceDeniedError, match="GOOGLE_BEARER_TOKEN"):
+        await store.fetch("gs://public/x", {"GOOGLE_SERVICE_ACCOUNT_KEY": "{}"})
+    assert google == set()
+
+
+async def test_gcs_is_shown_neither_identity_nor_token_outside_a_tenants_sources(store, s3, environment):
+    shown = set()
+
+    async def gcs(request):
+        shown.add(request.headers.get("Authorization"))
+        return web.Response(status=403)
+
+    async with RawTestServer(gcs) as server:
+        environment(GOOGLE_BASE_URL=f"http://127.0.0.1:{server.port}", GOOGLE_BEARER_TOKEN="of-the-pod")
+        with pytest.raises(SourceDeniedError, match="outside its tenant's sources"):
+            await store.fetch("gs://b/support", {}, Confinement(tenant="search", sources=["gs://b/search"]))
+    assert shown == {None}
 
 
 async def test_gcs_is_shown_the_service_account_of_a_secret(store, upload, google):

@@ -31,7 +31,7 @@ def claim(storage_paths):
 async def test_a_claim_is_read_within_the_tenants_sources_alone(store, claim):
     assert await store.fetch("pvc://adapters/search/sql", {}, SEARCH)
     for path in ("support/sql", "search-old/sql", "support/absent", ""):
-        with pytest.raises(SourceDeniedError, match="not among this tenant's sources"):
+        with pytest.raises(SourceDeniedError, match="outside its tenant's sources"):
             await store.fetch(f"pvc://adapters/{path}", {}, SEARCH)
     with pytest.raises(SourceDeniedError):
         await store.fetch("pvc://adapters/search/sql", {}, tenant())

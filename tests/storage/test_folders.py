@@ -121,7 +121,7 @@ async def test_the_same_bytes_written_again_still_match_their_pin(store, tmp_pat
 
 
 async def test_a_check_leaves_nothing_behind(storage_paths, tmp_path):
-    async with fetch_once(write(tmp_path / "a", adapter_bytes()), storage_paths) as folder:
+    async with fetch_once(write(tmp_path / "a", adapter_bytes()), storage_paths) as (_, folder):
         assert read(folder) == adapter_bytes()
     assert not folder.exists()
     assert not storage_paths.cache_dir.exists()

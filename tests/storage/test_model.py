@@ -12,7 +12,6 @@ from lorakeet.storage.credentials import read_credentials
 from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceDeniedError
 from lorakeet.storage.model import open_model
 from lorakeet.storage.paths import StoragePaths
-from tests.storage.hub import SOURCE
 from tests.support.files import LFS_POINTER, adapter_bytes, read, write
 
 pytestmark = pytest.mark.anyio
@@ -25,30 +24,13 @@ MODEL = TEXTS | WEIGHTS | UNWANTED
 OTHER = MODEL | {SHARD: b"9" * 100}
 
 
-@pytest.fixture
-def publish(request, tmp_path, hub):
-    """Writes a model to one kind of source, and returns that source with its credentials."""
-
-    def publish(kind, files):
-        if kind == "hub":
-            hub.push({f"v[1]/{name}": data for name, data in files.items()})
-            return f"{SOURCE}/v[1]", hub.credentials
-        folder = write(tmp_path / "model", files)
-        if kind == "folder":
-            return folder, {}
-        s3 = request.getfixturevalue("s3")
-        return s3.upload(folder, kind, tmp_path.name), s3.credentials("alice")
-
-    return publish
-
-
 async def fetched(source, credentials, cache, pin=None):
     model = await open_model(source, StoragePaths(cache), credentials, pin)
     await model.fetch_weights()
     return await model.pin(), {name: data for name, data in read(model.folder).items() if name in MODEL}
 
 
-@pytest.mark.parametrize("kind", ["hub", "alice"])
+@pytest.mark.parametrize("kind", ["hub", "alice", "azure", "registry"])
 async def test_the_config_comes_first_and_only_one_copy_of_the_weights_after(publish, storage_paths, kind):
     source, credentials = publish(kind, MODEL)
     model = await open_model(source, storage_paths, credentials)
@@ -66,7 +48,9 @@ async def test_a_model_without_safetensors_is_fetched_as_pytorch_saved_it(publis
     assert read(model.folder).keys() & {*names, "training_args.bin"} == set(names)
 
 
-@pytest.mark.parametrize(("kind", "cache"), [("hub", "new"), ("versioned", "new"), ("alice", "first")])
+@pytest.mark.parametrize(
+    ("kind", "cache"), [("hub", "new"), ("registry", "new"), ("versioned", "new"), ("alice", "first")]
+)
 async def test_a_pin_outlives_an_overwrite_by_history_or_by_the_cache(publish, tmp_path, kind, cache):
     first = await fetched(*publish(kind, MODEL), tmp_path / "first")
     assert await fetched(*publish(kind, OTHER), tmp_path / cache, first[0]) == first
@@ -143,7 +127,7 @@ def test_a_mounted_secret_gives_its_known_keys(tmp_path):
 
 
 EXTRAS = {"chat_template.json": b"c", "additional_chat_templates/tool_use.jinja": b"t"}
-KINDS = ["folder", "hub", "alice", "versioned"]
+KINDS = ["folder", "hub", "alice", "versioned", "azure", "registry"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -2,43 +2,16 @@
 
 import asyncio
 import ssl
-import subprocess
 from contextlib import asynccontextmanager, suppress
 
 import pytest
 from yarl import URL
 
 from lorakeet.storage.errors import SourceDeniedError, SourceUnavailableError
-from lorakeet.storage.origins import bucket, web
+from lorakeet.storage.origins import clouds, web
 from tests.support.files import adapter_bytes, read, write
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture(scope="module")
-def certificates(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tls")
-
-    def openssl(arguments):
-        subprocess.run(["openssl", *arguments.split()], cwd=folder, check=True, capture_output=True)
-
-    def request(name, host="IP:127.0.0.1"):
-        key = f"-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -keyout {name}.key"
-        return f"req {key} -subj /CN={name} -addext subjectAltName={host}"
-
-    for name in ("ca", "other-ca"):
-        openssl(f"{request(name)} -x509 -addext keyUsage=keyCertSign -out {name}.crt")
-    servers = {
-        "good": ("IP:127.0.0.1", 2),
-        "misnamed": ("DNS:s3.invalid", 2),
-        "expired": ("IP:127.0.0.1", -1),
-    }
-    for name, (host, days) in servers.items():
-        openssl(f"{request(name, host)} -out csr")
-        openssl(
-            f"x509 -req -in csr -copy_extensions copy -CA ca.crt -CAkey ca.key -days {days} -out {name}.crt"
-        )
-    return folder
 
 
 @pytest.fixture
@@ -71,7 +44,7 @@ def behind_tls(s3, certificates):
             yield s3.credentials("alice") | {"AWS_ENDPOINT_URL": endpoint}
         finally:
             server.close()
-            bucket._open.cache_clear()
+            clouds._open.cache_clear()
 
     return behind_tls
 
@@ -108,7 +81,7 @@ async def test_the_environment_names_the_cas_file(store, source, behind_tls, cer
 @pytest.mark.parametrize(
     ("shown", "trusted", "words"),
     [
-        ("good", None, "signed by a CA that is not trusted.*AWS_CA_BUNDLE"),
+        ("good", None, "signed by a CA that is not trusted.*as ca.crt"),
         ("good", "other-ca", "signed by a CA that is not trusted"),
         ("misnamed", "ca", "for another host name"),
         ("expired", "ca", "has expired"),

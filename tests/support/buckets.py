@@ -10,7 +10,8 @@ from tests.support.s3 import S3
 def metadata_at(address):
     """The variables that send every look-up of a cloud identity to `HOST:PORT`."""
     google = dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP"), address)
-    return google | {"AWS_METADATA_ENDPOINT": f"http://{address}"}
+    azure = dict.fromkeys(("AZURE_MSI_ENDPOINT", "IDENTITY_ENDPOINT"), f"http://{address}/identity")
+    return google | azure | {"AWS_METADATA_ENDPOINT": f"http://{address}"}
 
 
 @pytest.fixture(scope="session", autouse=True)

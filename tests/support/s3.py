@@ -43,7 +43,7 @@ class S3:
         ]
         identities.append({"name": "anonymous", "actions": ["Admin:public", "Admin:versioned"]})
         (self._folder / "s3.json").write_text(json.dumps({"identities": identities}))
-        self._ports = ports = _free_ports(
+        self._ports = ports = free_ports(
             f"{part}.port{kind}" for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
         )
         flags = ports | {
@@ -114,7 +114,7 @@ def _keys(user):
     return f"key-of-{user}", f"secret-of-{user}"
 
 
-def _free_ports(names):
+def free_ports(names):
     with ExitStack() as stack:
         return {
             name: stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]

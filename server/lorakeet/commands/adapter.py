@@ -13,7 +13,7 @@ def add_parser(commands: Commands) -> None:
     parser = group.add_parser("check", help=summary, description=summary)
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="the adapter: a folder, a hub name, or an hf://, s3:// or gs:// URI")
+    add("source", metavar="SOURCE", help="the adapter: a folder, a hub name, or a URI: hf, oci, s3, gs or az")
     add("--model", required=True, metavar="MODEL", help="the base model, named in the same ways")
     add(
         "--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16", help="as it will be served"
@@ -39,9 +39,9 @@ async def _check(args: argparse.Namespace) -> None:
     from lorakeet.storage.paths import StoragePaths
     from lorakeet.storage.store import fetch_once
 
-    model = (await open_model(args.model, StoragePaths())).folder
+    model = (await open_model(args.model, StoragePaths(), config_only=True)).folder
     spec = read_spec(model)
-    async with fetch_once(args.source, StoragePaths()) as folder:
+    async with fetch_once(args.source, StoragePaths()) as (revision, folder):
         try:
             facts = check(folder, spec, getattr(torch, args.dtype), model_name(args.model))
             if any(model.glob("tokenizer*")):
@@ -49,6 +49,6 @@ async def _check(args: argparse.Namespace) -> None:
         except AdapterError as error:
             raise AdapterError(f"{args.source} cannot be served: {error}") from None
     print(f"{args.source} can be served on {args.model}")
-    for label, fact in facts.items():
+    for label, fact in (facts | {"revision": revision}).items():
         for line in fact.splitlines():
             print(f"  {label:10}{line}")

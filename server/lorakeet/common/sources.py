@@ -155,9 +155,11 @@ def at_revision(text: str, revision: str) -> str:
 
 
 def join(text: str, subfolder: str) -> str:
-    """The source that names a subfolder of another. A bare hub name needs its scheme to take one."""
+    """The source that names a subfolder of another. A bare hub name needs its scheme, an image its tag."""
     scheme = "hf://" if "://" not in text and hub_repository(text) else ""
-    return f"{scheme}{text.strip().rstrip('/')}/{subfolder}"
+    source = parse_argument(text)
+    tag = ":latest" if isinstance(source, Image) and not source.reference else ""
+    return f"{scheme}{text.strip().rstrip('/')}{tag}/{subfolder}"
 
 
 def prefix_segments(prefix: str) -> tuple[str, ...]:

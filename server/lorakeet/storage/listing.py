@@ -74,6 +74,8 @@ class Locator(msgspec.Struct, frozen=True, omit_defaults=True):
     """The version id of each file, in a versioned bucket."""
     stamp: str = ""
     """A hash of the files' names, sizes and tags. If it is unchanged, the source has not been written to."""
+    sizes: dict[str, int] = {}
+    """The size of each file at `commit`."""
     manifest: str = ""
     """The digest of an OCI manifest."""
     fingerprint: str = ""
@@ -90,7 +92,7 @@ class Locator(msgspec.Struct, frozen=True, omit_defaults=True):
         except msgspec.DecodeError:
             return cls()
         # These become parts of paths, and whoever may write a status can choose them.
-        parts = [locator.commit, locator.stamp, locator.manifest, *locator.versions]
+        parts = [locator.commit, locator.stamp, locator.manifest, *locator.versions, *locator.sizes]
         return cls() if any(re.search(r"^/|\.\.|[%?#\\]", part) for part in parts) else locator
 
 
@@ -129,6 +131,24 @@ def extra_files(listing: Listing) -> list[File]:
 
 def without_extras(files: Iterable[File]) -> list[File]:
     return [file for file in files if file.name not in EXTRA_FILES]
+
+
+def is_adapter_file(path: str) -> bool:
+    """Whether `adapter_files` could choose the file at this path, were the source its folder."""
+    return _has_name(path, (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *TOKENIZER_FILES, *EXTRA_FILES))
+
+
+def is_model_text_file(path: str) -> bool:
+    return _has_name(path, (*MODEL_TEXT_FILES, *EXTRA_FILES))
+
+
+def is_model_file(path: str) -> bool:
+    pickled = _PICKLED_WEIGHTS.fullmatch(path.rpartition("/")[2])
+    return is_model_text_file(path) or path.endswith(".safetensors") or bool(pickled)
+
+
+def _has_name(path: str, names: Iterable[str]) -> bool:
+    return f"/{path}".endswith(tuple(f"/{name}" for name in names))
 
 
 def is_checkpoint(folder: str) -> bool:

@@ -8,18 +8,20 @@ import os
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Self
 
+from blake3 import blake3
 from filelock import AsyncFileLock
 from msgspec.structs import replace
 from tqdm import tqdm
 
 from lorakeet.common.catalog import Credentials, Pin
 from lorakeet.common.errors import LorakeetError, ModelError
-from lorakeet.storage import listing
+from lorakeet.storage import hub_cache, listing
 from lorakeet.storage.errors import DiskFullError, RevisionLostError, SourceUnavailableError
+from lorakeet.storage.layers import Scratch
 from lorakeet.storage.listing import File, Listing, Locator
 from lorakeet.storage.origins.folder import FolderOrigin
 from lorakeet.storage.origins.hub import HubOrigin
@@ -32,7 +34,8 @@ from lorakeet.storage.transfer import Transfer, gather_or_cancel, translate_writ
 logger = logging.getLogger(__name__)
 
 _MAX_CONCURRENT_FILES = 4
-_transfer = Transfer()
+_transfer = Transfer(rate_limit_seconds=300.0)
+"""Nothing can be served without the model, so it waits out a whole window of the hub's rate limit."""
 
 
 class Model(ABC):
@@ -69,7 +72,8 @@ class Model(ABC):
 
         Raises RevisionLostError if the model was opened with a pin that its files no longer match.
         """
-        locator, pinned = self._origin.locator(self._files), self._pinned
+        # Sizes would stand in for a listing, which the extra files need.
+        locator, pinned = replace(self._origin.locator(self._files), sizes={}), self._pinned
         if locator.versions:
             versions = self._origin.locator(self._files + self._extras).versions
             locator = replace(locator, versions=versions or locator.versions)
@@ -132,36 +136,61 @@ class _HubModel(Model):
         if missing := [file.name for file in files if not (self.folder / file.name).exists()]:
             self._check_free_space(files)
             logger.info("Downloading %s (%.2f GB)", self._origin.label, self.weight_bytes / 1e9)
-            await _transfer.with_retries(lambda: self._hub.snapshot(missing, self._cache))
+            await _transfer.with_retries(lambda: hub_cache.snapshot(self._hub, missing, self._cache))
 
     async def _revision(self) -> str:
         return listing.revision({file.name: f"{self._hub.commit}:{file.size}" for file in self._files})
 
 
 class _BucketModel(Model):
-    """Copied to `ROOT/STAMP/NAME`, with its digest in `NAME.blake3`. Servers may share ROOT."""
+    """Copied from a bucket or a registry to `ROOT/STAMP/NAME`, with its digest in `NAME.blake3`.
+
+    Servers may share ROOT.
+    """
 
     def __init__(self, origin: Origin, found: Listing, pinned: Pin | None, folder: Path) -> None:
         super().__init__(origin, found, pinned)
         self.folder = folder
+        self._pin_file: Path | None = None
 
     @classmethod
     async def open(cls, origin: Origin, pinned: Pin | None, root: Path) -> Self:
         """Uses a complete cached copy of the pinned model if there is one, without contacting the source."""
-        if pinned and (stamp := Locator.decode(pinned.locator).stamp):
-            with suppress(LorakeetError, FileNotFoundError):
-                kept = cls(
-                    origin,
-                    await _transfer.list(FolderOrigin(root / stamp, origin.label)),
-                    pinned,
-                    root / stamp,
-                )
-                await kept.pin()
-                return kept
+        if pinned and (kept := await cls._open_cached(origin, pinned, root)):
+            return kept
+        # Listing an image means pulling it, so the pin that each manifest gave is kept.
+        version = await _transfer.with_retries(lambda: _transfer.version(origin))
+        pin_file = (
+            root / f"{blake3(f'{version} {origin.label}'.encode()).hexdigest(16)}.pin" if version else None
+        )
+        if pin_file and not pinned:
+            with suppress(OSError, ValueError):
+                if kept := await cls._open_cached(
+                    origin, Pin.model_validate_json(pin_file.read_text()), root
+                ):
+                    return kept
         model = cls(origin, await _transfer.with_retries(lambda: _transfer.list(origin)), pinned, root)
         model.folder /= listing.stamp(model._files)
+        model._pin_file = pin_file
         await model._fetch(model._texts + model._extras)
         return model
+
+    @classmethod
+    async def _open_cached(cls, origin: Origin, pinned: Pin, root: Path) -> Self | None:
+        if stamp := Locator.decode(pinned.locator).stamp:
+            with suppress(LorakeetError, FileNotFoundError):
+                found = await _transfer.list(FolderOrigin(root / stamp, origin.label))
+                kept = cls(origin, found, pinned, root / stamp)
+                await kept.pin()
+                return kept
+        return None
+
+    async def fetch_weights(self) -> None:
+        with closing(self._origin):
+            await super().fetch_weights()
+        if self._pin_file:
+            with translate_write_errors():
+                self._pin_file.write_text((await self.pin()).model_dump_json())
 
     async def _fetch(self, files: Sequence[File]) -> None:
         limit = asyncio.Semaphore(_MAX_CONCURRENT_FILES)
@@ -205,9 +234,20 @@ class _BucketModel(Model):
 
 
 async def open_model(
-    source: str, storage_paths: StoragePaths, credentials: Credentials | None = None, pin: Pin | None = None
+    source: str,
+    storage_paths: StoragePaths,
+    credentials: Credentials | None = None,
+    pin: Pin | None = None,
+    *,
+    config_only: bool = False,
 ) -> Model:
-    origin = open_origin(source, storage_paths, credentials or {}, pin.locator if pin else "")
+    """Pass `config_only` if `fetch_weights` will not be called: an image's weights then take no disk."""
+    scratch = Scratch(
+        storage_paths.models, listing.is_model_text_file if config_only else listing.is_model_file
+    )
+    origin = open_origin(
+        source, storage_paths, credentials or {}, pin.locator if pin else "", scratch=scratch
+    )
     if isinstance(origin, HubOrigin):
         return await _open_hub_model(origin, pin, storage_paths.hub)
     if isinstance(origin, FolderOrigin):
@@ -216,7 +256,7 @@ async def open_model(
 
 
 async def _open_hub_model(origin: HubOrigin, pin: Pin | None, cache: Path | None) -> Model:
-    folder = await _transfer.with_retries(lambda: origin.snapshot(listing.MODEL_TEXT_FILES, cache))
+    folder = await _transfer.with_retries(lambda: hub_cache.snapshot(origin, listing.MODEL_TEXT_FILES, cache))
     try:
         found = await _transfer.list(origin)
     except SourceUnavailableError:
@@ -226,5 +266,5 @@ async def _open_hub_model(origin: HubOrigin, pin: Pin | None, cache: Path | None
         logger.warning("The hub cannot be reached, so %s is served from the cache", origin.label)
         return _HubModel(origin, found, pin, folder, cache)
     if extras := [file.name for file in listing.extra_files(found) if not (folder / file.name).exists()]:
-        await _transfer.with_retries(lambda: origin.snapshot(extras, cache))
+        await _transfer.with_retries(lambda: hub_cache.snapshot(origin, extras, cache))
     return _HubModel(origin, found, pin, folder, cache)

@@ -5,7 +5,7 @@ import logging
 import tempfile
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -20,10 +20,12 @@ from lorakeet.storage.disk import DiskCache, file_stats
 from lorakeet.storage.errors import (
     DiskFullError,
     RevisionLostError,
+    SourceDeniedError,
     SourceError,
     SourceNotFoundError,
     SourceUnavailableError,
 )
+from lorakeet.storage.layers import Scratch
 from lorakeet.storage.origins.folder import FolderOrigin
 from lorakeet.storage.origins.opening import open_origin
 from lorakeet.storage.origins.origin import Origin
@@ -35,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 FETCHES_PER_SERVER = 8
 _PEER_TIMEOUT_SECONDS = 3.0
+_CONFINED = "The source is outside its tenant's sources, so the pods' own rights are not used"
 
 
 class AdapterStore:
@@ -65,24 +68,27 @@ class AdapterStore:
         earlier state of the source. With a probe's `fingerprint`, the source must still list as it did then.
         """
         locator, revision = (expected.locator, expected.revision) if expected else ("", None)
-        return await self.transfer.with_retries(
-            lambda: self._download(
-                open_origin(source, self._storage_paths, credentials, locator, confinement),
-                revision,
-                fingerprint,
+        try:
+            return await self.transfer.with_retries(
+                lambda: self._download(
+                    self._open(source, credentials, locator, confinement), revision, fingerprint
+                )
             )
-        )
+        except SourceDeniedError as error:
+            if confinement and not sources.covers(confinement.sources, source):
+                raise SourceDeniedError(f"{error}. {_CONFINED}") from None
+            raise
 
     async def probe(
         self, source: str, credentials: Credentials, pin: Pin, confinement: Confinement | None = None
     ) -> following.Probe:
         """Compares what the source lists now with what it listed for `pin`. One attempt, and no download."""
-        origin = open_origin(source, self._storage_paths, credentials, confinement=confinement)
+        origin = self._open(source, credentials, "", confinement)
         async with self._fetch_limit(origin):
-            listed = await self._fingerprint(origin)
-        return following.compare(
-            listing.Locator.decode(pin.locator).fingerprint, listed, atomic=origin.atomic
-        )
+            version = await self.transfer.version(origin)
+            listed = version or await self._fingerprint(origin)
+        pinned = listing.Locator.decode(pin.locator)
+        return following.compare(pinned.manifest or pinned.fingerprint, listed, atomic=bool(version))
 
     async def restore(
         self,
@@ -102,7 +108,7 @@ class AdapterStore:
         try:
             await self.transfer.with_retries(
                 lambda: self._download(
-                    open_origin(source, self._storage_paths, credentials, pin.locator, confinement),
+                    self._open(source, credentials, pin.locator, confinement),
                     pin.revision,
                 )
             )
@@ -130,8 +136,10 @@ class AdapterStore:
         if not pinned:
             return False
         try:
-            origin = open_origin(source, self._storage_paths, credentials, pin.locator, confinement)
+            origin = self._open(source, credentials, pin.locator, confinement)
             async with self._fetch_limit(origin):
+                if await self.transfer.version(origin):
+                    return False  # The pinned manifest is still there.
                 files = listing.adapter_files(await self.transfer.list(origin), source)
             return pinned not in (listing.stamp(files), listing.stamp(listing.without_extras(files)))
         except (SourceError, AdapterError):
@@ -140,11 +148,18 @@ class AdapterStore:
     async def expand(self, pattern: str) -> dict[str, str]:
         return await subfolders.expand_pattern(self.transfer, self._storage_paths, pattern)
 
+    def _open(
+        self, source: str, credentials: Credentials, locator: str, confinement: Confinement | None
+    ) -> Origin:
+        scratch = Scratch(self._storage_paths.adapters, listing.is_adapter_file, self.disk.budget_bytes)
+        return open_origin(source, self._storage_paths, credentials, locator, confinement, scratch)
+
     async def _fingerprint(self, origin: Origin) -> str:
         return following.fingerprint(listing.adapter_files(await self.transfer.list(origin), origin.label))
 
     async def _download(self, origin: Origin, revision: str | None = None, fingerprint: str = "") -> Pin:
-        async with self._fetch_limit(origin):
+        async with self._fetch_limit(origin), AsyncExitStack() as stack:
+            stack.callback(origin.close)
             found = await self.transfer.list(origin)
             if revision is None and not listing.has_adapter(found):
                 await self._reject_nested_adapters(origin, found)
@@ -152,8 +167,8 @@ class AdapterStore:
                 files = listing.adapter_files(found, origin.label)
             except AdapterError as error:
                 raise RevisionLostError(str(error)) if revision else error from None
-            listed = following.fingerprint(files)
-            if fingerprint not in ("", listed):
+            version, listed = await self.transfer.version(origin), following.fingerprint(files)
+            if fingerprint not in ("", version or listed):
                 raise SourceUnavailableError(f"{origin.label} is still being written to")
             async with self.disk.staging(sum(file.size for file in files), origin.label) as folder:
                 digests = await self._copy(origin, files, folder)
@@ -170,7 +185,10 @@ class AdapterStore:
                     raise RevisionLostError(f"{origin.label} holds {actual}, not {revision}")
                 reject_lfs_pointers(folder, files, origin.label, AdapterError)
                 self.disk.commit(folder, actual, sum(file.size for file in files))
-        return Pin(revision=actual, locator=replace(origin.locator(files), fingerprint=listed).encode())
+        locator = origin.locator(files)
+        if not (version or locator.fingerprint):
+            locator = replace(locator, fingerprint=listed)
+        return Pin(revision=actual, locator=locator.encode())
 
     async def _reject_nested_adapters(self, origin: Origin, found: listing.Listing) -> None:
         """Names the subfolders that hold adapters. None is chosen for the user: a run may have several."""
@@ -225,10 +243,11 @@ class AdapterStore:
 
 
 @asynccontextmanager
-async def fetch_once(source: str, storage_paths: StoragePaths) -> AsyncIterator[Path]:
-    """An adapter's files in a folder that is removed afterwards."""
+async def fetch_once(source: str, storage_paths: StoragePaths) -> AsyncIterator[tuple[str, Path]]:
+    """An adapter's revision, and its files in a folder that is removed afterwards."""
     with (
         tempfile.TemporaryDirectory(prefix="lorakeet-") as folder,
         closing(AdapterStore(StoragePaths(Path(folder), storage_paths.claims_dir))) as store,
     ):
-        yield store.disk.folder((await store.fetch(source, {})).revision)
+        revision = (await store.fetch(source, {})).revision
+        yield revision, store.disk.folder(revision)

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import logging
 import random
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import dataclass, replace
@@ -13,9 +13,9 @@ from typing import Any, TypeVar
 
 from blake3 import blake3
 
-from lorakeet.storage.errors import DiskFullError, SourceUnavailableError
+from lorakeet.storage.errors import DiskFullError, RateLimitedError, SourceUnavailableError
 from lorakeet.storage.listing import TEMPLATES_FOLDER, File, Listing
-from lorakeet.storage.origins.origin import CHUNK_BYTES, Chunks, Origin
+from lorakeet.storage.origins.origin import Origin, next_batch, within
 
 logger = logging.getLogger(__name__)
 
@@ -30,14 +30,19 @@ class Transfer:
     """The timeout of a listing, and of each MiB of a download."""
     backoff_seconds: tuple[float, ...] = (0.25, 1.0, 2.0)
     """The wait before each retry."""
+    rate_limit_seconds: float = 5.0
+    """The longest wait for a rate limit to end. With a longer one the fetch fails at once."""
 
     async def with_retries(self, attempt: Callable[[], Awaitable[T]]) -> T:
         for seconds in self.backoff_seconds:
             try:
                 return await attempt()
             except SourceUnavailableError as error:
+                limited = error.seconds if isinstance(error, RateLimitedError) else 0.0
+                if limited > self.rate_limit_seconds:
+                    raise
                 logger.warning("%s; trying again", error)
-            await asyncio.sleep(seconds * random.uniform(0.75, 1.25))
+            await asyncio.sleep(limited + seconds * random.uniform(0.75, 1.25))
         return await attempt()
 
     async def list(self, origin: Origin) -> Listing:
@@ -50,12 +55,11 @@ class Transfer:
         return Listing.of([*found.files.values(), *nested], found.folders)
 
     async def list_folder(self, origin: Origin, subfolder: str = "") -> Listing:
-        try:
-            return await asyncio.wait_for(origin.list(subfolder), self.stall_seconds)
-        except TimeoutError:
-            raise SourceUnavailableError(
-                f"{origin.label} did not answer in {self.stall_seconds:g} s"
-            ) from None
+        await origin.prepare(self.stall_seconds)
+        return await within(self.stall_seconds, origin.label, origin.list(subfolder))
+
+    async def version(self, origin: Origin) -> str:
+        return await within(self.stall_seconds, origin.label, origin.version())
 
     async def copy(
         self, origin: Origin, file: File, target: Path | None, progress: Callable[[int], object] | None = None
@@ -74,7 +78,9 @@ class Transfer:
                         stream.write(chunk)
 
             async with aclosing(origin.read(file)) as chunks:
-                while received <= file.size and (batch := await self._batch(chunks, origin)):
+                while received <= file.size and (
+                    batch := await next_batch(chunks, origin.label, self.stall_seconds)
+                ):
                     size = sum(map(len, batch))
                     received += size
                     await loop.run_in_executor(self.executor, take, batch)
@@ -86,19 +92,6 @@ class Transfer:
                 f"{file.name} in {origin.label} was listed with {file.size:,} bytes, but {sent}"
             )
         return digest.hexdigest()
-
-    async def _batch(self, chunks: Chunks, origin: Origin) -> Sequence[bytes | memoryview]:
-        batch, size = [], 0
-        try:
-            async with asyncio.timeout(self.stall_seconds):
-                while size < CHUNK_BYTES and (chunk := await anext(chunks, None)) is not None:
-                    batch.append(chunk)
-                    size += len(chunk)
-        except TimeoutError:
-            raise SourceUnavailableError(
-                f"{origin.label} is too slow: it sent less than 1 MiB in {self.stall_seconds:g} s"
-            ) from None
-        return batch
 
 
 async def gather_or_cancel(jobs: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

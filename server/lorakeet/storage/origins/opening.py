@@ -4,6 +4,7 @@ from lorakeet.common import sources
 from lorakeet.common.catalog import Credentials
 from lorakeet.common.tenants import Confinement
 from lorakeet.storage.errors import SourceDeniedError, SourceNotFoundError
+from lorakeet.storage.layers import Scratch
 from lorakeet.storage.listing import Locator
 from lorakeet.storage.origins.bucket import BucketOrigin
 from lorakeet.storage.origins.folder import FolderOrigin
@@ -18,6 +19,7 @@ def open_origin(
     credentials: Credentials,
     locator: str = "",
     confinement: Confinement | None = None,
+    scratch: Scratch | None = None,
 ) -> Origin:
     """With a pin's locator, the origin shows the pinned files if its source keeps history.
 
@@ -29,17 +31,26 @@ def open_origin(
         case sources.Hub():
             return HubOrigin(source, text, credentials, Locator.decode(locator), own_rights=own_rights)
         case sources.Bucket():
+            # An az:// prefix names no account, so it stands for the pod's own alone.
+            if confinement and source.scheme == "az" and "AZURE_STORAGE_ACCOUNT_NAME" in credentials:
+                own_rights = False
             return BucketOrigin(source, text, credentials, Locator.decode(locator), own_rights=own_rights)
         case sources.Image():
-            raise SourceNotFoundError(f"{text}: this server cannot read registries")
+            from lorakeet.storage.origins.image import ImageOrigin  # its SDK is slow to import
+
+            return ImageOrigin(
+                source,
+                text,
+                credentials,
+                Locator.decode(locator),
+                scratch or Scratch(),
+                own_rights=own_rights,
+            )
         case sources.Folder(path):
             return FolderOrigin(path, text)
         case sources.Claim(claim, path):
             if not own_rights:
-                raise SourceDeniedError(
-                    f"{text} is not among this tenant's sources, and no Secret opens a claim. "
-                    "Ask the deployment's owner to add it to the tenant's sources"
-                )
+                raise SourceDeniedError(f"{text} may not be read, and no Secret opens a claim")
             if storage_paths.claims_dir is None:
                 raise SourceNotFoundError(
                     f"{text} names a claim, but there is no --claims-dir. Name a folder"
