@@ -10,7 +10,6 @@ from urllib.parse import quote, unquote
 from lorakeet.common.errors import LorakeetError
 
 MAX_LENGTH = 1024
-FORMS = "hf://ORG/REPO[@REVISION][/FOLDER], s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or pvc://CLAIM/PATH"
 SYNTAX = (
     "hf://ORG/REPO[@REVISION][/FOLDER], oci://REGISTRY/REPOSITORY[:TAG][@sha256:DIGEST][/FOLDER], "
     "s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, az://CONTAINER/PREFIX or pvc://CLAIM/PATH"
