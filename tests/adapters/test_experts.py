@@ -36,6 +36,23 @@ def test_any_choice_of_target_parameters_gives_pefts_answer(tmp_path, family):
         tiny.assert_matches(generate(engine, mixed(folders, (37, 20))), model)
 
 
+@pytest.mark.parametrize(
+    ("family", "router"),
+    [("qwen3.5-moe", ROUTER), ("gemma-4-moe", "router.proj.weight"), ("gpt-oss", "mlp.router.weight")],
+)
+def test_fused_experts_of_other_names_and_layouts_give_pefts_answer(tmp_path, family, router):
+    """gpt-oss's down_proj is square, and stored with its inputs first."""
+    kind, shape = FAMILIES[family]
+    model = tiny.save_model(tmp_path, kind, **shape)
+    forms = [["experts.gate_up_proj", "experts.down_proj", router], ["experts.down_proj"]]
+    folders = [
+        tiny.save_adapter(model / str(rank), model, rank=rank, target_modules=[], target_parameters=form)
+        for rank, form in zip((11, 3), forms, strict=True)
+    ]
+    with running(model) as engine:
+        tiny.assert_matches(generate(engine, mixed(folders, (37, 20))), model)
+
+
 def by_module(folder, **fields):
     """Mixtral's own spelling, for two experts of the first layer. Returns each weight's change."""
     torch.manual_seed(0)

@@ -17,16 +17,16 @@ MAX_LEN = 160
 
 
 def test_importing_them_loads_no_torch():
-    imports = "import sys; from lorakeet.engine import adapter_cache, block_manager, kv_budget, scheduler"
+    imports = "import sys; from lorakeet.engine import adapter_cache, kv_budget, scheduler, state_manager"
     subprocess.run([sys.executable, "-c", f"{imports}; sys.exit('torch' in sys.modules)"], check=True)
 
 
-def random_simulation(rng):
+def random_simulation(rng, recurrent):
     def blocks(window):
         least = sliding_window_blocks(window, BLOCK_SIZE) if window else blocks_for(MAX_LEN)
         return least + rng.choice([0, 1, 5, 40])
 
-    windows = rng.choice([[0], [0], [12], [33], [0, 16], [0, 17, 50], [2, 40]])
+    windows = [0] if recurrent else rng.choice([[0], [0], [12], [33], [0, 16], [0, 17, 50], [2, 40]])
     max_num_seqs = rng.choice([1, 2, 5, 12])
     return Simulation(
         {window: blocks(window) for window in windows},
@@ -38,13 +38,14 @@ def random_simulation(rng):
         long_rope_threshold=rng.choice([0, 0, 48, 61]),
         overlap=rng.random() < 0.5,
         check_reads=True,
+        state_slots=max_num_seqs + rng.choice([1, 2, 6, 40]) if recurrent else 0,
     )
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(100))
 def test_every_request_ends_reads_only_its_own_keys_and_leaks_nothing(seed):
     rng = random.Random(seed)
-    simulation = random_simulation(rng)
+    simulation = random_simulation(rng, recurrent=seed >= 60)
     store, scheduler = simulation.store, simulation.scheduler
     failure_rate, late_rate = rng.choice([0, 0, 0.1]), rng.choice([0, 0.2])
 

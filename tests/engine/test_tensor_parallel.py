@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.support import tiny
-from tests.support.engine import generate, mixed, running
+from tests.support.engine import errors, generate, mixed, running
 from tests.support.families import FAMILIES
 from tests.support.processes import descendants, is_gone
 from tests.support.server import Server, wait_until
@@ -39,6 +39,36 @@ def test_adapters_of_any_rank_give_pefts_answers_on_several_ranks(tmp_path, fami
         workers = multiprocessing.active_children()
         tiny.assert_matches(generate(engine, mixed([None, *adapters])), model)
     assert [worker.exitcode for worker in workers] == [0] * (ranks - 1)
+
+
+GEMMA_4 = FAMILIES["gemma-4-moe"][1] | FAMILIES["gemma-4-e2b"][1]
+
+
+@pytest.mark.parametrize(
+    "family",
+    [FAMILIES["qwen3.5-moe"], ("gemma4_text", GEMMA_4), FAMILIES["gpt-oss"], FAMILIES["olmo-3"]],
+    ids=[
+        "recurrent state",
+        "per-layer embeddings and side experts",
+        "sinks and expert biases",
+        "wide QK-norm",
+    ],
+)
+def test_the_layers_that_llama_lacks_give_pefts_answers_on_two_ranks(tmp_path, family):
+    model = tiny.save_model(tmp_path, family[0], **family[1])
+    form = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+    if family is FAMILIES["olmo-3"]:
+        form = {"modules_to_save": ["q_norm", "k_norm"]}
+    adapters = [tiny.save_adapter(model / "all", model, rank=3, **form)]
+    if family is FAMILIES["qwen3.5-moe"]:
+        adapters += tiny.save_split_qkv_adapter(model, model)
+    with running(model, tensor_parallel_size=2, threads=1, max_num_batched_tokens=48) as engine:
+        engine.step_loop.overlap = True
+        found = generate(engine, mixed(adapters, (60,)))
+    # PEFT cannot load the split adapter, so the whole one is its reference.
+    for answer, adapter in zip(found, [*adapters[:2], *adapters[1:2]], strict=False):
+        tokens = answer.request.prompt + answer.tokens
+        assert errors(answer, tiny.reference_logprobs(model, adapter, tokens)).max() < 1e-3
 
 
 def test_lora_adds_no_collective(tiny_model, tiny_adapters):

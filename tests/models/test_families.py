@@ -66,6 +66,24 @@ def test_the_most_unusual_families_match_peft_in_one_layer_of_triton_kernels(tmp
         tiny.assert_matches(generate(engine, mixed(adapters, (3, 2), max_tokens=2)), model)
 
 
+@pytest.mark.parametrize(
+    ("name", "fewer"),
+    [
+        ("qwen3.5-moe", {"layer_types": ["linear_attention", "full_attention"], "linear_num_value_heads": 2}),
+        ("gemma-4-e2b", {"layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1}),
+        ("gpt-oss", {"layer_types": ["sliding_attention"], "sliding_window": 2}),
+    ],
+)
+def test_the_layers_that_llama_lacks_match_peft_in_triton_kernels(tmp_path, name, fewer):
+    kind, config = FAMILIES[name]
+    model = tiny.save_model(
+        tmp_path, kind, **config | fewer | {"num_hidden_layers": len(fewer["layer_types"])}
+    )
+    with running(model, **TRITON) as engine:
+        requests = mixed([tiny.save_adapter(model / "adapter", model, rank=3)], (3,), max_tokens=2)
+        tiny.assert_matches(generate(engine, requests), model)
+
+
 def test_a_family_gives_them_when_the_last_layer_skips_the_prompts_other_rows(family):
     model, adapters = family
     requests = [

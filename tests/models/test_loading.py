@@ -14,6 +14,9 @@ from tests.support import tiny
 from tests.support.engine import errors, generate, mixed, running
 from tests.support.families import FAMILIES
 
+QWEN_3_5 = FAMILIES["qwen3.5"][1] | {"model_type": "qwen3_5_text"}
+GRANITE_4 = FAMILIES["granite-4"][1] | {"model_type": "granitemoehybrid"}
+
 
 @pytest.mark.parametrize(
     ("fields", "settings", "reason"),
@@ -23,6 +26,19 @@ from tests.support.families import FAMILIES
         ({"hidden_act": "relu2"}, {}, "'relu2', is not supported"),
         ({"model_type": "qwen2", "layer_types": ["chunked_attention"] * 2}, {}, "'chunked_attention'"),
         ({"head_dim": 640}, {}, "The limit is 512"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 2}, {}, "'linear_attention'"),
+        ({"model_type": "qwen3_5_text", "layer_types": ["sliding_attention"] * 2}, {}, "'sliding_attention'"),
+        ({"model_type": "qwen3_5_text"}, {}, "all 'linear_attention'"),
+        (QWEN_3_5 | {"linear_key_head_dim": 256}, {}, "linear_key_head_dim=256"),
+        (QWEN_3_5 | {"linear_num_key_heads": 3}, {"tensor_parallel_size": 2}, "sizes work: 1$"),
+        (GRANITE_4 | {"layer_types": ["mamba", "attention"]}, {}, "type '(linear_attention|mamba)'"),
+        (GRANITE_4 | {"num_local_experts": 4}, {}, "num_local_experts=4"),
+        (GRANITE_4 | {"residual_multiplier": 0}, {}, "residual_multiplier=0"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, {}, "attention='all'"),
+        ({"model_type": "gemma4_text"}, {}, "vocab_size_per_layer_input"),
+        ({"per_layer_config": {"1": {"intermediate_size": 8}}}, {}, "sets intermediate_size"),
+        ({"is_causal": False}, {}, "is_causal=False"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "gemma"}}, {}, "of type 'gemma'"),
         ({"num_key_value_heads": 4}, {}, "cannot share 4 KV heads"),
         ({"model_type": "deepseek_v2", "q_lora_rank": 1536}, {}, "q_lora_rank=1536"),
         ({"vocab_size": 1 << 24}, {"memory_limit_bytes": 4 << 30}, "does not fit"),
@@ -46,6 +62,37 @@ def test_weights_that_do_not_fit_their_config_are_named(tmp_path, norm, reason):
     save_file({name: tensor.clone() for name, tensor in weights.items() if tensor is not None}, file)
     with pytest.raises(ModelError, match=reason):
         running(tmp_path)
+
+
+def with_tensors(model, names):
+    weights = load_file(file := model / "model.safetensors") | {name: torch.ones(5, 72) for name in names}
+    save_file({name: tensor.clone() for name, tensor in weights.items()}, file)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("added", "named"),
+    [
+        ("model.layers.0.mlp.experts.down_proj_bias", "experts.0.down_proj.bias and 4 more"),
+        ("model.layers.2.input_layernorm.weight", "layers.2.input_layernorm.weight, which"),
+    ],
+)
+def test_a_tensor_that_no_layer_reads_is_refused_by_name(tmp_path, added, named):
+    model = tiny.save_model(tmp_path, "mixtral", **FAMILIES["mixtral"][1])
+    with pytest.raises(ModelError, match=named):
+        running(with_tensors(model, [added]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "family", "added"),
+    [
+        ("qwen3_5_moe", "qwen3.5-moe", ["mtp.fc.weight", "model.layers.1.self_attn.rotary_emb.inv_freq"]),
+        ("gemma4_text", "gemma-4-e2b", ["model.layers.3.self_attn.k_proj.weight"]),
+    ],
+)
+def test_tensors_that_are_published_but_never_run_are_skipped(tmp_path, kind, family, added):
+    with running(with_tensors(tiny.save_model(tmp_path, kind, **FAMILIES[family][1]), added)) as engine:
+        tiny.assert_matches(generate(engine, mixed([None])), tmp_path)
 
 
 def sharded(model, folder):

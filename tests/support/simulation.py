@@ -16,6 +16,8 @@ from lorakeet.engine.block_pool import BlockPool
 from lorakeet.engine.messages import AdapterRef, SamplingParams
 from lorakeet.engine.scheduler import Scheduler
 from lorakeet.engine.sequence import Sequence, SequenceStatus
+from lorakeet.engine.state_manager import StateManager
+from lorakeet.kernels.batch import NO_SLOT
 from lorakeet.kernels.kv_cache import BLOCK_SIZE
 from lorakeet.kernels.packed import UNIT
 
@@ -110,7 +112,7 @@ def adapter_cache(store, events, host_units, device_units):
 
 
 class Simulation:
-    """`pools` maps each cache group's window to its number of blocks."""
+    """`pools` maps each cache group's window to its number of blocks. `state_slots` adds recurrent layers."""
 
     def __init__(
         self,
@@ -124,12 +126,14 @@ class Simulation:
         long_rope_threshold=0,
         overlap=True,
         check_reads=False,
+        state_slots=0,
     ):
         self.store, self.events = FakeStore(), []
         self.adapters = adapter_cache(self.store, self.events, host_units, device_units)
         self.pools = [BlockPool(blocks, window) for window, blocks in (pools or {0: 30_000}).items()]
+        settings = self.pools, max_num_batched_tokens, prefix_cache
         self.scheduler = Scheduler(
-            BlockManager(self.pools, max_num_batched_tokens, prefix_cache),
+            StateManager(*settings, state_slots) if state_slots else BlockManager(*settings),
             self.adapters,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
@@ -147,6 +151,7 @@ class Simulation:
         """Whether its bitmask is late, and whether the token that was just read is a stop token."""
         self._ids, self._unsampled = itertools.count(1), []
         self._slots = [{} for _ in self.pools]
+        self._states = {} if state_slots else None
 
     def add(self, prompt, max_tokens=1, flow="", adapter=None, **fields):
         """`prompt` is a list of tokens, or the length of one that shares no prefix with any other."""
@@ -211,6 +216,10 @@ class Simulation:
         assert not any(pool.is_used(block) for pool in self.pools for block in range(pool.num_blocks))
         assert not (self.scheduler.running or self.scheduler._flows.by_name or self.adapters.requested)
         assert self.adapters._pinned_units == 0
+        if self._states is not None:
+            (manager := self.scheduler.block_manager).begin_step()
+            assert manager.slots.num_free == manager.slots.num_blocks
+            assert not (manager._planned or manager._num_running)
 
     def _forward(self, chunks):
         assert sum(chunk.size for chunk in chunks) <= self.max_num_batched_tokens
@@ -236,9 +245,26 @@ class Simulation:
             for sequence, start, size in chunks:
                 for position in range(max(start - pool.window + 1, 0) if pool.window else 0, start + size):
                     assert slots.get(_slot(sequence, group, position)) == contents[sequence][position]
+        if self._states is not None:
+            self._recur(chunks, contents)
         for adapter in {chunk.sequence.adapter for chunk in chunks} - {None}:
             assert adapter.device.end <= self.device_units
             assert {self.store.device[at] for at in addresses([adapter.device])} == {adapter.folder}
+
+    def _recur(self, chunks, contents):
+        """A slot holds what the last token in its state holds. A step's sequences may run in any order."""
+        written = {}
+        for sequence, start, size in chunks:
+            state, chain = sequence.state, [None, *contents[sequence]]
+            found = None if state.source == NO_SLOT else self._states[state.source]
+            assert found == chain[start + state.repeats]
+            assert not state.repeats or (size == 1 and state.source == state.target)
+            assert all(0 < rows < size and slot != state.source for rows, slot in state.snapshots)
+            for rows, slot in [*state.snapshots, (size, state.target)]:
+                assert slot not in written
+                written[slot] = chain[start + rows]
+        assert not any(one.state.target != one.state.source in written for one in contents)
+        self._states |= written
 
     def _contents(self, sequence):
         """A token's keys depend on the adapter, the rotary frequencies and all tokens up to it."""

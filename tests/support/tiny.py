@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import (
     AutoConfig,
@@ -147,6 +148,29 @@ def save_adapter(folder, model_folder, rank=8, seed=0, vocab=None, **config):
         byte_tokenizer(vocab).save_pretrained(folder)
         (Path(folder) / "resized").write_text(str(vocab))
     return Path(folder)
+
+
+def save_split_qkv_adapter(folder, model_folder):
+    """Qwen3.5's in_proj_qkv adapted in three parts, as Tinker does. First comes the same, whole, for PEFT."""
+    whole = save_adapter(folder / "whole", model_folder, rank=12, target_modules=["in_proj_qkv"])
+    config = AutoConfig.from_pretrained(model_folder).get_text_config()
+    saved, parts = load_file(file := whole / "adapter_model.safetensors"), {}
+    keys = config.linear_num_key_heads * config.linear_key_head_dim
+    for name, tensor in saved.items():
+        pieces = tensor.chunk(3)
+        if "lora_B" in name:
+            pieces = tensor[:, :4].tensor_split([keys, 2 * keys])
+            saved[name] = torch.block_diag(*pieces)
+        for part, piece in zip("qkv", pieces, strict=True):
+            parts[name.replace("in_proj_qkv", f"in_proj_{part}")] = piece.clone(
+                memory_format=torch.contiguous_format
+            )
+    save_file(saved, file)
+    LoraConfig(r=4, lora_alpha=8, target_modules=["in_proj_q", "in_proj_k", "in_proj_v"]).save_pretrained(
+        folder / "apart"
+    )
+    save_file(parts, folder / "apart" / file.name)
+    return whole, folder / "apart"
 
 
 def reference_logprobs(model_folder, adapter_folder, tokens, dtype=torch.float32):

@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 
 from lorakeet.kernels.backend import ForwardOps, KVCache, Linear, Norm, Partials, StateCache
 from lorakeet.kernels.kv_cache import CacheSpec, StateSpec
-from lorakeet.models.layers import DecoderLayer, GatedDeltaNet, PerLayerEmbedding
+from lorakeet.models.layers import Attention, DecoderLayer, GatedDeltaNet, PerLayerEmbedding
 from lorakeet.models.layout import Layout
 
 Cache = KVCache | StateCache
@@ -81,6 +81,17 @@ class Decoder:
         """
         pairs = list(pairwise(layer.kind for layer in self.layers))
         return replace(self, layers=self.layers[: max(map(pairs.index, pairs), default=0) + 2])
+
+    def without_collectives(self) -> Self:
+        """For timing one rank's shard as if it were the whole model. Allocate its caches first."""
+        layers = [
+            replace(layer, attention=replace(layer.attention, qk_norm_ranks=1))
+            if isinstance(layer.attention, Attention) and layer.attention.qk_norm_ranks
+            else layer
+            for layer in self.layers
+        ]
+        embedding = self.per_layer_embedding and replace(self.per_layer_embedding, is_sharded=False)
+        return replace(self, layout=Layout(self.layout.spec), layers=layers, per_layer_embedding=embedding)
 
     @cached_property
     def _last_cache_writer(self) -> DecoderLayer:

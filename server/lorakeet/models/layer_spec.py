@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, Literal
+
+from transformers import PreTrainedConfig
 
 from lorakeet.common.errors import ModelError
 from lorakeet.kernels.backend import Routing
@@ -69,13 +70,20 @@ def read_layers(field: DeclaredFields) -> tuple[LayerSpec, ...]:
         raise ValueError(f"num_kv_shared_layers leaves no {min(missing)} layer with keys of its own")
     if set(layer_types) == {"linear_attention"}:
         raise ModelError("the model's layer_types are all 'linear_attention', which is not supported")
-    attention_of = cache(lambda layer_type: _attention(field, layer_type, layer_types.index(layer_type)))
+    configs = list(field.config.per_layer_config) if field.family.per_layer_fields else [field.config] * count
+    first_configs = {layer_type: configs[layer_types.index(layer_type)] for layer_type in layer_types}
+    attentions = {
+        layer_type: _gated_delta(field)
+        if layer_type == "linear_attention"
+        else _attention(field, config, layer_type)
+        for layer_type, config in first_configs.items()
+    }
     layers = []
     for index, layer_type in enumerate(layer_types):
-        attention = _gated_delta(field) if layer_type == "linear_attention" else attention_of(layer_type)
+        attention = attentions[layer_type]
         width = field("shared_intermediate_size", "intermediate_size", default=0)
         if isinstance(attention, AttentionSpec):
-            if _heads(field, index) != _heads(field, layer_types.index(layer_type)):
+            if _heads(configs[index]) != _heads(first_configs[layer_type]):
                 raise ModelError(f"the model's per_layer_config differs among its {layer_type} layers")
             if not field("no_rope_layers", default=[1] * count)[index]:
                 attention = replace(attention, rotary=attention.rotary.without_rotation())
@@ -91,16 +99,15 @@ def read_layers(field: DeclaredFields) -> tuple[LayerSpec, ...]:
     return tuple(layers)
 
 
-def _heads(field: DeclaredFields, index: int) -> tuple[int, int, int]:
+def _heads(config: PreTrainedConfig) -> tuple[int, int, int]:
     """One layer's query heads, KV heads and head size."""
-    config = field.config.per_layer_config[index] if field.family.per_layer_fields else field.config
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return config.num_attention_heads, config.num_key_value_heads, head_dim
 
 
-def _attention(field: DeclaredFields, layer_type: str, first_index: int) -> AttentionSpec:
-    config, latent = field.config, None
-    num_heads, num_kv_heads, head_dim = _heads(field, first_index)
+def _attention(field: DeclaredFields, config: PreTrainedConfig, layer_type: str) -> AttentionSpec:
+    """`config` is the layer's own."""
+    (num_heads, num_kv_heads, head_dim), latent = _heads(config), None
     scale = field("attention_multiplier") or field("query_pre_attn_scalar", default=head_dim) ** -0.5
     if field("kv_lora_rank"):
         latent, num_kv_heads = LatentSpec(config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim), 1
@@ -115,10 +122,9 @@ def _attention(field: DeclaredFields, layer_type: str, first_index: int) -> Atte
             f"or {MAX_LATENT} + {MAX_LATENT_ROTARY} with latent attention"
         )
     is_sliding = layer_type == "sliding_attention"
-    own_config = config.per_layer_config[first_index] if field.family.per_layer_fields else config
-    rotary = Rotary.of(own_config, layer_type, head_dim)
+    rotary = Rotary.of(config, layer_type, head_dim)
     if field.family.scales_queries:
-        rotary = rotary.with_query_scaling(own_config)
+        rotary = rotary.with_query_scaling(config)
     if field.declares("position_embedding_type") and field("position_embedding_type") != "rope":
         rotary = rotary.without_rotation()
     return AttentionSpec(

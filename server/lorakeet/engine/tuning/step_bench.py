@@ -98,14 +98,12 @@ class StepBench:
         kinds = _kinds_of_layer(spec)
         spec = replace(spec, layers=tuple(islice(cycle(kinds), max(num_layers, len(kinds)))))
         self._layout = layout = Layout(spec, 0, full_layout.tp_size)
-        # One rank's shard is run as if it were the whole model, with no collectives.
-        self._model = replace(
-            load_decoder(layout, RandomWeights(), MAX_TOKENS, dtype, device), layout=Layout(spec)
-        )
+        model = load_decoder(layout, RandomWeights(), MAX_TOKENS, dtype, device)
+        self._model = model.without_collectives()
         num_blocks = dict.fromkeys(
             layout.cache_specs(dtype, MAX_TOKENS), MAX_NUM_SEQS * CONTEXT // BLOCK_SIZE
         )
-        self._caches = self._model.allocate_caches(num_blocks, MAX_NUM_SEQS)
+        self._caches = model.allocate_caches(num_blocks, MAX_NUM_SEQS)
         for cache in self._caches:
             for tensor in [cache.tensor] if isinstance(cache, KVCache) else cache:
                 tensor.normal_()
