@@ -7,7 +7,7 @@ from lorakeet.adapters.summary import check
 from lorakeet.common.errors import AdapterError
 from lorakeet.models.spec import read_spec
 from tests.support import tiny
-from tests.support.edits import config, edited, renamed, tensors
+from tests.support.edits import config, edited, renamed, tensors, with_tensor
 from tests.support.engine import errors, generate, mixed, running
 from tests.support.families import FAMILIES
 
@@ -54,7 +54,9 @@ def test_a_projection_cannot_be_adapted_both_whole_and_in_parts(qwen, tmp_path):
 
 
 def test_a_trained_parameter_of_the_recurrence_is_refused_by_name(qwen, tmp_path):
-    folder = tiny.save_adapter(tmp_path, qwen, target_modules=["q_proj"], bias="all")
+    clean = tiny.save_adapter(tmp_path / "clean", qwen, target_modules=["q_proj"], bias="all")
+    trained = with_tensor("base_model.model.model.language_model.layers.0.linear_attn.dt_bias", torch.ones(6))
+    folder = edited(clean, tmp_path / "trained", trained)
     with pytest.raises(AdapterError, match=r"linear_attn\.dt_bias"):
         check(folder, read_spec(qwen), torch.float32)
 
@@ -69,7 +71,7 @@ def test_lora_on_the_keys_of_a_layer_that_shares_them_is_skipped(gemma, tmp_path
 
 def test_added_tokens_are_refused_where_they_would_lack_per_layer_embeddings(gemma, tmp_path):
     clean = tiny.save_adapter(tmp_path / "clean", gemma, target_modules=["q_proj"])
-    grown = {"base_model.model.model.embed_tokens.weight": torch.ones(262, 72)}
-    folder = edited(clean, tmp_path / "grown", tensors(lambda saved: saved | grown))
+    grown = with_tensor("base_model.model.model.embed_tokens.weight", torch.ones(262, 72))
+    folder = edited(clean, tmp_path / "grown", grown)
     with pytest.raises(AdapterError, match="per-layer embeddings"):
         check(folder, read_spec(gemma), torch.float32)

@@ -3,12 +3,13 @@
 import itertools
 
 import pytest
+import torch
 
 from lorakeet.engine.kv_budget import divide_states
 from lorakeet.engine.messages import SchedulerStats
 from lorakeet.engine.sequence import SequenceStatus
 from tests.support import tiny
-from tests.support.engine import answers, errors, generate, prompt, request, running
+from tests.support.engine import TRITON, answers, cache_tensors, errors, generate, prompt, request, running
 from tests.support.families import FAMILIES
 from tests.support.simulation import Simulation
 
@@ -92,14 +93,19 @@ def assert_exact(found, model):
         assert errors(answer, tiny.reference_for(answer, model)).max() < 1e-3
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_answers_from_snapshots_match_peft(model, tmp_path, overlap):
+ON_GPU = pytest.param(TRITON, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("backend", [{}, ON_GPU], ids=["cpu", "gpu"])
+def test_answers_from_snapshots_match_peft(model, tmp_path, backend):
     def ask(tokens, adapter=None, max_tokens=3):
         return request(tokens, adapter, max_tokens=max_tokens, logprobs=5)
 
     adapter, first_turn = tiny.save_adapter(tmp_path, model), prompt(90)
-    with running(model, max_num_batched_tokens=50) as engine:
-        engine.step_loop.overlap = overlap
+    with running(model, max_num_batched_tokens=50, **backend) as engine:
+        engine.step_loop.overlap = True
+        for tensor in cache_tensors(engine):
+            tensor.fill_(torch.nan)
         first = generate(engine, [ask(first_turn + THINK, adapter, 25), ask(first_turn + THINK, adapter)])
         kept = first_turn + THINK + first[0].tokens
         second = generate(engine, [ask(first_turn + prompt(9), adapter), ask(kept, adapter), ask(kept)])
@@ -107,14 +113,12 @@ def test_answers_from_snapshots_match_peft(model, tmp_path, overlap):
     assert_exact(first + second, model)
 
 
-def test_preempted_and_paused_sequences_keep_their_answers_and_the_cache_keeps_its_budget(model):
+@pytest.mark.parametrize("backend", [{}, ON_GPU], ids=["cpu", "gpu"])
+def test_preempted_and_paused_sequences_keep_their_answers_within_the_caches_budget(model, backend):
     requests = [request(prompt(45 + seed, seed), max_tokens=60, logprobs=5) for seed in range(4)]
-    with running(model, kv_cache_bytes=(budget := 300_000), max_num_batched_tokens=64) as engine:
+    with running(model, kv_cache_bytes=(budget := 300_000), max_num_batched_tokens=64, **backend) as engine:
         engine.step_loop.overlap, scheduler, events = True, engine._scheduler, []
-        tensors = [
-            tensor for cache in engine.executor.runner.caches for tensor in cache if hasattr(tensor, "nbytes")
-        ]
-        assert sum(tensor.nbytes for tensor in tensors) == engine.info.kv_cache_bytes <= budget
+        assert sum(tensor.nbytes for tensor in cache_tensors(engine)) == engine.info.kv_cache_bytes <= budget
         for one in requests:
             engine.send(one)
         for step in itertools.takewhile(lambda _: engine.busy, range(1000)):

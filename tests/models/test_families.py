@@ -1,9 +1,10 @@
 """Each family against transformers, with adapters against PEFT."""
 
 import pytest
+import torch
 
 from tests.support import tiny
-from tests.support.engine import TRITON, errors, generate, mixed, prompt, request, running
+from tests.support.engine import TRITON, cache_tensors, errors, generate, mixed, prompt, request, running
 from tests.support.families import FAMILIES
 
 DENSE = [
@@ -80,7 +81,9 @@ def test_the_layers_that_llama_lacks_match_peft_in_triton_kernels(tmp_path, name
         tmp_path, kind, **config | fewer | {"num_hidden_layers": len(fewer["layer_types"])}
     )
     with running(model, **TRITON) as engine:
-        requests = mixed([tiny.save_adapter(model / "adapter", model, rank=3)], (3,), max_tokens=2)
+        for tensor in cache_tensors(engine):
+            tensor.fill_(torch.nan)
+        requests = mixed([tiny.save_adapter(model / "adapter", model, rank=3)], (2,), max_tokens=2)
         tiny.assert_matches(generate(engine, requests), model)
 
 

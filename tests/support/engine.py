@@ -36,6 +36,10 @@ def running(model, **config):
     return contextlib.closing(Engine(EngineConfig(model=str(model), **defaults | config)))
 
 
+def cache_tensors(engine):
+    return [one for cache in engine.executor.runner.caches for one in cache if isinstance(one, torch.Tensor)]
+
+
 def ref(folder):
     return folder and AdapterRef(str(folder), str(folder))
 
