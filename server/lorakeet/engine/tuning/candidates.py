@@ -38,6 +38,17 @@ _EXPAND_ACTIVATION = _grid(
 _CANDIDATES = {
     "prefill/128": _grid(_PREFILL, [(64, 64, 4, 2), (64, 64, 4, 3), (128, 64, 8, 3), (64, 32, 4, 3)]),
     "prefill/256": _grid(_PREFILL, [(32, 32, 4, 2), (64, 32, 4, 2), (64, 64, 4, 2), (128, 32, 8, 2)]),
+    "prefill/512": _grid(
+        _GROUPED,
+        [
+            (32, 16, 256, 4, 2),
+            (32, 32, 512, 4, 2),
+            (64, 32, 256, 4, 2),
+            (64, 32, 256, 4, 3),
+            (128, 32, 256, 8, 2),
+            (128, 32, 256, 8, 3),
+        ],
+    ),
     "prefill/576": _grid(
         _PREFILL, [(16, 16, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2), (32, 64, 8, 2), (32, 32, 8, 3)]
     ),
@@ -49,8 +60,16 @@ _CANDIDATES = {
     ],
     "decode/128": _grid(_DECODE, [(32, 2, 3), (32, 2, 5), (64, 4, 3), (64, 4, 5)], programs_per_sm=[2, 3, 4]),
     "decode/256": _grid(_DECODE, [(16, 2, 5), (32, 4, 3), (32, 4, 5), (64, 4, 3)], programs_per_sm=[1, 2]),
+    "decode/512": _grid(_DECODE, [(16, 4, 5), (32, 4, 3), (32, 8, 3), (32, 8, 5)], programs_per_sm=[1, 2]),
     "decode/576": _grid(
         _DECODE, [(32, 4, 3), (32, 4, 5), (32, 8, 5), (64, 4, 3), (64, 8, 5)], programs_per_sm=[1, 2]
+    ),
+    "delta/decode": _grid("num_warps maxnreg", [(8, 128), (8, None), (4, None)]),
+    "delta/conv": _grid("num_warps", [(4,), (8,), (16,)]),
+    "delta/solve": _grid("num_warps", [(1,), (2,), (4,)]),
+    "delta/scan": _grid(
+        _PREFILL,
+        [(32, 64, 4, 3), (32, 64, 4, 4), (32, 32, 2, 3), (32, 32, 4, 3), (32, 128, 8, 3), (64, 64, 4, 3)],
     ),
     "shrink/16": _grid("block_k num_stages", [(256, 3), (256, 4), (512, 3)], programs_per_sm=[1, 2]),
     "shrink/64": _grid("block_k num_stages", [(64, 4), (128, 3), (128, 4)], programs_per_sm=[1, 2, 4]),

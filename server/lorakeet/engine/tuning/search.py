@@ -21,8 +21,8 @@ _NOISE = 0.002
 """A candidate must win by this share of the step."""
 
 _WORKLOADS = [
-    (Workload(32), "decode|matmul|grouped/"),
-    (Workload(8, query_len=1024), "prefill|grouped/"),
+    (Workload(32), "decode|delta/decode|matmul|grouped/"),
+    (Workload(8, query_len=1024), "prefill|delta/(scan|solve|conv)|grouped/"),
     (Workload(16, 16, query_len=512), "shrink|expand|grouped_lora"),
     *((Workload(16, 16, query_len=512, lora_rank=rank), "shrink|expand") for rank in (64, 256)),
     *((Workload(num_seqs), "matmul|grouped/") for num_seqs in (8, 64, 128, 256)),
