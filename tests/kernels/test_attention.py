@@ -34,7 +34,7 @@ def inputs(batch, spec):
     return torch.randn(len(batch.token_ids), heads.num_heads, heads.head_dim).to(cache), cache, kvs
 
 
-def exact(batch, spec, queries, kvs):
+def exact(batch, spec, queries, kvs, sinks):
     heads, outputs = spec.heads, []
     for q, kv in zip(queries.float().split(batch.query_lens.tolist()), kvs, strict=True):
         kv = kv.float().repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=2)
@@ -44,12 +44,14 @@ def exact(batch, spec, queries, kvs):
         keys = torch.arange(len(kv), device=DEVICE)
         distances = keys[-len(q) :, None] - keys
         hidden = (distances < 0) | (distances >= (spec.window or len(keys)))
-        probs = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        probs = (scores := scores.masked_fill(hidden, -torch.inf)).softmax(-1)
+        if sinks is not None:
+            probs *= (scores.logsumexp(-1, keepdim=True) - sinks[:, None, None]).sigmoid()
         outputs.append(torch.einsum("hqk,khd->qhd", probs, kv[:, -1, :, : heads.v_head_dim]))
     return torch.cat(outputs)
 
 
-def errors(heads, dtype, window=0, hopper=True, num_sms=None):
+def errors(heads, dtype, window=0, hopper=True, num_sms=None, sinks=None, gated=False):
     """Of the Triton kernels, and of the PyTorch back end."""
     batch, spec = ragged_batch(*LENGTHS, window=window), CacheSpec(heads, dtype, window)
     queries, cache, kvs = inputs(batch, spec)
@@ -61,13 +63,21 @@ def errors(heads, dtype, window=0, hopper=True, num_sms=None):
     gpu = dataclasses.replace(gpu, num_sms=num_sms or max(gpu.num_sms, 3), configs=configs)
     ops = TritonBackend(backend_config(heads, dtype, window), gpu).prepare(batch)
     q, q_rope = (part.contiguous() for part in queries.tensor_split([heads.v_head_dim], dim=2))
-    triton = ops.attention_groups[0].forward(q, q_rope if heads.latent_dim else None, cache, ops.tables)
-    pytorch = PagedAttention(batch, 0, spec, DEVICE).forward(queries, cache)
-    wanted = exact(batch, spec, queries, kvs)
+    gates = torch.rand_like(q) if gated else torch.ones_like(q)
+    triton = ops.attention_groups[0].forward(
+        q,
+        q_rope if heads.latent_dim else None,
+        cache,
+        ops.tables,
+        sinks=sinks,
+        gates=gates.clone() if gated else None,
+    )
+    pytorch = PagedAttention(batch, 0, spec, DEVICE).forward(queries, cache, sinks) * gates
+    wanted = exact(batch, spec, queries, kvs, sinks) * gates
     return [(out - wanted).abs().nan_to_num(torch.inf).max().item() for out in (triton, pytorch)]
 
 
-@pytest.mark.parametrize("size", [13, 32, 64, 80, 96, 128, 256, 576])
+@pytest.mark.parametrize("size", [13, 32, 64, 80, 96, 128, 256, 512, 576])
 def test_any_head_size_is_right_in_float16(size, record_property):
     kv = 2 if GPU and size < 576 else 1
     heads = AttentionHeads(3 * kv if GPU else 2, kv, size, size**-0.5, latent_dim=512 * (size == 576))
@@ -95,6 +105,17 @@ def test_more_heads_than_a_tile_holds_can_share_one_kv_head():
 def test_both_prefill_kernels_are_right_with_many_tiles_for_each_sm(num_heads, size, window, softcap, hopper):
     heads = AttentionHeads(num_heads, 2, size, size**-0.5, float(softcap))
     assert max(errors(heads, torch.float16, window, hopper, num_sms=3)) < 2e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("hopper", [False, True])
+@pytest.mark.parametrize(("num_heads", "size", "window"), [(16, 64, 128), (8, 256, 0)])
+def test_both_prefill_kernels_are_right_with_sinks_and_gates(num_heads, size, window, hopper):
+    heads, sinks = (
+        AttentionHeads(num_heads, 2, size, size**-0.5),
+        torch.linspace(-3, 9, num_heads, device=DEVICE),
+    )
+    assert errors(heads, torch.float16, window, hopper, num_sms=3, sinks=sinks, gated=True)[0] < 3e-3
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 
+from lorakeet.common.errors import ModelError
 from lorakeet.engine.tuning.step_bench import random_adapter
 from lorakeet.kernels.backend import Activation, GraphKey, Linear, Routing
 from lorakeet.kernels.batch import NO_ADAPTER
@@ -25,6 +26,20 @@ HIDDEN, RANKS = (3424, [1, 8, 13, 16, 72, 256]) if GPU else (168, [3, 16, 77])
 GAIN = (3424 / HIDDEN) ** 0.5
 """Inputs are this much larger and base weights smaller, so that adapters of a narrow layer matter as much."""
 DTYPE = torch.float16
+GATED_DELTA = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+} | (
+    {}
+    if GPU
+    else {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 3,
+        "linear_key_head_dim": 10,
+        "linear_value_head_dim": 12,
+    }
+)
 
 
 def layout_of(folder, **config):
@@ -61,15 +76,27 @@ def both_ops(layout, pool, adapters, query_lens, graph=None, configs=None):
 
 
 @pytest.mark.parametrize(
-    "way", ["eager", "prefill", "high rank", "two streams", "fused", "fused, few", "no LoRA"]
+    ("way", "num_modules"),
+    [
+        *(
+            (way, 3)
+            for way in ["eager", "prefill", "high rank", "two streams", "fused", "fused, few", "no LoRA"]
+        ),
+        *((way, 6) for way in ["high rank", "fused, few"]),
+        *(
+            pytest.param(way, 6, marks=pytest.mark.gpu)
+            for way in ["eager", "prefill", "two streams", "fused"]
+        ),
+    ],
 )
-def test_a_matmul_with_adapters_of_mixed_ranks_is_right(tmp_path, way, monkeypatch):
+def test_a_matmul_with_adapters_of_mixed_ranks_is_right(tmp_path, way, num_modules, monkeypatch):
     monkeypatch.setattr(lora_plan, "HIGH_RANK_MIN_ROWS", 0 if way == "high rank" else 1 << 20)
-    layout = layout_of(tmp_path)
+    layout = layout_of(tmp_path, **(GATED_DELTA if num_modules == 6 else {}))
+    stack = next(stack for stack in layout.stacks.values() if len(stack.parts) == num_modules)
     pool, adapters = pool_of(layout, [*RANKS[1:], 139] if way == "high rank" else RANKS)
     adapters = [(NO_ADAPTER, 0)] * 2 + ([] if way == "no LoRA" else [adapters[0]] * 18 + adapters[1:])
     query_lens = [1] * (len(adapters) - 1) + [250 if way in ("prefill", "high rank") else 1]
-    linear, num_rows, graph, configs = linear_of(layout.stacks[0, "qkv"]), sum(query_lens), None, None
+    linear, num_rows, graph, configs = linear_of(stack), sum(query_lens), None, None
     if load := {"two streams": "many", "fused": "many", "fused, few": "few", "no LoRA": "base"}.get(way):
         graph = GraphKey(32, load, False)
         config = None if way == "two streams" else LaunchConfig(block_n=64, block_k=32, programs_per_sm=8)
@@ -85,6 +112,14 @@ def test_a_matmul_with_adapters_of_mixed_ranks_is_right(tmp_path, way, monkeypat
         assert (wanted - torch.addmm(linear.bias, x[:num_rows], linear.weight.T))[2:].abs().amax(
             1
         ).min() > 0.012
+
+
+def test_more_modules_in_one_matrix_than_the_kernels_take_are_refused(tmp_path):
+    layout = layout_of(tmp_path)
+    triton, _ = both_ops(layout, pool_of(layout, [1])[0], [(0, 1)], [1])
+    weight = torch.ones(7, HIDDEN, dtype=DTYPE, device=DEVICE)
+    with pytest.raises(ModelError, match="7 linear modules"):
+        triton.linear(weight[:1], Linear(weight, None, (1,) * 7, 0))
 
 
 @pytest.mark.parametrize(("ranks", "function"), [([3, 16, 13], "silu"), ([8, 64, 43], "gelu_tanh")])

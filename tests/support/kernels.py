@@ -1,16 +1,19 @@
 """Made-up batches, for running the two back ends side by side."""
 
+import dataclasses
+
 import numpy as np
 import torch
 
 from lorakeet.kernels.backend import BackendConfig
 from lorakeet.kernels.batch import NO_ADAPTER, Batch, BlockTables, exclusive_cumsum
 from lorakeet.kernels.kv_cache import BLOCK_SIZE, CacheSpec, first_visible_block
+from lorakeet.kernels.packed import ENTRY, UNIT, units
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def backend_config(heads, dtype, window=0, num_modules=1, max_num_seqs=128):
+def backend_config(heads, dtype, window=0, num_modules=1, max_num_seqs=128, state_spec=None):
     return BackendConfig(
         device=DEVICE,
         dtype=dtype,
@@ -19,6 +22,7 @@ def backend_config(heads, dtype, window=0, num_modules=1, max_num_seqs=128):
         max_model_len=512,
         num_modules=num_modules,
         pool_bytes=64,
+        state_spec=state_spec,
     )
 
 
@@ -36,3 +40,24 @@ def ragged_batch(query_lens, context_lens, adapters=None, lora_ranks=None, windo
         lora_ranks=np.array(lora_ranks or [0] * len(query_lens), np.int32),
         block_tables=(BlockTables(blocks, exclusive_cumsum(num_blocks) - first_blocks),),
     )
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def with_saved_norms(batch, num_modules, size):
+    """The batch with an adapter on every second sequence, and its pool. It has a weight for every norm."""
+    table, first = np.zeros(num_modules, ENTRY), units(num_modules * ENTRY.itemsize)
+    table["gain"] = first + np.arange(num_modules) * units(4 * size)
+    pool = torch.randn((first + num_modules * units(4 * size)) * UNIT // 4).view(torch.uint8)
+    pool[: table.nbytes] = torch.from_numpy(table.view(np.uint8))
+    adapters = np.arange(len(batch.query_lens), dtype=np.int32) % 2 + NO_ADAPTER
+    return dataclasses.replace(batch, adapters=adapters, has_dora_bias_or_norm=True), pool.to(DEVICE)
+
+
+def assert_close(actual, wanted, tolerance):
+    """Each row's error is within `tolerance` of that row's norm, so that no small row hides among large."""
+    assert actual.shape == wanted.shape
+    errors = (actual.float() - wanted).flatten(1).norm(dim=1) / wanted.float().flatten(1).norm(dim=1)
+    assert errors.max() <= tolerance, errors
