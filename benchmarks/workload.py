@@ -73,6 +73,22 @@ SHAPES: dict[str, dict[str, Any]] = {
         "q_lora_rank": None,
         "max_position_embeddings": 163840,
     },
+    "qwen3.5-9b": {"model_type": "qwen3_5_text"},
+    "qwen3.5-35b-a3b": {"model_type": "qwen3_5_moe_text"},
+    "gemma-4-31b": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 60,
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "num_global_key_value_heads": 4,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+    },
+    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
 }
 """A field that is left out has transformers' default for the family, which is that model's."""
 PROMPT_TOKENS = 512
@@ -109,7 +125,9 @@ def write_adapters(
         folder.mkdir()
         sizes: dict[str, tuple[int, int]] = {}
         for module, (outputs, inputs) in shapes.items():
-            if experts or not (".experts." in module or module.endswith(".gate")):
+            if experts or not (
+                ".experts." in module or module.endswith((".gate", ".router", "_expert_gate"))
+            ):
                 sizes |= {
                     f"{module}.lora_A.weight": (rank, inputs),
                     f"{module}.lora_B.weight": (outputs, rank),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 SECTIONS = [
     *("chat", "table", "sampling", "schema", "fairness", "adapters", "loading", "http", "zipf", "churn"),
-    *("families", "moe", "attention", "lora", "cpu"),
+    *("families", "moe", "current", "attention", "delta", "lora", "cpu"),
 ]
 
 
@@ -30,6 +30,7 @@ def main() -> None:
         default="ibm-granite/granite-4.0-350m",
         help="for `schema`: a folder, or a model on the hub",
     )
+    parser.add_argument("--shapes", nargs="+", help="for `current`: only these, such as qwen3.5-9b")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         # Start-up is measured with nothing compiled, unless a cache is named.
@@ -37,7 +38,7 @@ def main() -> None:
         start = time.perf_counter()
         from benchmarks.engine.session import Session
 
-        session = Session(Path(folder), time.perf_counter() - start, args.plot, args.tokenizer)
+        session = Session(Path(folder), time.perf_counter() - start, args.plot, args.tokenizer, args.shapes)
         for section in args.sections:
             importlib.import_module(f"benchmarks.engine.{section}").run(session)
             if args.output:

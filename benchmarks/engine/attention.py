@@ -19,6 +19,7 @@ from lorakeet.kernels.triton.backend import TritonBackend
 from lorakeet.kernels.triton.gpu import Gpu
 
 LLAMA = AttentionHeads(32, 8, 128, 128**-0.5)
+GEMMA_4 = AttentionHeads(32, 4, 512, 512**-0.5)
 MLA = AttentionHeads(16, 1, 576, 0.1, latent_dim=512)
 _COLD_BYTES = 256 << 20
 """Small cases are run on this much different memory in turn, so that none is found in L2."""
@@ -43,7 +44,11 @@ def run(session: Session) -> None:
         share = 2 * batch * length**2 * LLAMA.num_heads * LLAMA.head_dim / us * 1e6 / FLOPS
         row(batch, length, us, f"{share:.0%}", _cudnn_us(batch, length))
     row = session.table("Head sizes, µs", "size", "decode, 32 x 2,048", "of bandwidth", "prefill, 4 x 2,048")
-    for heads in [*(AttentionHeads(32, 8, size, size**-0.5) for size in (64, 80, 96, 128, 256)), MLA]:
+    for heads in [
+        *(AttentionHeads(32, 8, size, size**-0.5) for size in (64, 80, 96, 128, 256)),
+        GEMMA_4,
+        MLA,
+    ]:
         decode, prefill = Case.of(heads, [2048] * 32, decode=True), Case.of(heads, [2048] * 4, decode=False)
         row(heads.head_dim, us := decode.triton_us(), decode.share_of_bandwidth(us), prefill.triton_us())
 

@@ -5,14 +5,14 @@ import math
 import torch
 
 from benchmarks.workload import PROMPT_TOKENS
-from lorakeet.kernels.kv_cache import BLOCK_SIZE, CacheSpec
+from lorakeet.kernels.kv_cache import BLOCK_SIZE
 from lorakeet.models.layout import Layout
 
 # Measured on an H100 80GB HBM3: a large read, and a large bfloat16 matmul.
 BYTES_PER_SECOND = 3.03e12
 FLOPS = 798e12
 
-_MEAN_CONTEXT = PROMPT_TOKENS + (8 + 136) / 2
+_MEAN_NEW_TOKENS = (8 + 136) / 2
 
 
 def _parameters(layout: Layout, tokens: int, rank: int = 0, experts: bool = True) -> float:
@@ -28,23 +28,34 @@ def _parameters(layout: Layout, tokens: int, rank: int = 0, experts: bool = True
     )
 
 
-def decode_ms(layout: Layout, batch: int, adapters: int = 0, experts: bool = False) -> float:
-    """A step reads the weights, the KV cache and each distinct adapter once."""
-    spec, cache_spec = layout.spec, CacheSpec(layout.heads, torch.bfloat16)
-    cache = batch * _MEAN_CONTEXT * spec.num_layers * math.prod(cache_spec.shape(1)) / BLOCK_SIZE
+def _state_bytes(layout: Layout) -> int:
+    return sum(state.slot_bytes(torch.bfloat16) for state in layout.state_specs)
+
+
+def cache_bytes(layout: Layout, context: float) -> float:
+    """What the layers read of one sequence: its keys and values within their windows, and its states."""
+    specs = [layout.cache_spec(attention, torch.bfloat16, 1 << 30) for attention in layout.spec.attentions]
+    keys_and_values = sum(min(context, spec.window or context) * spec.block_bytes for spec in specs)
+    return keys_and_values / BLOCK_SIZE + _state_bytes(layout)
+
+
+def decode_ms(
+    layout: Layout, batch: int, adapters: int = 0, experts: bool = False, prompt_tokens: int = PROMPT_TOKENS
+) -> float:
+    """A step reads the weights, the caches and each distinct adapter once, and writes recurrent states."""
+    spec = layout.spec
+    caches = batch * (cache_bytes(layout, prompt_tokens + _MEAN_NEW_TOKENS) + _state_bytes(layout))
     own = adapters and adapters * _parameters(layout, batch // adapters, 16, experts)
-    return (
-        2
-        * (_parameters(layout, batch) + spec.vocab_size * spec.hidden_size + cache + own)
-        / BYTES_PER_SECOND
-        * 1e3
-    )
+    weights = 2 * (_parameters(layout, batch) + spec.vocab_size * spec.hidden_size + own)
+    return (weights + caches) / BYTES_PER_SECOND * 1e3
 
 
-def prefill_ms(layout: Layout, prompts: int, adapters: bool = False) -> float:
+def prefill_ms(
+    layout: Layout, prompts: int, adapters: bool = False, prompt_tokens: int = PROMPT_TOKENS
+) -> float:
     """Only the layers' matmuls are counted."""
     numbers = _parameters(layout, 1) + adapters * _parameters(layout, 1, 16, False)
-    return 2 * numbers * prompts * PROMPT_TOKENS / FLOPS * 1e3
+    return 2 * numbers * prompts * prompt_tokens / FLOPS * 1e3
 
 
 def tokens_per_second(layout: Layout, adapters: int = 0, experts: bool = False) -> float:

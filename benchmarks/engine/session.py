@@ -17,8 +17,10 @@ from lorakeet.engine.messages import AdapterRef
 
 
 class Session:
-    def __init__(self, folder: Path, import_seconds: float, plot: Path | None, tokenizer: str) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, folder: Path, import_seconds: float, plot: Path | None, tokenizer: str, shapes: list[str] | None
+    ) -> None:
+        self.tokenizer, self.shapes = tokenizer, shapes
         self.folder, self.plot, self.import_seconds = folder, plot, import_seconds
         self.start_seconds = 0.0
         self.tables: dict[str, list[dict[str, object]]] = {}
