@@ -16,25 +16,12 @@ from datasets import Dataset
 from peft import LoraConfig
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
 from trl import AsyncGRPOConfig, AsyncGRPOTrainer
+from trl.trainer import async_grpo_trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 24
-TOPICS = [
-    "the moon",
-    "tea",
-    "bees",
-    "Rome",
-    "ice",
-    "chess",
-    "the sea",
-    "trains",
-    "bread",
-    "owls",
-    "rain",
-    "gold",
-]
+TOPICS = ["the moon", "tea", "bees", "Rome", "ice", "chess", "trains", "bread", "owls", "rain"]
 
 
 def brevity(completion_ids: list[list[int]], **_: object) -> list[float]:
@@ -75,6 +62,9 @@ def main() -> None:
     parser.add_argument("--name", help="for its adapters, if other runs share the server")
     args = parser.parse_args()
     on_gpu = torch.cuda.is_available()
+    if not on_gpu:  # TRL's own training side expects a GPU in these two places.
+        async_grpo_trainer.tree_attention = attention_on_a_cpu
+        async_grpo_trainer.get_peak_flops_per_device = lambda *_: None
     prompts = [[{"role": "user", "content": f"Tell me about {topic}."}] for topic in TOPICS]
     trainer_class = with_own_name(args.name) if args.name else AsyncGRPOTrainer
     trainer = trainer_class(
@@ -88,17 +78,14 @@ def main() -> None:
             max_steps=args.steps,
             learning_rate=1e-3,
             max_completion_length=MAX_TOKENS,
-            per_device_train_batch_size=16,
             max_concurrent_rollouts=16,
-            token_budget=512,
+            token_budget=384,
             max_staleness=2,
             bf16=on_gpu,
             gradient_checkpointing=False,
             report_to="none",
         ),
     )
-    if not on_gpu:
-        AttentionInterface.register(trainer.model.config._attn_implementation, attention_on_a_cpu)
     trainer.train()
     trainer.save_model()
     print(
