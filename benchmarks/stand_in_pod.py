@@ -22,6 +22,7 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 class StandInPod:
     def __init__(self, room: int = 25, load_seconds: float = 0.0, token_seconds: float = 0.0) -> None:
         self.ready, self.catalog_number = True, 1
+        self.has_tenants = False
         self.awake = asyncio.Event()
         """While it is clear, the pod accepts connections and answers nothing."""
         self.awake.set()
@@ -96,6 +97,7 @@ class StandInPod:
                 catalog_number=self.catalog_number,
                 requests=self.running,
                 models=["base", *self.adapters],
+                has_tenants=self.has_tenants,
             )
             return web.json_response(text=occupancy.model_dump_json())
         if not self.ready:

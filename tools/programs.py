@@ -22,6 +22,7 @@ PACKAGES = {
     "kube-scheduler": "kubernetes-server=1.34",
     "kubectl": "kubernetes-client=1.34",
     "oras": "oras>=1.2",
+    "otel-tui": "otel-tui>=0.7",
     "prometheus": "prometheus>=2.34",
     "weed": "seaweedfs=4",
 }

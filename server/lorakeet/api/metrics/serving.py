@@ -1,5 +1,6 @@
 """The metrics at /metrics, and the recorder of one request's."""
 
+import itertools
 import time
 from typing import Literal
 
@@ -8,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from lorakeet.api.admission import Admission
 from lorakeet.api.metrics.adapters import OTHER, Usage, UsageByAdapter
-from lorakeet.api.metrics.exposition import Histograms
+from lorakeet.api.metrics.exposition import Histograms, family, labels
 from lorakeet.api.metrics.tenants import UsageByTenant
 from lorakeet.api.metrics.vllm import SchedulerGauges
 from lorakeet.api.registry.registry import Registry
@@ -17,6 +18,7 @@ from lorakeet.engine.messages import SchedulerStats, StepStats
 
 Result = Literal["success", "cancelled", "rejected", "error"]
 
+_MAX_UNLOADABLE = 256
 _LORA = ("false", "true")
 _STEP_BUCKETS = (
     0.002, 0.004, 0.006, 0.008, 0.01, 0.0125, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5, 10,
@@ -86,6 +88,14 @@ class Metrics:
             self._registry_updates = self._registry.updates
             self.usages.serve({name: bool(entry.canary) for name, entry in self._registry.entries.items()})
 
+    def _unloadable(self) -> str:
+        name = "lorakeet_adapter_unloadable"
+        lines = {
+            f"{name}{{{labels(adapter=entry.name, tenant=entry.tenant, reason=refusal.reason)}}} 1\n"
+            for entry, refusal in itertools.islice(self._registry.unloadable(), _MAX_UNLOADABLE)
+        }
+        return family(name, "gauge", "A served adapter whose latest load on this pod failed.", lines)
+
     def text(self) -> bytes:
         self._follow_registry()
         parts = (
@@ -99,7 +109,8 @@ class Metrics:
             self.usages,
             self.tenants,
         )
-        return "".join([part.text() for part in parts]).encode() + generate_latest(self._collectors)
+        text = "".join([*(part.text() for part in parts), self._unloadable()])
+        return text.encode() + generate_latest(self._collectors)
 
 
 class RequestMetrics:

@@ -33,6 +33,10 @@ class Key(NamedTuple):
     secret: str | None
     tenant: str
 
+    @classmethod
+    def of(cls, version: Version) -> "Key":
+        return cls(version.pin.revision, version.source, version.secret, version.tenant)
+
 
 Inspect = Callable[[AdapterRef], Awaitable[object]]
 """Checks the files that the engine does not read, such as a tokenizer's. Raises AdapterError."""
@@ -102,7 +106,7 @@ class Loader:
 
     async def load(self, version: Version) -> None:
         """Loads a revision that the caller holds. A failure is cached, and raised again during a backoff."""
-        key = Key(version.pin.revision, version.source, version.secret, version.tenant)
+        key = Key.of(version)
         if key not in self._in_flight:
             failure = self._failures.get(key.revision, {}).get(key)
             if failure and time.monotonic() < failure.retry_at:

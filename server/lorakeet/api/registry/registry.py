@@ -5,10 +5,10 @@ revision is freed when its last request ends.
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from lorakeet.api.registry.errors import NameTakenError, refusal
-from lorakeet.api.registry.loader import Inspect, Loader
+from lorakeet.api.registry.loader import Inspect, Key, Loader
 from lorakeet.api.registry.names import ANY_TRACK, NameTable, TrackChoice
 from lorakeet.api.registry.preloader import Preloader
 from lorakeet.api.registry.refcounts import Lease
@@ -101,6 +101,13 @@ class Registry:
         for key, error in self._loader.failures().items():
             found.setdefault(key.tenant, {}).setdefault(key.revision, refusal(error))
         return found
+
+    def unloadable(self) -> Iterator[tuple[Entry, Refusal]]:
+        """The served names of which the latest load failed. A canary's failure counts too."""
+        for key, error in self._loader.failures().items():
+            for entry in map(self._names.get, self._names.of(key.revision)):
+                if any(Key.of(version) == key for version in entry.versions):
+                    yield entry, refusal(error)
 
     def confinement(self, tenant: str) -> Confinement | None:
         return self._loader.confinement(tenant)

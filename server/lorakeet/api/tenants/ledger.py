@@ -133,7 +133,6 @@ class Account:
         self.limits = limits
         self.max_requests, self.tokens_per_minute = limits.concurrent_requests, limits.tokens_per_minute
         self.is_limited = limits != Limits()
-        self.has_spare = False
         self._slots, self._credit = 0, 0.0
         self._level, self._level_at = float(self.tokens_per_minute or 0), 0.0
 
@@ -156,6 +155,13 @@ class Account:
         capacity = self.tokens_per_minute or 0
         return min(capacity, _refilled(self._level, capacity, now - self._level_at) - self._spent)
 
+    def is_urgent(self, tokens: int, now: float) -> bool:
+        """Whether another pod may soon need the place and the tokens that a request has given back."""
+        capacity = self.tokens_per_minute
+        if capacity is not None and (self.level(now) < capacity / 2 or tokens > capacity / 100):
+            return True
+        return self.max_requests is not None and self.free_requests() <= self.max_requests / 2 + 1
+
     def is_idle(self) -> bool:
         """Whether it has nothing to tell the ledger."""
         return not (self.running or self.waiting or self._slots or self._credit or self._spent)
@@ -165,9 +171,6 @@ class Account:
         share = _SPARE_SHARE / pods if now - self.used_at < SPARE_SECONDS else 0
         spare_slots = int(share * max(0, self.free_requests() - self.waiting))
         spare_credit = share * max(0, self.level(now) - self.wanted_tokens)
-        self.has_spare = (self.max_requests is None or spare_slots > 0) and (
-            self.tokens_per_minute is None or self.level(now) > self.tokens_per_minute / 2
-        )
         claim = Claim(
             max_requests=self.max_requests,
             tokens_per_minute=self.tokens_per_minute,

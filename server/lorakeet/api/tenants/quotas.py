@@ -1,6 +1,7 @@
 """Tenants' limits as a request meets them: its place, its tokens, the 429, and OpenAI's headers."""
 
 import asyncio
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -93,8 +94,8 @@ class Permit:
             account, self._entered = self._account, False
             account.running -= 1
             account.spend(-self._unused)
-            self._unused = 0
-            if account.is_limited and not account.has_spare:
+            given_back, self._unused = self._unused, 0
+            if account.is_limited and account.is_urgent(given_back, time.monotonic()):
                 self._peers.report(account)  # the caller's next request may go to another pod
 
     def refund_prompt(self) -> None:
@@ -127,13 +128,13 @@ class Permit:
         account.waiting += places
         account.wanted_tokens += reserved
         try:
-            while True:
+            for attempt in itertools.count():
                 await self._peers.renew(account)
                 has_place, now = not places or account.has_slot(), time.monotonic()
                 if has_place and account.has_credit(tokens):
                     return
                 is_empty = account.tokens_per_minute is not None and account.level(now) < tokens
-                if self._peers.count == 1 or now - started >= (_RETRY_SECONDS if is_empty else WAIT_SECONDS):
+                if self._peers.count == 1 or (attempt and (is_empty or now - started >= WAIT_SECONDS)):
                     raise (
                         self._too_many_tokens(tokens, now)
                         if has_place or is_empty
