@@ -30,10 +30,9 @@ def publish(pod, entries=(), tenants=("search", "support"), **fields):
     return Report.model_validate_json(answer.content)
 
 
-def admit(pod, name, source, pin=None):
-    candidate = Candidate(
-        source=source, pin=pin, confinement=Confinement(tenant=name, sources=[SOURCES[name]])
-    )
+def admit(pod, name, source, pin=None, allowed=None):
+    allowed = [SOURCES[name]] if allowed is None else allowed
+    candidate = Candidate(source=source, pin=pin, confinement=Confinement(tenant=name, sources=allowed))
     answer = pod.http.post(candidate.route, content=candidate.model_dump_json(), headers=ADMIN)
     return Admission.model_validate_json(answer.content)
 
@@ -108,6 +107,7 @@ def test_a_tenants_own_revision_is_still_checked_after_its_source_has_gone(pod, 
     publish(pod, [Entry(name="search/copy", stable=Version(source=source, pin=pin), tenant="search")])
     shutil.rmtree(copy)
     assert admit(pod, "search", source, Pin(revision=pin.revision)).admitted.pin == pin
+    assert admit(pod, "search", source, pin, allowed=[]).refusal.reason == "SourceDenied"
 
 
 def test_why_an_adapter_cannot_be_loaded_is_told_to_its_owner_alone(pod):

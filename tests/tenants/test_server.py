@@ -39,7 +39,7 @@ def test_every_route_but_the_probes_needs_a_key_and_is_tried_here(server):
         for method in methods
         if server.http.request(method, path, headers=key_of("wrong")).status_code != 401
     }
-    assert open_paths <= {"/health", "/ready", "/metrics", "/version"}
+    assert open_paths == {"/health", "/ready", "/metrics"}
 
 
 @pytest.mark.parametrize("path", NAMING_A_MODEL)

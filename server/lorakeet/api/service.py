@@ -13,7 +13,7 @@ from lorakeet.api.errors import ApiError
 from lorakeet.api.inference.preprocess import ModelLimits
 from lorakeet.api.metrics.serving import Metrics
 from lorakeet.api.pause import Pause
-from lorakeet.api.registry.names import ANY_TRACK, TrackChoice
+from lorakeet.api.registry.names import TrackChoice
 from lorakeet.api.registry.registry import Registry
 from lorakeet.api.tenants.callers import Callers
 from lorakeet.api.tenants.quotas import Quotas
@@ -73,9 +73,7 @@ class Service:
     def is_base(self, name: str | None) -> bool:
         return name is None or name in self.base_names
 
-    async def resolve(
-        self, name: str | None, held: ExitStack, choice: TrackChoice = ANY_TRACK
-    ) -> ResolvedModel:
+    async def resolve(self, name: str | None, held: ExitStack, choice: TrackChoice) -> ResolvedModel:
         """Loads an adapter if need be, and holds its revision until `held` closes.
 
         It checks no access: routes go through their `Call`.

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import random
 import re
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -16,7 +17,7 @@ _EXPORT_SECONDS = 2.0
 
 def request_id(given: str) -> str:
     """The caller's id, if it is one that a header and a log can hold, and otherwise a new one."""
-    return given if _REQUEST_ID.fullmatch(given) else os.urandom(16).hex()
+    return given if _REQUEST_ID.fullmatch(given) else f"{random.getrandbits(128):032x}"
 
 
 def otlp_endpoint(text: str) -> str:

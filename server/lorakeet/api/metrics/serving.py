@@ -78,7 +78,7 @@ class Metrics:
             StepStats, lambda step: self._step.of(step.phase, _LORA[step.lora]).observe(step.seconds)
         )
 
-    def for_request(self, adapter: str | None, known: bool = True) -> "RequestMetrics":
+    def for_request(self, adapter: str | None, known: bool) -> "RequestMetrics":
         """An adapter that is not `known` to the caller counts as a name that does not exist."""
         self._follow_registry()
         return RequestMetrics(self, adapter if known or adapter is None else OTHER)
@@ -133,7 +133,7 @@ class RequestMetrics:
         self._usage.prompt_tokens += prompt_tokens
         self._metrics.queue.of(self._lora).observe(queue_seconds)
 
-    def token(self, at: float, previous_at: float | None, count: int = 1) -> None:
+    def token(self, at: float, previous_at: float | None, count: int) -> None:
         self._usage.generation_tokens += count
         if previous_at is None:
             self._metrics.first_token.of(self._lora).observe(at - self._arrived_at)

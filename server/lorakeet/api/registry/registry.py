@@ -203,6 +203,8 @@ class Registry:
         pin, tenant = candidate.pin, candidate.confinement.tenant if candidate.confinement else ""
         if pin is None or (pin.locator and not candidate.confinement):
             return pin
+        if candidate.confinement != self.confinement(tenant):
+            return None  # the tenant's rights have changed since this pod's catalog
         for name in self._names.of(pin.revision):
             for version in self._names.get(name).versions:
                 if (version.pin.revision, version.source, version.tenant) == (

@@ -86,6 +86,8 @@ class Peers:
     def enable(self, enabled: bool, service_url: str) -> None:
         """Pods call each other only while some tenant has limits."""
         self._enabled, self._hints["service"] = enabled, service_url
+        if not enabled:
+            self._asked = set()
         self._urls_changed.set()
 
     def set_urls(self, urls: Sequence[str]) -> None:
