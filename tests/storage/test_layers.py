@@ -53,6 +53,17 @@ def test_a_layer_past_a_limit_is_refused(tmp_path, monkeypatch, archive, words):
         unpack(tmp_path, archive())
 
 
+def test_limits_hold_for_an_image_as_a_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers, "EXPANSION_ALLOWANCE", 1 << 20)
+    zeros = layer({"padding": bytes(700_000)})
+    assert unpack(tmp_path, zeros)
+    with pytest.raises(InvalidImageError, match="more than 20 times its size"):
+        unpack(tmp_path, zeros, zeros)
+    for sizes, words in (([1] * 513, "more than 512 layers"), ([1 << 20] * 2, "the disk budget")):
+        with pytest.raises(InvalidImageError, match=words):
+            layers.Tree("it", layers.Scratch(max_bytes=1000)).check_archives(sizes)
+
+
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
 def test_a_damaged_archive_raises_nothing_but_our_error(tmp_path, compress):
     whole, rng, unpacked = layer(under("é" * 80, adapter_bytes(size=10)), compress), random.Random(0), 0

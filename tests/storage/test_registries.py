@@ -128,6 +128,13 @@ async def test_a_damaged_blob_leaves_nothing(store, registries, tmp_path, archiv
     assert left_in(store) == []
 
 
+async def test_a_damaged_layer_is_not_blamed_on_its_author(store, registries):
+    registries.push_image("garbled:v1", blob := layer(adapter_bytes(13, size=3 << 20)))
+    registries.stored(blob).write_bytes(bytes([1] * 20) + blob[20:])
+    with pytest.raises(SourceUnavailableError, match="other bytes than sha256:"):
+        await store.fetch(registries.source("garbled:v1"), {})
+
+
 @pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE])
 async def test_a_link_in_a_layer_is_not_followed(store, registries, tmp_path, kind):
     outside = write(tmp_path / "outside", adapter_bytes())
@@ -175,7 +182,7 @@ async def test_a_token_that_lapses_between_layers_is_renewed(store, pushed, stor
 async def test_a_token_servers_outage_is_no_refusal(store, pushed, monkeypatch):
     monkeypatch.setattr(pushed, "token_status", 503)
     with pytest.raises(SourceUnavailableError, match="HTTP 503"):
-        await store.fetch(pushed.source("search/sql:v1", "bearer"), pushed.login("bearer"))
+        await store.fetch(pushed.source("search/other:v1", "bearer"), pushed.login("bearer"))
 
 
 async def test_a_registrys_ca_comes_from_the_secret_or_the_deployment(

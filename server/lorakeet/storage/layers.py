@@ -10,7 +10,7 @@ import posixpath
 import tarfile
 import tempfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
@@ -19,10 +19,11 @@ from lorakeet.storage.errors import InvalidImageError
 from lorakeet.storage.listing import ADAPTER_CONFIG, File, Listing
 from lorakeet.storage.origins.origin import CHUNK_BYTES
 
+MAX_ARCHIVES = 512
 MAX_ENTRIES = 100_000
 MAX_KEPT_FILES = 512
 MAX_EXPANSION = 20
-"""A layer may unpack to this many times its size, plus EXPANSION_ALLOWANCE. Weights hardly compress."""
+"""Layers may unpack to this many times their size, plus EXPANSION_ALLOWANCE. Weights hardly compress."""
 EXPANSION_ALLOWANCE = 256 << 20
 _MAX_HEADER_BYTES = 64 << 10
 _MAX_PATH_LENGTH = 512
@@ -62,11 +63,18 @@ class Tree:
         self._hidden: set[str] = set()
         """What upper layers have deleted. `PATH/` hides only what is below PATH."""
         self._entries = self._kept_files = self._kept_bytes = 0
+        self._bytes_left = EXPANSION_ALLOWANCE
 
     def close(self) -> None:
         for member in list(self.members.values()):
             if member.content:
                 member.content.close()
+
+    def check_archives(self, sizes: Sequence[int]) -> None:
+        """Refuses, before any download, archives that could not be kept."""
+        if len(sizes) > MAX_ARCHIVES:
+            raise self._invalid(f"it has more than {MAX_ARCHIVES} layers")
+        self._check_budget(sum(sizes) - EXPANSION_ALLOWANCE)
 
     def add_blob(self, title: str, digest: str, size: int) -> None:
         if (path := self._normalize(title)) and self._is_visible(path):
@@ -78,8 +86,9 @@ class Tree:
             raise self._invalid("a layer is compressed with zstd. Push it with gzip, or uncompressed")
         unpacked = cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if magic.startswith(_GZIP) else stream
         reader, deleted = _BoundedReader(unpacked), set[str]()
+        self._bytes_left += size * MAX_EXPANSION
         try:
-            for entry in self._entries_of(reader, size * MAX_EXPANSION + EXPANSION_ALLOWANCE):
+            for entry in self._entries_of(reader):
                 folder, name = posixpath.split(path := self._normalize(entry.name))
                 if name == _OPAQUE:
                     deleted.add(f"{folder}/")
@@ -90,10 +99,11 @@ class Tree:
                     content = self._keep(reader, entry.size) if kept else None
                     self.members[path] = Member(entry.size, digest, content=content)
         except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, RecursionError):
+            _drain(stream)  # If it was damaged on its way, its digest will say so.
             raise self._invalid(f"the layer {digest} is not a whole tar archive") from None
         self._hidden |= deleted
-        while stream.read(CHUNK_BYTES):
-            pass
+        self._bytes_left -= reader.tell()
+        _drain(stream)
 
     def listing(self, folder: str) -> Listing:
         prefix = f"{folder}/" if folder else ""
@@ -121,15 +131,15 @@ class Tree:
             return default
         return next((path for path in candidates if self.listing(path) != Listing.of([])), named)
 
-    def _entries_of(self, reader: "_BoundedReader", max_bytes: int) -> Iterator[tarfile.TarInfo]:
+    def _entries_of(self, reader: "_BoundedReader") -> Iterator[tarfile.TarInfo]:
         """When an entry is yielded, `reader` stands at its content."""
         with tarfile.TarFile(fileobj=cast(IO[bytes], reader)) as archive:
             while entry := archive.next():
                 self._entries += 1
                 if self._entries > MAX_ENTRIES:
                     raise self._invalid(f"it has more than {MAX_ENTRIES:,} files")
-                if entry.size < 0 or archive.offset > max_bytes:
-                    raise self._invalid(f"a layer unpacks to more than {MAX_EXPANSION} times its size")
+                if entry.size < 0 or archive.offset > self._bytes_left:
+                    raise self._invalid(f"it unpacks to more than {MAX_EXPANSION} times its size")
                 reader.limit = archive.offset + _MAX_HEADER_BYTES
                 yield entry
                 # tarfile would remember every entry, and every global header.
@@ -140,11 +150,7 @@ class Tree:
         self._kept_bytes += size
         if self._kept_files > MAX_KEPT_FILES:
             raise self._invalid(f"it has more than {MAX_KEPT_FILES} files of adapters or models")
-        if self._scratch.max_bytes is not None and self._kept_bytes > self._scratch.max_bytes:
-            raise self._invalid(
-                f"it unpacks to more than the disk budget for adapters, {self._scratch.max_bytes:,} bytes. "
-                "Raise --adapter-disk (spec.adapters.disk)"
-            )
+        self._check_budget(self._kept_bytes)
         if self._scratch.folder:
             self._scratch.folder.mkdir(parents=True, exist_ok=True)
         content = tempfile.TemporaryFile(dir=self._scratch.folder)  # noqa: SIM115 - it lives with the tree
@@ -152,6 +158,13 @@ class Tree:
             content.write(reader.read_exactly(min(CHUNK_BYTES, size - start)))
         content.flush()
         return content
+
+    def _check_budget(self, size: int) -> None:
+        if self._scratch.max_bytes is not None and size > self._scratch.max_bytes:
+            raise self._invalid(
+                f"it holds more than the disk budget for adapters, {self._scratch.max_bytes:,} bytes. "
+                "Raise --adapter-disk (spec.adapters.disk)"
+            )
 
     def _normalize(self, name: str) -> str:
         """Empty for a path that no source could name."""
@@ -175,6 +188,11 @@ class Tree:
 
     def _invalid(self, problem: str) -> InvalidImageError:
         return InvalidImageError(f"{self._label} cannot be unpacked: {problem}")
+
+
+def _drain(stream: IO[bytes]) -> None:
+    while stream.read(CHUNK_BYTES):
+        pass
 
 
 class _BoundedReader:

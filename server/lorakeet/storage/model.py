@@ -261,10 +261,10 @@ async def _open_hub_model(origin: HubOrigin, pin: Pin | None, cache: Path | None
         found = await _transfer.list(origin)
     except SourceUnavailableError:
         found = await FolderOrigin(folder, origin.label).list()
-        if not listing.model_weights(found):
-            raise
-        logger.warning("The hub cannot be reached, so %s is served from the cache", origin.label)
-        return _HubModel(origin, found, pin, folder, cache)
+        if listing.model_weights(found):
+            logger.warning("The hub cannot be reached, so %s is served from the cache", origin.label)
+            return _HubModel(origin, found, pin, folder, cache)
+        found = await _transfer.with_retries(lambda: _transfer.list(origin))
     if extras := [file.name for file in listing.extra_files(found) if not (folder / file.name).exists()]:
         await _transfer.with_retries(lambda: hub_cache.snapshot(origin, extras, cache))
     return _HubModel(origin, found, pin, folder, cache)

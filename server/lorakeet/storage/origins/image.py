@@ -81,7 +81,9 @@ class ImageOrigin(Origin):
         """An archive does not say what it holds, so it is read whole. A plain file's is not read yet."""
         if self._folder is not None:
             return
-        for layer in reversed(await within(stall_seconds, self.label, self._layers())):
+        layers = await within(stall_seconds, self.label, self._layers())
+        self._tree.check_archives([layer.size for layer in layers if layer.is_archive])
+        for layer in reversed(layers):
             if layer.file_name:
                 self._tree.add_blob(layer.file_name, layer.digest, layer.size)
             elif layer.is_archive:

@@ -124,6 +124,15 @@ class _Sdk(Registry):  # type: ignore[misc]
     do_request = inspect.unwrap(Registry.do_request)
 
 
+@functools.lru_cache(maxsize=4096)
+def _client(repository_url: str, login: Login | None, cas: str) -> _Sdk:
+    """One for each repository and login, which keeps its token. Following a tag then spares a 401."""
+    sdk = _Sdk()
+    sdk.session = _session(cas)
+    sdk.auth = _Auth(sdk.session, login)
+    return sdk
+
+
 class Repository:
     def __init__(self, image: Image, label: str, credentials: Credentials, *, own_rights: bool) -> None:
         self._image, self._label = image, label
@@ -187,10 +196,7 @@ class Repository:
 
     @functools.cached_property
     def _sdk(self) -> _Sdk:
-        sdk = _Sdk()
-        sdk.session = _session(self._cas)
-        sdk.auth = _Auth(sdk.session, self._login)
-        return sdk
+        return _client(self._url("manifests", ""), self._login, self._cas)
 
     def _url(self, kind: str, reference: str) -> str:
         host, repository = self._image.registry, self._image.repository
