@@ -91,7 +91,7 @@ def server(tmp_path_factory, model, adapters, parrot):
             "--kv-cache-memory-bytes",
             "64Mi",
         ),
-        *("--allow-runtime-adapters", "--admin-token-file", folder / "token"),
+        *("--max-logprobs", 24, "--allow-runtime-adapters", "--admin-token-file", folder / "token"),
     ]
     with Server(f"--model={model}", *flags, folder=folder) as server:
         server.token_file = folder / "token"

@@ -10,6 +10,12 @@ from schemathesis import GenerationMode
 from tests.api.script import CITY, TOOLS, user
 
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
+GENERATING = {
+    COMPLETE: {"prompt": "Hi"},
+    CHAT: {"messages": user("Hi")},
+    "/v1/responses": {"input": "Hi"},
+    "/v1/messages": {"messages": user("Hi")},
+}
 JSON = {"content-type": "application/json"}
 
 
@@ -55,7 +61,7 @@ REFUSED = [
     (COMPLETE, {"seed": 2**64}, "seed"),
     (COMPLETE, {"n": 0}, "n:"),
     (COMPLETE, {"n": 129}, "128"),
-    (COMPLETE, {"logprobs": 21}, "20"),
+    (COMPLETE, {"logprobs": 25}, "logprobs: at most 24 alternatives are reported (--max-logprobs)"),
     (COMPLETE, {"logit_bias": {"259": 1}}, "logit_bias: token id 259"),
     (COMPLETE, {"logit_bias": {"x": 1}}, "logit_bias"),
     (COMPLETE, {"logit_bias": dict.fromkeys(range(1025), 1)}, "at most 1024"),
@@ -66,7 +72,7 @@ REFUSED = [
     (COMPLETE, {"suffix": "end"}, "suffix"),
     (COMPLETE, {"use_beam_search": True}, "use_beam_search: beam search is not supported"),
     (COMPLETE, {"guided_json": CITY}, "Use structured_outputs"),
-    (COMPLETE, {"prompt_logprobs": 21}, "prompt_logprobs: at most 20 alternatives"),
+    (COMPLETE, {"prompt_logprobs": 25}, "prompt_logprobs: at most 24 alternatives"),
     (COMPLETE, {"prompt_logprobs": -1}, "prompt_logprobs: Input should be greater"),
     (COMPLETE, {"prompt": "a" * 32000, "prompt_logprobs": 20}, "more than the limit of 64 MiB"),
     (COMPLETE, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens: must be -1"),
@@ -99,7 +105,7 @@ REFUSED = [
     (CHAT, called('{"a": "\\ud83d"}'), "arguments are not JSON"),
     (CHAT, {"top_logprobs": 2}, "needs logprobs"),
     (CHAT, {"reasoning_effort": "utmost"}, "reasoning_effort"),
-    (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs: at most 20"),
+    (CHAT, {"logprobs": True, "top_logprobs": 25}, "top_logprobs: at most 24"),
     (CHAT, {"tools": [{"type": "custom", "custom": {}}]}, "tools.0: the type 'custom' is not supported"),
     (
         CHAT,
@@ -121,6 +127,8 @@ REFUSED = [
     (CHAT, schema(CITY) | {"ignore_eos": True}, "ignore_eos"),
     (CHAT, schema(CITY) | {"stop_token_ids": [7]}, "stop_token_ids cannot be honoured"),
     (CHAT, schema(CITY) | {"structured_outputs": {"regex": "a"}}, "not both"),
+    (COMPLETE, {"structured_outputs": {"json": "{"}}, "structured_outputs.json: must be a JSON schema"),
+    (CHAT, {"response_format": {"type": "json_object", "value": " " * 2**20 + "{}"}}, "1,048,576 characters"),
     (COMPLETE, {"structured_outputs": {}}, "give one of"),
     (COMPLETE, {"structured_outputs": {"regex": "(a"}}, "unclosed group"),
     (COMPLETE, {"structured_outputs": {"choice": ["a"] * 16385}}, "at most 16384"),
@@ -181,7 +189,7 @@ def test_other_paths_and_methods_get_the_same_error_object(server):
 
 
 # Not load_lora_adapter, which would go looking for whatever source was made up.
-@pytest.mark.parametrize("path", [COMPLETE, CHAT, "/tokenize", "/detokenize"])
+@pytest.mark.parametrize("path", [*GENERATING, "/tokenize", "/detokenize"])
 @pytest.mark.parametrize("mode", list(GenerationMode))
 def test_no_generated_request_is_a_server_error(server, path, mode):
     operation = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())[path]["POST"]
@@ -200,12 +208,13 @@ def test_no_generated_request_is_a_server_error(server, path, mode):
         if isinstance(case.body, dict):
             # A made-up name would end almost every request at the 404.
             case.body.pop("model", None)
-            if path in (COMPLETE, CHAT):
+            if path in GENERATING:
                 case.body |= {"max_tokens": 3, "n": 2}
                 case.body.pop("max_completion_tokens", None)
-            if path == COMPLETE and mode == GenerationMode.POSITIVE and 200 not in statuses:
+                case.body.pop("max_output_tokens", None)
+            if path in GENERATING and mode == GenerationMode.POSITIVE and 200 not in statuses:
                 # Among all its made-up parameters, one is nearly always refused.
-                case.body = dict(list(case.body.items())[-3:]) | {"prompt": "Hi", "max_tokens": 3}
+                case.body = dict(list(case.body.items())[-3:]) | GENERATING[path] | {"max_tokens": 3}
         response = case.call(base_url=server.url)
         statuses.add(response.status_code)
         assert response.status_code < 500, response.text

@@ -181,6 +181,12 @@ def test_stop_strings_cut_only_text_and_reasoning_can_be_left_out(byte_tokenizer
     assert blocks_of_response(whole) == blocks_of_response(streamed) == expected
 
 
+def test_an_empty_answer_is_still_a_message_in_a_response(byte_tokenizer):
+    whole = Response.model_validate_json(respond(Responses, byte_tokenizer, []), strict=True)
+    streamed = read_response(respond(Responses, byte_tokenizer, [], seed=0))
+    assert blocks_of_response(whole) == blocks_of_response(streamed) == [("text", "")]
+
+
 def test_a_call_that_is_cut_short_is_not_reported_as_whole(byte_tokenizer):
     blocks = [*ANSWER[:2], ("sky", '{"days": 2, "city": "Os')]
     options = {"finish": "length", "max_tokens": sum(len(text) for _, text in blocks)}

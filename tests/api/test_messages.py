@@ -137,7 +137,7 @@ def test_blocks_become_the_messages_that_templates_know():
         metadata={"user_id": "u"},
     ).request
     call = {"id": "1", "function": {"name": "sky", "arguments": {"city": "Oslo"}}}
-    description = 'Examples of its input: [{"city": "東京"}]'
+    description = 'Examples of its input: [{"city":"東京"}]'
     assert (request.options.user, request.options.include_reasoning) == ("u", False)
     assert request.input.model_dump(exclude_defaults=True) == {
         "messages": [

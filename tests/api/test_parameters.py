@@ -243,6 +243,11 @@ def test_prompt_logprobs_keep_their_own_count_beside_echo_and_come_once_in_a_cha
     assert len(chat.json()["prompt_logprobs"]) == chat.json()["usage"]["prompt_tokens"]
 
 
+def test_max_logprobs_can_allow_more_than_20_alternatives(server):
+    (choice,) = complete(server, logprobs=24, temperature=0, max_tokens=1)
+    assert len(choice["logprobs"]["top_logprobs"][0]) == 24
+
+
 @pytest.mark.parametrize(
     ("fields", "kept"),
     [

@@ -204,7 +204,7 @@ def test_truncation_drops_as_few_old_turns_as_it_must(server):
             "text.format",
             "not both",
         ),
-        ({"top_logprobs": 21}, "top_logprobs", "at most 20"),
+        ({"top_logprobs": 25}, "top_logprobs", "at most 24"),
         ({"top_logprobs": 20, "min_tokens": 30_000}, "", "limit of 64 MiB"),
     ],
 )
@@ -223,3 +223,5 @@ def test_routes_that_need_stored_state_say_so(server):
             ask("resp_1")
     with pytest.raises(openai.BadRequestError, match="stores no responses or conversations"):
         server.openai.conversations.create()
+    with pytest.raises(openai.NotFoundError, match="no route POST /v1/responses/compact"):
+        responses.compact(model="base", input="Hi")

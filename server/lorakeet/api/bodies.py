@@ -177,7 +177,20 @@ def _unknown_fields(body: object, data: object, path: str) -> Iterator[str]:
                 yield from _unknown_fields(fields.get(key), value, f"{path}{key}.")
 
 
-Schema = Json[dict[str, Any]] | dict[str, Any]
+def _check_schema_text(schema: object) -> object:
+    """JSON inside a string escapes the body's limit on values, and parsing it holds the GIL."""
+    if isinstance(schema, str) and len(schema) > limits.SCHEMA_TEXT_CHARACTERS:
+        raise ValueError(
+            f"as a string, a schema may have {limits.SCHEMA_TEXT_CHARACTERS:,} characters at most"
+        )
+    return schema
+
+
+Schema = Annotated[
+    Json[dict[str, Any]] | dict[str, Any],
+    expecting("a JSON schema, or a string that holds one"),
+    BeforeValidator(_check_schema_text),
+]
 
 
 class StructuredOutputs(Body):

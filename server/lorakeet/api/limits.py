@@ -32,6 +32,8 @@ IGNORED_NAMES = 16
 IGNORED_NAME_CHARACTERS = 64
 TOOLS = 128
 SCHEMA_BYTES = 256 * 1024
+SCHEMA_TEXT_CHARACTERS = 4 * SCHEMA_BYTES
+"""Of a schema that is sent as a string, with any indentation."""
 SCHEMA_DEPTH = 64
 STRING_CHOICES = 16384
 """Of `structured_outputs`."""

@@ -18,12 +18,18 @@ from lorakeet.api.errors import ApiError
 
 SMALL_BYTES = 32 * 1024
 """A body up to this size takes a few milliseconds at most, whatever it holds."""
+_FEW_OBJECTS = 256
 
 _SLICE_BYTES = 128 * 1024
 _TOKEN_ID_FIELDS = ("prompt", "tokens")
 _BETWEEN_LISTS = re.compile(rb"\]\s*,\s*\[")
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_ids = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]).decode
+
+
+def is_quick(body: bytes) -> bool:
+    """Whether the event loop can afford to parse and validate it. Each message takes some 10 microseconds."""
+    return len(body) <= SMALL_BYTES and body.count(b"{") <= _FEW_OBJECTS
 
 
 def parse(body: bytes) -> Any:

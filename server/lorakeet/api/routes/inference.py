@@ -42,9 +42,7 @@ async def _refuse_stored_state(request: Request) -> Response:
     raise ApiError(f"{request.method} {request.scope['path'][:200]} needs stored state, and {NO_STATE}")
 
 
-for path, methods in {
-    "/v1/responses/{rest:path}": ["GET", "DELETE"],
-    "/v1/responses/{id}/cancel": ["POST"],
-    "/v1/conversations{rest:path}": ["GET", "POST", "DELETE"],
-}.items():
-    router.add_api_route(path, _refuse_stored_state, methods=methods, include_in_schema=False)
+for path in ("/v1/responses/resp_{rest:path}", "/v1/conversations", "/v1/conversations/{rest:path}"):
+    router.add_api_route(
+        path, _refuse_stored_state, methods=["GET", "POST", "DELETE"], include_in_schema=False
+    )

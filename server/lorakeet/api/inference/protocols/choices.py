@@ -13,6 +13,7 @@ from lorakeet.api.errors import ApiError
 from lorakeet.api.inference.events import Delta, Usage
 from lorakeet.api.inference.protocols.base import Answerer, ApiRequest, Json, Writer, encode
 from lorakeet.api.inference.protocols.logprobs import LogprobsFormatter
+from lorakeet.api.text.pieces import Text
 
 
 class StreamOptions(Body):
@@ -80,24 +81,46 @@ class ChoicesWriter(Writer):
         }
         if answerer.revision:
             self._head["system_fingerprint"] = answerer.revision
+        extras = body.return_token_ids or body.stream_options.continuous_usage_stats
+        self._is_plain = not extras and body.request.logprobs is None
+        self._around_text: dict[int, tuple[bytes, bytes]] = {}
+        """For each choice, what comes before and after the text in a chunk that has nothing else."""
 
     @abstractmethod
     def _body(self, deltas: list[Delta]) -> Json | None:
         """`choices`, and whatever else goes with them. None if there is nothing to send yet."""
 
     def write(self, deltas: list[Delta], usage: Usage, last: bool) -> bytes:
-        head, options = self._head, self._stream_options
         if not self._stream:
             body = self._body(sorted(deltas, key=lambda delta: delta.index))
-            return encode(head | (body or {}) | {"usage": _usage(usage)})
-        if options.continuous_usage_stats or options.include_usage:
-            head = head | {"usage": _usage(usage) if options.continuous_usage_stats else None}
-        events = [_event(head | body) for delta in deltas if (body := self._body([delta]))]
+            return encode(self._head | (body or {}) | {"usage": _usage(usage)})
+        events = []
+        for delta in deltas:
+            text_only = self._is_plain and len(delta.pieces) == 1 and not (delta.prompt or delta.finish)
+            if text_only and isinstance(piece := delta.pieces[0], Text):  # nearly every chunk
+                before, after = self._around_text.get(delta.index) or self._cut_chunk(delta.index, usage)
+                events += before, encode(piece.text), after
+            else:
+                events.append(self._chunk(delta, usage))
         if last:
-            if options.include_usage:
-                events.append(_event(head | {"choices": [], "usage": _usage(usage)}))
+            if self._stream_options.include_usage:
+                events.append(_event(self._head | {"choices": [], "usage": _usage(usage)}))
             events.append(b"data: [DONE]\n\n")
         return b"".join(events)
+
+    def _chunk(self, delta: Delta, usage: Usage) -> bytes:
+        options = self._stream_options
+        if not (body := self._body([delta])):
+            return b""
+        if options.continuous_usage_stats or options.include_usage:
+            body["usage"] = _usage(usage) if options.continuous_usage_stats else None
+        return _event(self._head | body)
+
+    def _cut_chunk(self, index: int, usage: Usage) -> tuple[bytes, bytes]:
+        chunk = self._chunk(Delta(index, [Text("?")], [], [], None, None), usage)
+        before, _, after = chunk.rpartition(b'"?"')
+        self._around_text[index] = before, after
+        return before, after
 
     def error(self, failure: ApiError) -> bytes:
         return _event(failure.body())

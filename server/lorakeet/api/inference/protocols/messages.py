@@ -2,7 +2,6 @@
 
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
@@ -31,7 +30,7 @@ from lorakeet.api.bodies import (
     texts_of,
 )
 from lorakeet.api.errors import ApiError
-from lorakeet.api.inference.protocols.base import Answerer, ApiRequest, Writer
+from lorakeet.api.inference.protocols.base import Answerer, ApiRequest, Writer, encode
 from lorakeet.api.inference.protocols.blocks import AssistantTurn
 from lorakeet.api.inference.protocols.messages_writer import MessagesWriter
 from lorakeet.api.inference.request import GenerationRequest, StopStrings
@@ -93,7 +92,7 @@ class CustomTool(Body):
     def tool(self) -> Tool:
         description = self.description
         if self.input_examples:
-            examples = json.dumps(self.input_examples, ensure_ascii=False)
+            examples = encode(self.input_examples).decode()
             description = f"{description or ''}\nExamples of its input: {examples}".lstrip()
         return Tool(
             function=Function(

@@ -117,6 +117,10 @@ class ResponsesWriter(BlockWriter):
         self._emit({"type": "response.output_item.done", "output_index": block.index, "item": item})
 
     def _end(self, delta: Delta, usage: Usage) -> None:
+        if (
+            not self._items and delta.finish != "length"
+        ):  # Agents take a response with no message as unfinished.
+            self._close(self._next_block("text"), complete=True)
         response = self._head | {"output": self._items, "usage": _usage(usage)}
         if delta.finish == "length":
             response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
