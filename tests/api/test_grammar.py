@@ -1,78 +1,127 @@
-"""What a model that chooses among strict tools may write, in each format, by llguidance itself."""
+"""What the grammar of a structured answer allows, by llguidance itself."""
+
+import json
+import random
+from pathlib import Path
+from typing import Annotated, Literal
 
 import pytest
 from llguidance import LLMatcher
-from llguidance.hf import from_tokenizer
+from pydantic import UUID4, BaseModel, Field, SecretStr, create_model
 
-from lorakeet.api.bodies import Function, StructuredOutputs
 from lorakeet.api.errors import ApiError
-from lorakeet.api.text.grammar import for_choice
-from lorakeet.api.text.tool_calls import FORMATS, ToolCallParser
-from tests.api.script import CITY
-from tests.support import tiny
-
-FUNCTIONS = [Function(name="sky", parameters=CITY, strict=True), Function(name="loose", parameters=CITY)]
-JSON_MODE = StructuredOutputs(json={"type": "object"})
+from tests.support.answers import Chat, tool
 
 
-def written(format, *calls):
-    key = "parameters" if format == "llama3_json" else "arguments"
-    objects = [f'{{"name": "{name}", "{key}": {{"city": "{city}"}}}}' for name, city in calls]
-    return {
-        "hermes": "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in objects),
-        "llama3_json": "; ".join(objects),
-        "mistral": f"[TOOL_CALLS][{', '.join(objects)}]",
-    }[format]
+class Cat(BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: Literal[9] = 9
 
 
-@pytest.fixture(params=["text", "tokens"])
-def allows(request):
-    """Markers are plain text in some vocabularies, and tokens of their own in others."""
-    tokenizer = tiny.byte_tokenizer()
-    if request.param == "tokens":
-        tokenizer.add_tokens(["<tool_call>", "</tool_call>"])
-        tokenizer.add_tokens(["<|python_tag|>", "[TOOL_CALLS]"], special_tokens=True)
-    vocabulary = from_tokenizer(tokenizer)
-
-    def allows(format, text, answer=None, several=True):
-        token_id = tokenizer.backend_tokenizer.token_to_id
-        grammar = for_choice(FUNCTIONS, FORMATS[format], token_id, answer, several)
-        matcher = LLMatcher(vocabulary, grammar, log_level=0)
-        for token in [*tokenizer.encode(text), tokenizer.eos_token_id]:
-            if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
-                return False
-            matcher.consume_token(token)
-        return True
-
-    return allows
+class Dog(BaseModel):
+    kind: Literal["dog"] = "dog"
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_model_may_talk_or_call_but_not_break_a_strict_schema(allows, format):
-    good = written(format, ("sky", "Oslo"), ("loose", "Atlantis"))
-    assert allows(format, "Just words, <b> and [1] {too}.\n🦜")
-    assert allows(format, good)
-    assert not allows(format, good, several=False)
-    assert allows(format, written(format, ("sky", "Oslo")), several=False)
-    assert not allows(format, written(format, ("sky", "Atlantis")))
-    assert not allows(format, written(format, ("other", "Oslo")))
-    content, parts = ToolCallParser(FORMATS[format], {"sky", "loose"}, 8).feed(good, last=True)
-    assert (content, [part.name for part in parts]) == ("", ["sky", "loose"])
+def model_of(annotation):
+    return create_model("Answer", value=(annotation, ...), __config__={"extra": "forbid"})
 
 
-@pytest.mark.parametrize("format", ["hermes", "mistral"])
-def test_words_may_come_before_a_call(allows, format):
-    assert allows(format, "Let me see.\n" + written(format, ("sky", "東京")))
-    assert not allows(format, "Let me see.\n" + written(format, ("sky", "Atlantis")))
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        Path,
+        UUID4,
+        bytes,
+        SecretStr,
+        dict[Literal["a", "b"], bool],
+        Annotated[Cat | Dog, Field(discriminator="kind")],
+    ],
+)
+def test_pydantic_takes_whatever_the_grammar_of_its_schema_allows(annotation, strict):
+    model, rng = model_of(annotation), random.Random(0)
+    chat = Chat("chatml", form={"json": model.model_json_schema(), "strict": strict})
+    for _ in range(10):
+        model.model_validate_json(chat.parse_tokens(chat.sample(rng)).text)
 
 
-@pytest.mark.parametrize("format", ["hermes", "mistral"])
-def test_with_a_response_format_a_model_answers_in_it_or_calls(allows, format):
-    assert allows(format, '{"a": 1}', JSON_MODE)
-    assert allows(format, written(format, ("sky", "Oslo")), JSON_MODE)
-    assert not allows(format, "Just words", JSON_MODE)
+@pytest.mark.parametrize(
+    ("schema", "valid", "cause"),
+    [
+        (model_of(set[str]).model_json_schema()["properties"]["value"], ["a"], "uniqueItems"),
+        ({"type": "string", "format": "ipvanyaddress"}, "::1", "ipvanyaddress"),
+        ({"type": "string", "not": {"const": "a"}}, "b", "not"),
+        ({"oneOf": [{"type": "string"}, {"maxLength": 1, "type": "string"}]}, "ab", "oneOf"),
+        ({"type": "string", "pattern": "^(?!a).$"}, "b", "regex"),
+        ({"type": "string", "pattern": r"\bb"}, "b", "regex"),
+    ],
+)
+def test_what_cannot_be_enforced_is_left_out_unless_strict(schema, valid, cause):
+    schema = {"type": "object", "properties": {"value": schema}}
+    lenient = Chat("chatml", form={"json": schema})
+    assert lenient.allows(json.dumps({"value": valid}))
+    assert not lenient.allows('{"value": 1}')
+    forced = Chat("chatml", tools=[tool("f", schema)], tool_choice="required")
+    assert forced.allows(json.dumps({"name": "f", "arguments": {"value": valid}}))
+    for strict in (
+        Chat("chatml", form={"json": schema, "strict": True}),
+        Chat("qwen3_5", tools=[tool("f", schema, strict=True)]),
+    ):
+        assert cause in LLMatcher.validate_grammar(strict.grammar)
 
 
-def test_a_response_format_is_refused_where_it_could_not_be_told_from_a_call(allows):
-    with pytest.raises(ApiError, match="cannot be told"):
-        allows("llama3_json", "{}", JSON_MODE)
+def test_a_property_may_be_named_like_a_keyword():
+    properties = {"format": {"const": "path"}, "pattern": {"type": "string", "pattern": r"^\\b$"}}
+    chat = Chat("chatml", form={"json": {"properties": properties, "required": list(properties)}})
+    assert chat.allows(json.dumps({"format": "path", "pattern": "\\b"}))
+    assert not chat.allows(json.dumps({"format": "path", "pattern": "a"}))
+
+
+SQL = """
+    root ::= select_statement
+
+    select_statement ::= "SELECT " column " from t"  # a comment
+    column ::= "col_1"
+             | "col_2"
+"""
+SUM = 'root ::= Term ("+" Term)*\nTerm ::= term | "(" root ")"\nterm ::= [0-9]+'
+LARK = '?sum: NUMBER ("+" NUMBER)*\n%import common.INT -> NUMBER\n%ignore " "'
+
+
+@pytest.mark.parametrize(
+    ("grammar", "allowed", "refused"),
+    [
+        (SQL, ["SELECT col_2 from t"], ["SELECT col_3 from t", "SELECT col_1"]),
+        ("\ufeff" + SQL.lstrip().replace("\n", "\r\n"), ["SELECT col_1 from t"], [""]),
+        (SUM, ["1+(22+(3))"], ["(1", "1+"]),
+        ('root ::= word "x"\nword ::= [a-z]+', ["abx", "xx"], ["x", "ab"]),
+        (
+            r'root ::= "\u00e9\x41\"#\n" [^\]/a-c-]{1, 2} (| "!") .',
+            ['éA"#\nd東!\n', 'éA"#\n&.'],
+            ['éA"#\n-.'],
+        ),
+        ('start: "a" | "b" start', ["bba"], ["b"]),
+        ('\n    start: item+\n    item: "a"  // a comment', ["aa"], ["b"]),
+        (LARK, ["1 + 22"], ["1 +"]),
+    ],
+)
+def test_a_grammar_is_ebnf_or_lark(grammar, allowed, refused):
+    plain, thinking = (Chat(template, form={"grammar": grammar}) for template in ("chatml", "qwen3_5"))
+    for text in allowed + refused:
+        assert plain.allows(text) == thinking.allows("Hm\n</think>\n\n", text) == (text in allowed), text
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ("", "it has no rule"),
+        ('main ::= "a"', "no rule named root"),
+        ("root ::= a", "root uses a, which is not defined"),
+        ('root ::= "a"\nroot ::= "b"', "line 2 defines root again"),
+        ('root ::= a\na ::= "b', "line 2 cannot be read"),
+        (r'root ::= "\ud800"', "is not a character"),
+    ],
+)
+def test_a_broken_grammar_is_refused_with_the_cause(grammar, cause):
+    with pytest.raises(ApiError, match=cause):
+        Chat("chatml", form={"grammar": grammar})

@@ -14,22 +14,27 @@ from lorakeet.api.bodies import Conversation
 from lorakeet.api.errors import ApiError
 from lorakeet.api.text import chat
 from lorakeet.api.text.config_cache import TextConfigCache
+from lorakeet.api.text.formats.registry import CALL_FORMATS
 from lorakeet.api.text.probing import probe
-from lorakeet.api.text.tool_calls import FORMATS, ToolCallParser
+from lorakeet.api.text.settings import TextSettings
 from lorakeet.engine.messages import AdapterRef
 from tests.support import tiny
-from tests.support.chat_templates import TEMPLATES
+from tests.support.chat_templates import AGENT_TEMPLATES, TEMPLATES
 from tests.support.tokenizer_kinds import edit_json
 
 SPECIAL_TOKENS = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
-PROBED = {name: pickle.loads(pickle.dumps(probe(text, SPECIAL_TOKENS))) for name, text in TEMPLATES.items()}
+PROBED = {
+    name: pickle.loads(pickle.dumps(probe(text, SPECIAL_TOKENS)))
+    for name, text in (TEMPLATES | AGENT_TEMPLATES).items()
+}
 TOOL = {"type": "function", "function": {"name": "sky", "description": "The weather"}}
 
 
 def render(name, messages, **options):
     template = PROBED.get(name) or probe(name, SPECIAL_TOKENS)
     conversation = Conversation(messages=messages, **options)
-    return chat.render(conversation, template, SPECIAL_TOKENS, FORMATS.get(template.call_format))
+    variables = SPECIAL_TOKENS | conversation.chat_template_kwargs
+    return chat.render(conversation, template, variables, CALL_FORMATS.get(template.call_format))
 
 
 def turn(role, content, **fields):
@@ -65,10 +70,10 @@ def random_conversation(rng):
     return messages, [{"function": {"name": next(words)} | described} for _ in range(rng.randint(0, 2))]
 
 
-@pytest.mark.parametrize("name", [name for name in TEMPLATES if name != "hermes_tool_use"])
+@pytest.mark.parametrize("name", [name for name in PROBED if name != "hermes_tool_use"])
 def test_every_part_of_any_conversation_reaches_the_prompt(name):
     rng = random.Random(name)
-    for _ in range(300):
+    for _ in range(300 if name in TEMPLATES else 60):
         messages, tools = random_conversation(rng)
         prompt = render(name, messages, tools=tools)
         assert set(re.findall(r"w\d+_", prompt)) == set(re.findall(r"w\d+_", json.dumps([messages, tools])))
@@ -192,19 +197,6 @@ def test_a_tool_that_the_template_fails_on_is_described_in_text():
     assert '{"name": "now", "parameters": {}' in prompt
 
 
-@pytest.mark.parametrize("format", FORMATS.values())
-def test_calls_written_as_text_are_in_the_format_that_the_parser_reads(format):
-    conversation = Conversation(messages=[ASK, TWO_CALLS | {"content": None}])
-    answer = (
-        chat.render(conversation, PROBED["phi3"], {}, format).split("<assistant>")[1].removesuffix("<end>")
-    )
-    content, calls = ToolCallParser(format, {"sky", "now"}, 2).feed(answer, last=True)
-    assert (content, [(each.name, each.arguments) for each in calls]) == (
-        "",
-        [("sky", '{"x": 1}'), ("now", "{}")],
-    )
-
-
 def test_the_format_of_calls_is_read_from_what_the_template_renders():
     found = {name: template.call_format for name, template in PROBED.items() if template.call_format}
     assert found == {
@@ -212,6 +204,16 @@ def test_the_format_of_calls_is_read_from_what_the_template_renders():
         "mistral_nemo": "mistral",
         "qwen": "hermes",
         "hermes_tool_use": "hermes",
+        "qwen3": "hermes",
+        "qwen3_5": "qwen3_xml",
+        "gemma4": "gemma4",
+        "gpt_oss": "harmony",
+        "ministral3": "mistral_args",
+        "smollm3": "hermes",
+        "granite3_3": "granite",
+        "olmo3": "olmo3",
+        "olmo3_think": "olmo3",
+        "llama3_2_pythonic": "pythonic",
     }
 
 
@@ -263,7 +265,9 @@ def save(folder, config=None, **files):
 
 
 def of_adapter(folder, base, **options):
-    return asyncio.run(TextConfigCache(base, 1, **options).of(AdapterRef("revision", str(folder))))
+    return asyncio.run(
+        TextConfigCache(base, 1, TextSettings(**options)).of(AdapterRef("revision", str(folder)))
+    )
 
 
 def chosen(text_config):

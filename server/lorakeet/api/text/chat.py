@@ -1,7 +1,7 @@
 """Renders a conversation as the prompt that its model expects, with nothing left out."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
@@ -11,14 +11,14 @@ from transformers import PreTrainedTokenizerBase
 
 from lorakeet.api.bodies import CalledFunction, Conversation, Message
 from lorakeet.api.errors import ApiError
+from lorakeet.api.text.formats.calls import CallFormat
 from lorakeet.api.text.markers import mark
-from lorakeet.api.text.probing import ChatTemplate
+from lorakeet.api.text.probing import EFFORTS, ChatTemplate, effort_variables
 from lorakeet.api.text.rewriting import Capabilities, rewrite
 from lorakeet.api.text.templates import Json, render_template
-from lorakeet.api.text.tool_calls import ToolCallFormat
 
 # transformers would take these as its own arguments, not as variables for the template.
-_RESERVED_VARIABLES = {
+RESERVED_VARIABLES = {
     *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
     "conversations",
     "messages",
@@ -27,6 +27,7 @@ _RESERVED_VARIABLES = {
 # whenever the last turn is not the user's. Each of these relies on the template for one thing less.
 _FALLBACKS: list[dict[str, Any]] = [
     {"any_order": False},
+    {"text_with_calls": False},
     {"developer": False, "system": False, "later_system": False},
     {"tools": "none"},
     {"tool_calls": False, "tool_results": False},
@@ -36,8 +37,8 @@ _FALLBACKS: list[dict[str, Any]] = [
 def render(
     conversation: Conversation,
     template: ChatTemplate | None,
-    special_tokens: dict[str, str],
-    call_format: ToolCallFormat | None = None,
+    variables: Json,
+    call_format: CallFormat | None = None,
 ) -> str:
     """Raises ApiError if no rewriting gets the whole conversation through. Every argument can be pickled."""
     if not template:
@@ -46,7 +47,7 @@ def render(
         )
     if template.syntax_error:
         raise ApiError(f"{template.syntax_error}. Use /v1/completions, or serve it with --chat-template")
-    variables = special_tokens | _variables(conversation)
+    variables = variables | _options(conversation)
     messages = [_message(message, number) for number, message in enumerate(conversation.messages)]
     tools = [
         tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in conversation.tools
@@ -81,23 +82,43 @@ def _candidates(probed: Capabilities) -> Iterator[Capabilities]:
             yield replace(probed, **{key: value for each in fallbacks for key, value in each.items()})
 
 
-def _variables(conversation: Conversation) -> Json:
-    if reserved := conversation.chat_template_kwargs.keys() & _RESERVED_VARIABLES:
+def requested_variables(conversation: Conversation, efforts: Sequence[str]) -> Json:
+    """`efforts` are those that the model has. It gets the nearest, or of two the higher."""
+    if reserved := conversation.chat_template_kwargs.keys() & RESERVED_VARIABLES:
         raise ApiError(f"chat_template_kwargs: {min(reserved)} cannot be set", "chat_template_kwargs")
+    if not (effort := conversation.reasoning_effort):
+        return conversation.chat_template_kwargs
+    wanted = EFFORTS.index(effort)
+    nearest = min(
+        reversed(efforts), key=lambda each: (each == "none" != effort, abs(EFFORTS.index(each) - wanted))
+    )
+    return effort_variables(effort) | {"reasoning_effort": nearest} | conversation.chat_template_kwargs
+
+
+def prefill(conversation: Conversation) -> str:
+    """The text that the model is to continue, if any."""
+    return _content(conversation.messages[-1]) if conversation.continue_final_message else ""
+
+
+def _options(conversation: Conversation) -> Json:
     continues = conversation.continue_final_message
     if continues and conversation.add_generation_prompt:
         message = "add_generation_prompt and continue_final_message cannot both be true"
         raise ApiError(message, "add_generation_prompt")
-    return conversation.chat_template_kwargs | {
+    return {
+        "documents": conversation.documents,
         "add_generation_prompt": not continues and conversation.add_generation_prompt is not False,
         "continue_final_message": continues,
     }
 
 
+def _content(message: Message) -> str:
+    content = message.content
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
 def _message(message: Message, number: int) -> Json:
-    fields = message.model_dump(exclude_none=True, exclude={"tool_calls"})
-    if not isinstance(message.content, str):
-        fields["content"] = "\n".join(part.text for part in message.content)
+    fields = message.model_dump(exclude_none=True, exclude={"tool_calls"}) | {"content": _content(message)}
     if message.tool_calls:
         if message.role != "assistant":
             raise ApiError(f"messages.{number}: only an assistant message can have tool_calls", "messages")

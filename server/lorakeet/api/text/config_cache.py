@@ -23,6 +23,7 @@ from lorakeet.api.errors import ApiError
 from lorakeet.api.text import jobs
 from lorakeet.api.text.jobs import PortableConfig, PortableTokenizer
 from lorakeet.api.text.reader import TextConfigReader
+from lorakeet.api.text.settings import TextSettings
 from lorakeet.api.text.text_config import TextConfig
 from lorakeet.api.text.tokenizer import Tokenizer
 from lorakeet.common.errors import AdapterError, ModelError
@@ -56,17 +57,9 @@ class _Workers:
 
 
 class TextConfigCache:
-    def __init__(
-        self,
-        folder: Path,
-        threads: int,
-        template: str | None = None,
-        call_format: str | None = None,
-        model_defaults: bool = True,
-    ) -> None:
-        """The last three are --chat-template, --tool-call-parser and whether --generation-config is auto."""
+    def __init__(self, folder: Path, threads: int, settings: TextSettings | None = None) -> None:
         try:
-            self._reader = TextConfigReader(folder, template, call_format, model_defaults)
+            self._reader = TextConfigReader(folder, settings or TextSettings())
         except Exception as error:  # transformers raises whatever its parsers do
             raise ModelError(f"the model's {_UNREADABLE}: {error}") from None
         self.base = self._reader.base

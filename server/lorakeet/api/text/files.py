@@ -23,7 +23,7 @@ def parse_json(files: dict[str, bytes], name: str, kind: type[T]) -> T:
     data = files.get(name, b"{}")
     try:
         # Python writes `"model_max_length": Infinity`, which is not JSON, and reads it back.
-        if name == "tokenizer_config.json" and (b"Infinity" in data or b"NaN" in data):
+        if name.endswith("config.json") and (b"Infinity" in data or b"NaN" in data):
             return msgspec.convert(json.loads(data), kind)
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError) as error:

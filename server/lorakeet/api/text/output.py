@@ -1,50 +1,55 @@
 """Parses one choice's text, as it arrives, into reasoning, text and tool calls."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from lorakeet.api import limits
-from lorakeet.api.text.pieces import Arguments, CallStart, Piece, Text
-from lorakeet.api.text.tool_calls import ToolCallFormat, ToolCallParser
+from lorakeet.api.text.formats.collector import Collector, ParameterTypes
+from lorakeet.api.text.formats.reasoning import Expected, ReasoningFormat, Start
+from lorakeet.api.text.formats.scanner import Scanner
+from lorakeet.api.text.pieces import Piece
 
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """How to parse the answers to one request. It can be pickled. The default takes everything as text."""
+    """How to parse the answers to one request. It can be pickled."""
 
-    call_format: ToolCallFormat | None = None
-    tools: frozenset[str] = frozenset()
+    reasoning: ReasoningFormat
+    expected: Expected
+    tools: Mapping[str, ParameterTypes] = field(default_factory=dict)
     max_calls: int = limits.TOOLS
 
     @property
     def markers(self) -> frozenset[str]:
         """The special tokens that the parser must see, whatever `skip_special_tokens` says."""
-        return frozenset([self.call_format.opening] if self.call_format else [])
+        calls = self.expected.calls
+        return frozenset([*self.reasoning.markers, *(calls.markers if calls else ())])
 
     def parser(self) -> "OutputParser":
         return OutputParser(self)
 
 
 class OutputParser:
+    """Its pieces, joined, do not depend on how the text is cut."""
+
     def __init__(self, format: OutputFormat) -> None:
-        self.thinking = False
+        self._scanner = Scanner()
+        self._out = Collector(format.tools, format.max_calls)
+        self._out.thinking = format.expected.start is Start.THINKING
+        self._reading = format.reasoning.read(self._scanner, self._out, format.expected)
+
+    @property
+    def thinking(self) -> bool:
         """Whether the text so far ends inside the thinking."""
-        self._calls = format.call_format and ToolCallParser(
-            format.call_format, format.tools, format.max_calls
-        )
+        return self._out.thinking
 
     @property
     def called(self) -> bool:
-        """Whether there are calls, and none was cut short."""
-        return bool(self._calls and self._calls.calls and not self._calls._depth)
+        """After the last text: whether there are calls, and none was cut short."""
+        return self._out.calls > 0 and not self._out.broken_call
 
     def feed(self, text: str, last: bool = False) -> list[Piece]:
         """Returns the pieces that later text can no longer change. None has empty text."""
-        if not self._calls:
-            return [Text(text)] if text else []
-        content, deltas = self._calls.feed(text, last)
-        pieces: list[Piece] = [Text(content)] if content else []
-        for delta in deltas:
-            if delta.name:
-                pieces.append(CallStart(delta.index, delta.name))
-            pieces.append(Arguments(delta.index, delta.arguments))
-        return pieces
+        self._scanner.add(text, last)
+        next(self._reading, None)
+        return self._out.take()

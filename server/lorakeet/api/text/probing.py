@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 
-from lorakeet.api.text import tool_calls
+from lorakeet.api.text.formats import registry
 from lorakeet.api.text.markers import mark
 from lorakeet.api.text.rewriting import Capabilities, rewrite
 from lorakeet.api.text.templates import Json, render_template
@@ -23,27 +23,38 @@ _TOOLS = [
 _BARE_TOOLS = [{"type": "function", "function": {"name": "time"}}]
 _UNKNOWN_ROLE = "stranger"
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
 
 @dataclass(frozen=True)
 class ChatTemplate:
     source: str
     capabilities: Capabilities
     call_format: str | None = None
-    """The key in `tool_calls.FORMATS` of the format that it writes or asks for, if any."""
+    """The key in `registry.CALL_FORMATS` of the format that it writes or asks for, if any."""
+    reasoning_format: str | None = None
+    """Likewise, in `registry.REASONING_FORMATS`."""
+    efforts: tuple[str, ...] = EFFORTS
+    """The values of `reasoning_effort` that it does not refuse."""
     syntax_error: str | None = None
 
 
 def probe(source: str, special_tokens: dict[str, str]) -> ChatTemplate:
     if syntax_error := _syntax_error(source):
         return ChatTemplate(source, Capabilities(), syntax_error=syntax_error)
-    prober = _Prober(source, special_tokens)
+    prober, reasoning_format = _Prober(source, special_tokens), registry.detect_reasoning(source)
     # A template that fails even this may need a variable from the request. Rendering checks each one anyway.
     if not prober.learn_content_form():
-        return ChatTemplate(source, Capabilities(developer=False))
+        return ChatTemplate(source, Capabilities(developer=False), reasoning_format=reasoning_format)
     prober.learn_roles()
     prober.learn_tools()
     prober.learn_calls()
-    return ChatTemplate(source, prober.can, prober.call_format())
+    return ChatTemplate(source, prober.can, prober.call_format(), reasoning_format, prober.efforts())
+
+
+def effort_variables(effort: str) -> Json:
+    """Most templates have only a switch, which Granite's and DeepSeek's call `thinking`."""
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
 
 
 def _syntax_error(source: str) -> str | None:
@@ -126,12 +137,23 @@ class _Prober:
         self.can = replace(
             self.can,
             parallel_calls=bool(self._prompt(_tool_round(calls=2))),
-            text_with_calls=bool(self._prompt(_tool_round(text="Text"))),
+            text_with_calls=self._shows_text_with_calls(),
         )
 
     def call_format(self) -> str | None:
         messages = _tool_round() if self.can.tool_calls else [_turn("user")]
-        return tool_calls.detect_format(self._prompt(messages) or "")
+        return registry.detect_calls(self._source, self._prompt(messages) or "")
+
+    def efforts(self) -> tuple[str, ...]:
+        if "reasoning_effort" not in self._source:
+            return EFFORTS
+        taken = (each for each in EFFORTS if self._prompt([_turn("user")], variables=effort_variables(each)))
+        return tuple(taken) or EFFORTS
+
+    def _shows_text_with_calls(self) -> bool:
+        """Gemma 4's template puts the text after the calls' results, and then ends the model's turn."""
+        prompt = self._prompt(_tool_round(text="Preamble")) or ""
+        return 0 <= prompt.find("Preamble") < prompt.rfind("Text")
 
     def _has_role(self, role: str, before: list[Json], after: list[Json]) -> bool:
         """Many templates treat every role but the user's as the assistant's, which is no support.
@@ -154,13 +176,18 @@ class _Prober:
         return False
 
     def _prompt(
-        self, messages: list[Json], can: Capabilities | None = None, tools: list[Json] | None = None
+        self,
+        messages: list[Json],
+        can: Capabilities | None = None,
+        tools: list[Json] | None = None,
+        variables: Json | None = None,
     ) -> str | None:
         """None if the template fails, drops a part, or prints a Python object where text or JSON belongs."""
         marked = mark(messages, tools or [])
         rewritten, marked_tools = rewrite(marked.messages, marked.tools, can or self.can)
+        variables = self._variables | (variables or {})
         try:
-            prompt = render_template(self._source, rewritten, marked_tools or self._tools, self._variables)
+            prompt = render_template(self._source, rewritten, marked_tools or self._tools, variables)
         except MemoryError:
             raise
         except Exception:  # a template is a program, and may raise anything

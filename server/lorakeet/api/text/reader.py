@@ -3,9 +3,12 @@
 import functools
 from pathlib import Path
 
-from lorakeet.api.text import loading, tool_calls
+from lorakeet.api.text import loading
+from lorakeet.api.text.files import parse_json, read_existing
+from lorakeet.api.text.model_formats import choose_formats
 from lorakeet.api.text.probing import ChatTemplate, probe
-from lorakeet.api.text.templates import read_templates
+from lorakeet.api.text.settings import TextSettings
+from lorakeet.api.text.templates import Json, read_templates
 from lorakeet.api.text.text_config import GenerationDefaults, TextConfig, select_template
 from lorakeet.api.text.tokenizer import Tokenizer
 
@@ -13,13 +16,10 @@ _MAX_TEMPLATES = 256
 
 
 class TextConfigReader:
-    def __init__(
-        self, folder: Path, template: str | None, call_format: str | None, model_defaults: bool
-    ) -> None:
-        """The last three are --chat-template, --tool-call-parser and whether --generation-config is auto."""
-        self._template_override = template
-        self._call_format_override = call_format
-        self._use_model_defaults = model_defaults
+    def __init__(self, folder: Path, settings: TextSettings) -> None:
+        self._settings = settings
+        config = parse_json(read_existing(folder, ("config.json",)), "config.json", Json)
+        self._model_type = str(config.get("model_type"))
         spec, self.base_summary = loading.read_base(folder)
         self._base_templates = read_templates(folder)
         self.base = self._build(
@@ -52,26 +52,32 @@ class TextConfigReader:
         special_tokens = tokenizer.spec.special_tokens
         templates = self._probed(sources, special_tokens)
         own = GenerationDefaults.read(folder / "generation_config.json")
-        if self._use_model_defaults:
+        if self._settings.model_defaults:
             defaults = defaults.model_copy(update=own.model_dump(exclude_none=True))
         stop_tokens = stop_tokens | own.stop_tokens
-        if (eos := tokenizer.token_id(special_tokens.get("eos_token", ""))) is not None:
-            stop_tokens.add(eos)
-        for_tools = select_template(templates, has_tools=True)
-        call_format = self._call_format_override or (for_tools.call_format if for_tools else None)
+        formats = choose_formats(
+            [each for has_tools in (True, False) if (each := select_template(templates, has_tools))],
+            tool_parser=self._settings.tool_parser,
+            reasoning_parser=self._settings.reasoning_parser,
+            model_type=self._model_type,
+            token_id=tokenizer.token_id,
+        )
+        ends = [special_tokens.get("eos_token", ""), *(formats.calls.stop_markers if formats.calls else ())]
+        stop_tokens.update(id for id in map(tokenizer.token_id, ends) if id is not None)
         return TextConfig(
             tokenizer=tokenizer,
             templates=templates,
-            call_format=tool_calls.FORMATS.get(call_format or ""),
+            default_variables=self._settings.template_variables,
+            formats=formats,
             defaults=defaults,
             stop_tokens=frozenset(stop_tokens),
         )
 
     def _probed(self, sources: dict[str, str], special_tokens: dict[str, str]) -> dict[str, ChatTemplate]:
         # --chat-template replaces the base model's templates, and copies of them beside an adapter.
-        if self._template_override:
+        if self._settings.template:
             own = {name: text for name, text in sources.items() if text != self._base_templates.get(name)}
-            sources = {"default": self._template_override} | own
+            sources = {"default": self._settings.template} | own
         templates = {name: _probe(text, tuple(special_tokens.items())) for name, text in sources.items()}
         # A base model whose own template is broken still serves completions.
         for template in templates.values():

@@ -3,16 +3,19 @@
 Each step changes only what the template lacks, so a conversation that it takes as it is stays as it is.
 """
 
-import json
 from dataclasses import dataclass
 from typing import Literal
 
 from blake3 import blake3
 
+from lorakeet.api.text.formats.calls import CallFormat
+from lorakeet.api.text.formats.json_calls import as_json
+from lorakeet.api.text.formats.registry import PLAIN_JSON
 from lorakeet.api.text.templates import Json
-from lorakeet.api.text.tool_calls import FORCED, ToolCallFormat
 
 _SHORT_ID_LENGTH = 9
+_OTHER_REASONING_FIELDS = ("reasoning", "thinking")
+"""Each template reads earlier thinking from `reasoning_content` or from one of these."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +47,14 @@ class Capabilities:
 
 
 def rewrite(
-    messages: list[Json], tools: list[Json], can: Capabilities, call_format: ToolCallFormat | None = None
+    messages: list[Json], tools: list[Json], can: Capabilities, call_format: CallFormat | None = None
 ) -> tuple[list[Json], list[Json]]:
     """Returns the messages and tools to render, and leaves its arguments unchanged.
 
     Content is a string and a call's arguments are parsed. Calls that must become text are written in
     `call_format`, because a model imitates its earlier turns.
     """
-    call_format = call_format or FORCED
+    call_format = call_format or PLAIN_JSON
     if not can.developer:
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
     if not can.bare_tools:
@@ -70,10 +73,6 @@ def rewrite(
     return [_in_expected_form(message, can) for message in messages], tools
 
 
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
 def _paragraphs(*texts: str) -> str:
     return "\n\n".join(text for text in texts if text)
 
@@ -84,7 +83,7 @@ def _with_every_field(function: Json) -> Json:
 
 
 def _with_tools(
-    messages: list[Json], tools: list[Json], can: Capabilities, call_format: ToolCallFormat
+    messages: list[Json], tools: list[Json], can: Capabilities, call_format: CallFormat
 ) -> list[Json]:
     functions = [tool["function"] for tool in tools]
     in_field = can.tools == "system_field"
@@ -92,9 +91,8 @@ def _with_tools(
         messages = [{"role": "system", "content": ""}, *messages]
     first = messages[0]
     if in_field:
-        return [first | {"tools": _json(functions)}, *messages[1:]]
-    example = call_format.write([f'{{"name": NAME, "{call_format.arguments}": {{...}}}}'])
-    lines = [f"You can call these tools, by answering {example}:", *map(_json, functions)]
+        return [first | {"tools": as_json(functions)}, *messages[1:]]
+    lines = [f"You can call these tools, by answering {call_format.example()}:", *map(as_json, functions)]
     return [first | {"content": _paragraphs("\n".join(lines), first["content"])}, *messages[1:]]
 
 
@@ -134,17 +132,17 @@ def _with_their_results(messages: list[Json]) -> list[list[Json]]:
 def _text_before_calls(message: Json) -> list[Json]:
     if "tool_calls" not in message or not message["content"].strip():
         return [message]
-    calls = {"role": message["role"], "content": "", "tool_calls": message["tool_calls"]}
-    return [{key: value for key, value in message.items() if key != "tool_calls"}, calls]
+    # Templates show thinking where it led to a call.
+    calls = {key: value for key, value in message.items() if key in ("tool_calls", "reasoning_content")}
+    text = {key: value for key, value in message.items() if key not in calls}
+    return [text, {"role": message["role"], "content": ""} | calls]
 
 
-def _calls_as_text(message: Json, call_format: ToolCallFormat) -> Json:
+def _calls_as_text(message: Json, call_format: CallFormat) -> Json:
     if "tool_calls" not in message:
         return message
     functions = [call["function"] for call in message["tool_calls"]]
-    text = call_format.write(
-        [_json({"name": f["name"], call_format.arguments: f["arguments"]}) for f in functions]
-    )
+    text = call_format.write([(function["name"], function["arguments"]) for function in functions])
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": _paragraphs(message["content"], text)}
 
@@ -209,6 +207,8 @@ def _merged(group: list[Json]) -> Json:
 
 
 def _in_expected_form(message: Json, can: Capabilities) -> Json:
+    if reasoning := message.get("reasoning_content"):
+        message = message | dict.fromkeys(_OTHER_REASONING_FIELDS, reasoning)
     if "tool_calls" in message:
         message = message | {
             "tool_calls": [_call_in_expected_form(call, can) for call in message["tool_calls"]]
@@ -224,7 +224,7 @@ def _in_expected_form(message: Json, can: Capabilities) -> Json:
 
 def _call_in_expected_form(call: Json, can: Capabilities) -> Json:
     if can.arguments_as_string:
-        call = call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
+        call = call | {"function": call["function"] | {"arguments": as_json(call["function"]["arguments"])}}
     return call | {"id": _short_id(call["id"])} if can.short_call_ids else call
 
 

@@ -7,9 +7,10 @@ from pydantic import BaseModel, Field, ValidationError
 
 from lorakeet.api.bodies import Conversation, Count, Share
 from lorakeet.api.text import chat
-from lorakeet.api.text.probing import ChatTemplate
+from lorakeet.api.text.model_formats import ModelFormats
+from lorakeet.api.text.probing import EFFORTS, ChatTemplate
+from lorakeet.api.text.templates import Json
 from lorakeet.api.text.tokenizer import Tokenizer
-from lorakeet.api.text.tool_calls import ToolCallFormat
 
 
 class GenerationDefaults(BaseModel, frozen=True):
@@ -41,13 +42,22 @@ class TextConfig:
     tokenizer: Tokenizer
     templates: dict[str, ChatTemplate]
     """By name, as transformers has them: "default", and for some models "tool_use"."""
-    call_format: ToolCallFormat | None
+    default_variables: Json
+    """For the templates, from --default-chat-template-kwargs."""
+    formats: ModelFormats
     defaults: GenerationDefaults
     stop_tokens: frozenset[int]
 
     def render(self, conversation: Conversation) -> str:
         template = select_template(self.templates, has_tools=bool(conversation.tools))
-        return chat.render(conversation, template, self.tokenizer.spec.special_tokens, self.call_format)
+        return chat.render(conversation, template, self.variables(conversation), self.formats.calls)
+
+    def variables(self, conversation: Conversation) -> Json:
+        template = select_template(self.templates, has_tools=bool(conversation.tools))
+        reasoning = self.formats.reasoning
+        efforts = (reasoning and reasoning.efforts) or (template.efforts if template else EFFORTS)
+        requested = chat.requested_variables(conversation, efforts)
+        return self.tokenizer.spec.special_tokens | self.default_variables | requested
 
 
 def select_template(templates: dict[str, ChatTemplate], has_tools: bool) -> ChatTemplate | None:

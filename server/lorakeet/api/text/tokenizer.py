@@ -1,5 +1,6 @@
 """A thread-safe tokenizer that gives the ids and the text of the transformers tokenizer it was read from."""
 
+import functools
 from dataclasses import dataclass
 
 import tokenizers
@@ -42,15 +43,26 @@ class Tokenizer:
         self.pieces = TokenBytes(self.backend, hidden=frozenset(), clean_up=spec.clean_up_spaces)
         self._without_special: dict[frozenset[str], TokenBytes] = {}
 
-    def without_special(self, keep: frozenset[str] | str = frozenset()) -> TokenBytes:
-        """Like `pieces`, for `skip_special_tokens`: every special token except `keep` is empty."""
-        keep = frozenset([keep]) if isinstance(keep, str) else keep
+    def without_special(self, keep: frozenset[str] = frozenset()) -> TokenBytes:
+        """Like `pieces`, for `skip_special_tokens`: every special token but those in `keep` is empty."""
         if keep not in self._without_special:
             skipped = self.spec.skipped_tokens - keep
             added = self.backend.get_added_tokens_decoder()
             hidden = frozenset(id for id, token in added.items() if token.content in skipped)
             self._without_special[keep] = TokenBytes(self.backend, hidden, self.spec.clean_up_spaces)
         return self._without_special[keep]
+
+    @functools.cached_property
+    def size(self) -> int:
+        """One more than the highest id."""
+        added = self.backend.get_added_tokens_decoder()
+        return int(max(self.backend.get_vocab_size(with_added_tokens=False), max(added, default=0) + 1))
+
+    @functools.cached_property
+    def control_tokens(self) -> list[int]:
+        """The ids, in order, of the added tokens that llguidance matches with no text."""
+        added = self.backend.get_added_tokens_decoder().items()
+        return sorted(id for id, t in added if t.special or (t.content[:1], t.content[-1:]) == ("<", ">"))
 
     def token_id(self, text: str) -> int | None:
         """None unless the vocabulary has the text as one token."""
