@@ -4,10 +4,11 @@
     lorakeet serve HuggingFaceTB/SmolLM2-135M-Instruct --allow-runtime-adapters
     python examples/train_grpo.py FOLDER
 
-The model learns to answer briefly. The server must be able to read FOLDER.
+The model learns to use short words. The server must be able to read FOLDER.
 """
 
 import argparse
+import re
 from itertools import pairwise
 from typing import Any
 
@@ -20,12 +21,14 @@ from trl import AsyncGRPOConfig, AsyncGRPOTrainer
 from trl.trainer import async_grpo_trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MAX_TOKENS = 24
+MAX_TOKENS = 16
 TOPICS = ["the moon", "tea", "bees", "Rome", "ice", "chess", "trains", "bread", "owls", "rain"]
 
 
-def brevity(completion_ids: list[list[int]], **_: object) -> list[float]:
-    return [1 - len(ids) / MAX_TOKENS for ids in completion_ids]
+def short_words(completions: list[list[dict[str, str]]], **_: object) -> list[float]:
+    """The different words of up to four letters in an answer, for each token that it may have."""
+    answers = [completion[0]["content"].lower() for completion in completions]
+    return [len(set(re.findall(r"\b[a-z]{1,4}\b", answer))) / MAX_TOKENS for answer in answers]
 
 
 def attention_on_a_cpu(
@@ -69,7 +72,7 @@ def main() -> None:
     trainer_class = with_own_name(args.name) if args.name else AsyncGRPOTrainer
     trainer = trainer_class(
         model=MODEL,
-        reward_funcs=brevity,
+        reward_funcs=short_words,
         train_dataset=Dataset.from_dict({"prompt": prompts * args.steps}),
         peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
         args=AsyncGRPOConfig(
@@ -79,7 +82,7 @@ def main() -> None:
             learning_rate=1e-3,
             max_completion_length=MAX_TOKENS,
             max_concurrent_rollouts=16,
-            token_budget=384,
+            token_budget=320,
             max_staleness=2,
             bf16=on_gpu,
             gradient_checkpointing=False,
