@@ -39,6 +39,9 @@ spec:
     - name: Warm
       type: integer
       jsonPath: .status.warmReplicas
+    - name: Canary%
+      type: integer
+      jsonPath: .status.canaryPercent
     - name: Served-As
       type: string
       jsonPath: .status.servedName
@@ -96,6 +99,19 @@ spec:
                   rule: self.matches(r'^((hf://[A-Za-z0-9_][A-Za-z0-9_.-]*/[A-Za-z0-9_][A-Za-z0-9_.-]*(@[^/\s\pC]+)?|oci://([A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[a-z0-9][a-z0-9_.-]*)+(:[A-Za-z0-9_][A-Za-z0-9_.-]*)?(@sha256:[0-9a-f]{64})?|(s3|gs|az)://[A-Za-z0-9_][A-Za-z0-9_.-]*|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)(/\PC*)?)$')
                 - message: write the path without '..'
                   rule: '!self.contains(''/../'') && !self.endsWith(''/..'')'
+              revision:
+                maxLength: 71
+                type: string
+                x-kubernetes-validations:
+                - message: write the revision that `lorakeet adapter check` prints
+                  rule: self.matches(r'^(blake3:[0-9a-f]{64})$')
+                description: Serves exactly these bytes of `source`, or nothing. `lorakeet adapter check` prints
+                  the value.
+              refreshSeconds:
+                maximum: 604800
+                minimum: 1
+                type: integer
+                description: Lists `source` this often, and serves what it holds once an upload has ended.
               secretRef:
                 properties:
                   name:
@@ -158,6 +174,9 @@ spec:
             - deploymentRef
             - source
             type: object
+            x-kubernetes-validations:
+            - message: 'write revision or refreshSeconds, not both: one holds the bytes, and the other follows them'
+              rule: '!(has(self.revision) && has(self.refreshSeconds))'
           status:
             properties:
               observedGeneration:
@@ -206,6 +225,9 @@ spec:
                     description: A digest of the deployment and the base model's revision that it was checked on.
                       Empty while a tenant has yet to show that it can read these bytes.
                     type: string
+                  baseRevision:
+                    type: string
+                    description: The base model's revision that it was checked on.
                   warnings:
                     items:
                       type: string
@@ -251,6 +273,9 @@ spec:
                     description: A digest of the deployment and the base model's revision that it was checked on.
                       Empty while a tenant has yet to show that it can read these bytes.
                     type: string
+                  baseRevision:
+                    type: string
+                    description: The base model's revision that it was checked on.
                   warnings:
                     items:
                       type: string
@@ -265,6 +290,32 @@ spec:
                 - loadSeconds
                 - checkedOn
                 type: object
+              canaryPercent:
+                type: integer
+                description: The share of requests that a canary is serving.
+              history:
+                items:
+                  properties:
+                    source:
+                      description: Where it came from.
+                      type: string
+                    revision:
+                      description: The digest of the files.
+                      type: string
+                    locator:
+                      description: How to ask the source for the same bytes again.
+                      type: string
+                    replacedAt:
+                      description: When another revision took its place.
+                      type: string
+                  required:
+                  - source
+                  - revision
+                  - replacedAt
+                  type: object
+                type: array
+                description: The last five revisions before `stable`, newest first. To roll back, copy one's `source`
+                  and `revision` to the spec.
               warmReplicas:
                 type: integer
                 description: How many of the pods chosen to keep it in memory have it there.
@@ -274,7 +325,8 @@ spec:
                   type: string
                 type: array
               conditions:
-                description: '`Ready` and `Serving`.'
+                description: '`Ready` and `Serving`. At times also `Following`, `FitsNewBase`, `Reconciling` and
+                  `Stalled`.'
                 items:
                   properties:
                     type:

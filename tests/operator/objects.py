@@ -1,6 +1,7 @@
 """Resources and pods for the tests that need no cluster."""
 
 from lorakeet.common.catalog import CpuReport, Pin, Report
+from lorakeet_operator.plan.checks import Base
 from lorakeet_operator.plan.conditions import timestamp
 from lorakeet_operator.plan.pods import ServerPod
 from lorakeet_operator.resources.adapter import CheckedRevision, LoRAAdapter
@@ -10,6 +11,7 @@ from lorakeet_operator.settings import Settings
 SETTINGS = Settings(
     server_image_cuda="cuda", server_image_cpu="cpu", operator_image="operator", operator_namespace="system"
 )
+BASE = Base("base", "model")
 
 
 def deployment(name="base", **spec):

@@ -1,7 +1,7 @@
 """Stands in for `lorakeet serve` where a test is about the operator alone. It makes no network call.
 
 A model or an adapter is a folder with `weights.json`, whose digest is its revision. The keys `refuse`,
-`seconds`, `size` and `warnings` say how it behaves. Any bucket holds one adapter, which
+`seconds`, `size`, `width` and `warnings` say how it behaves. Any bucket holds one adapter, which
 `AWS_SECRET_ACCESS_KEY=right` opens, and so do a tenant's sources.
 
 A file `throttled` beside the model makes every CPU period a throttled one. With a file `deaf` there
@@ -26,6 +26,7 @@ from aiohttp.typedefs import Handler
 
 from lorakeet.common import sources
 from lorakeet.common.catalog import Admission, Admitted, Candidate, CpuReport, Pin, Refusal, Report
+from lorakeet.common.preflight import Fit, FitRequest, SourceProbe
 from lorakeet.common.routing import Occupancy
 from lorakeet.common.tenants import Tenancy, key_digest
 
@@ -47,7 +48,7 @@ class StandIn:
             sys.exit(self.weights["refuse"])
         if (pin := os.environ.get("LORAKEET_MODEL_PIN")) and Pin.model_validate_json(pin) != self.model:
             sys.exit("the model's source no longer holds the pinned revision")
-        self.features = [] if self.weights.get("old") else ["tenants"]
+        self.features = [] if self.weights.get("old") else ["tenants", "preflight"]
         self.held: set[str] = set()
         self.running = 0
         self.number = -1
@@ -63,10 +64,12 @@ class StandIn:
         catalog = msgspec.json.decode(text)
         if catalog["number"] > self.number:
             self.number, entries = catalog["number"], catalog.get("adapters", [])
+            replacements = catalog.get("by_base", {}).get(self.model.revision, [])
             self.key_owners = None
             if self.features and "tenancy" in catalog:
                 entries += catalog.get("tenant_adapters", [])
                 self.key_owners = Tenancy.model_validate(catalog["tenancy"]).key_owners()
+            entries = list({one["name"]: one for one in entries + replacements}.values())
             self.callers = {
                 one["name"]: {"", one.get("tenant"), *one.get("shared_with", ())} for one in entries
             }
@@ -102,6 +105,8 @@ class StandIn:
         )
         if self.features:
             application.router.add_post("/admin/admit-confined", self.admit)
+            application.router.add_post("/admin/fit", self.fit)
+            application.router.add_post("/admin/probe", self.probe)
         return application
 
     async def report(self, request: web.Request) -> web.Response:
@@ -124,11 +129,33 @@ class StandIn:
         return await self.report(request)
 
     async def admit(self, request: web.Request) -> web.Response:
-        answer = await self.check(Candidate.model_validate_json(await request.read()))
+        answer = await self.check(Candidate.model_validate_json(await request.read()), self.weights)
+        if isinstance(answer, Admitted):
+            self.held.add(answer.pin.revision)
         admission = Admission(admitted=answer) if isinstance(answer, Admitted) else Admission(refusal=answer)
         return web.json_response(text=admission.model_dump_json())
 
-    async def check(self, candidate: Candidate) -> Admitted | Refusal:
+    async def fit(self, request: web.Request) -> web.Response:
+        asked = FitRequest.model_validate_json(await request.read())
+        if (config := self.path(asked.base_source) / "weights.json").exists():
+            answer = await self.check(asked.adapter, json.loads(config.read_text()))
+            fit = Fit(admitted=answer) if isinstance(answer, Admitted) else Fit(refusal=answer)
+        else:
+            fit = Fit(base_error=f"{asked.base_source} does not exist")
+        return web.json_response(text=fit.model_dump_json())
+
+    async def probe(self, request: web.Request) -> web.Response:
+        candidate = Candidate.model_validate_json(await request.read())
+        if candidate.pin and (file := self.path(candidate.source) / "weights.json").exists():
+            listed = revision_of(file.read_text())[-32:]
+            probe = SourceProbe(
+                changed=listed != candidate.pin.locator, fingerprint=listed, settle_seconds=0.2
+            )
+        else:
+            probe = SourceProbe(refusal=Refusal(reason="SourceNotFound", message="it holds no adapter"))
+        return web.json_response(text=probe.model_dump_json())
+
+    async def check(self, candidate: Candidate, base: dict[str, object]) -> Admitted | Refusal:
         if not candidate.source.startswith("pvc://"):
             text = json.dumps({"from": candidate.source})
             granted = candidate.confinement.sources if candidate.confinement else []
@@ -143,9 +170,8 @@ class StandIn:
         await asyncio.sleep(weights.get("seconds", 0))
         if candidate.pin not in (None, pin):
             return Refusal(reason="RevisionLost", message="the source was overwritten.")
-        if "refuse" in weights or weights.get("width") not in (None, self.weights.get("width")):
+        if "refuse" in weights or weights.get("width") not in (None, base.get("width")):
             return Refusal(reason="InvalidAdapter", message=weights.get("refuse", "its width is another"))
-        self.held.add(pin.revision)
         return Admitted(
             pin=pin,
             rank=8,
@@ -183,7 +209,8 @@ class StandIn:
         finally:
             self.running -= 1
         return web.json_response(
-            {"pod": self.name}, headers={"x-lorakeet-revision": revision or self.model.revision}
+            {"pod": self.name, "base": self.model.revision},
+            headers={"x-lorakeet-revision": revision or self.model.revision},
         )
 
 

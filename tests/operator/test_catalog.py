@@ -18,7 +18,7 @@ from lorakeet_operator.plan.propagation import PropagationTracker
 from lorakeet_operator.plan.revisions import CheckResults, select_revisions
 from lorakeet_operator.render import secrets
 from lorakeet_operator.resources.adapter import AdapterStatus
-from tests.operator.objects import adapter, checked, deployment, server
+from tests.operator.objects import BASE, adapter, checked, deployment, server
 
 ACCESS = Access("base", (), {"bucket": {"AWS_SECRET_ACCESS_KEY": "hush"}, "unused": {"HF_TOKEN": "x"}})
 EMPTY = Catalog(number=0)
@@ -30,13 +30,13 @@ def admitted(name, revision="r1", access=ACCESS, **spec):
         one,
         CheckResults(checked(one.spec.source, revision, secret_name=one.secret_name), None),
         access,
-        "base",
+        BASE,
     )
 
 
 def status(revisions, catalog, servers, tracker=None):
-    tracker = tracker or PropagationTracker(EMPTY, [])
-    tracker.observe(catalog, servers)
+    tracker = tracker or PropagationTracker(0, [], [])
+    tracker.observe(catalog.number, catalog.adapters, servers)
     entries = {entry.name: entry for entry in catalog.adapters}
     status_context = StatusContext(
         None, None, servers, catalogs.pods_by_revision(servers), entries, tracker.propagations
@@ -87,7 +87,7 @@ def test_the_youngest_adapters_are_left_out_of_a_full_catalog():
 
 
 def test_ready_waits_for_the_slowest_ready_pod():
-    revisions, tracker = admitted("a"), PropagationTracker(EMPTY, [])
+    revisions, tracker = admitted("a"), PropagationTracker(0, [], [])
     catalog = catalogs.next_catalog(EMPTY, [revisions], [], 1)
     told, behind = server("told", catalog_number=catalog.number), server("behind")
     assert status(revisions, catalog, [told, behind], tracker)[1].reason == "Publishing"
@@ -118,9 +118,9 @@ def test_a_status_stays_small_with_hundreds_of_pods():
 def test_a_bad_canary_leaves_the_stable_revision_serving():
     one = adapter("a", canary={"source": "s3://bucket/next", "percent": 10})
     stable = checked(one.spec.source, "r1")
-    (check,) = select_revisions(one, CheckResults(stable, None), ACCESS, "base").checks
+    (check,) = select_revisions(one, CheckResults(stable, None), ACCESS, BASE).checks
     refused = CheckResults(stable, None, refusals={check: Cause("InvalidAdapter", "NaN.")})
-    revisions = select_revisions(one, refused, ACCESS, "base")
+    revisions = select_revisions(one, refused, ACCESS, BASE)
     assert (revisions.served, revisions.problem.message) == ([stable], "Canary: NaN.")
 
 
@@ -170,5 +170,5 @@ def test_a_warning_is_an_event_once_even_when_its_canary_is_promoted():
 
 def test_a_pod_that_predates_warnings_gives_a_status_without_the_field():
     answer = '{"pin": {"revision": "r1"}, "rank": 8, "size_bytes": 1, "load_seconds": 0.1}'
-    (check,) = select_revisions(adapter("a"), CheckResults(None, None), ACCESS, "base").checks
+    (check,) = select_revisions(adapter("a"), CheckResults(None, None), ACCESS, BASE).checks
     assert "warnings" not in check.passed(Admitted.model_validate_json(answer)).dump()

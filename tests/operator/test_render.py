@@ -203,3 +203,15 @@ def test_long_names_that_differ_only_at_the_end_get_different_objects():
     first, second = (names.pods_service("a" * 62 + last) for last in "xy")
     assert first != second
     assert len(first) == 63
+
+
+@pytest.mark.parametrize(("kind", "volume"), [("ConfigMap", "configMap"), ("Secret", "secret")])
+def test_a_ca_bundle_is_mounted_where_the_server_is_told_to_look(kind, volume):
+    template, _ = server_template(
+        deployment(caBundle={"kind": kind, "name": "ca", "key": "root.pem"}), SETTINGS
+    )
+    (container,) = template["spec"]["containers"]
+    (mount,) = (one for one in container["volumeMounts"] if one["name"] == "ca-bundle")
+    (item,) = next(one[volume]["items"] for one in template["spec"]["volumes"] if one["name"] == "ca-bundle")
+    assert item["key"] == "root.pem"
+    assert {"name": "LORAKEET_CA_BUNDLE", "value": f"{mount['mountPath']}/{item['path']}"} in container["env"]

@@ -14,7 +14,7 @@ from lorakeet_operator.plan.tenants import MAX_KEYS, TenantPlan, plan_tenants
 from lorakeet_operator.render import secrets
 from lorakeet_operator.render.workload import WorkloadState, render
 from lorakeet_operator.resources.tenant import TenantSpec
-from tests.operator.objects import SETTINGS, adapter, checked, deployment, server
+from tests.operator.objects import BASE, SETTINGS, adapter, checked, deployment, server
 from tests.operator.test_catalog import EMPTY, status
 
 KEYS = {"a": {"k": b"key-a"}, "b": {"k": b"key-b"}, "all": {"k": b"key-all"}}
@@ -39,7 +39,7 @@ def access(name, secrets=None, **spec):
 
 def served(one, rights, revision="r1"):
     known = CheckResults(checked(one.spec.source, revision, secret_name=one.secret_name), None)
-    return select_revisions(one, known, rights, "base")
+    return select_revisions(one, known, rights, BASE)
 
 
 def test_no_list_needs_no_key_and_an_empty_list_takes_none():
@@ -108,7 +108,9 @@ def test_one_tenants_bad_secret_costs_no_other_its_keys(data, reason):
 @pytest.mark.parametrize("tenants", [[], [entry("a", limits={"adapters": 0}, weight=0.5)]])
 def test_the_last_good_list_is_stored_with_the_catalog(tenants):
     planned = plan(*tenants)
-    stored = secrets.StoredCatalog(Catalog(number=1, tenancy=planned.tenancy), {}, planned.accepted)
+    stored = secrets.StoredCatalog(
+        Catalog(number=1, tenancy=planned.tenancy), {}, secrets.Notes(tenants=planned.accepted)
+    )
     assert secrets.read_catalog_secret(secrets.catalog_secret(deployment(), stored)) == stored
 
 
@@ -170,20 +172,20 @@ def test_a_pin_that_the_catalog_does_not_give_the_tenant_waits_for_a_confined_ch
     one, rights = adapter("x"), access("a")
     (own,) = catalogs.next_catalog(EMPTY, [served(one, rights)], [], 0).adapters
     honest, written = checked(one.spec.source, "r1"), checked(one.spec.source, "theirs")
-    assert vouched(honest, rights, own, []) is honest
+    assert vouched(honest, rights, own, None) is honest
     for suspect in (
-        vouched(written, rights, own, []),
-        vouched(honest, rights, None, []),
-        vouched(honest, access("b"), own, []),
-        vouched(honest, rights, own, ["s3://bucket/"]),
+        vouched(written, rights, own, None),
+        vouched(honest, rights, None, None),
+        vouched(honest, access("b"), own, None),
+        vouched(honest, rights, own, plan(entry("a", sources=["s3://bucket/"])).tenancy),
     ):
-        revisions = select_revisions(one, CheckResults(suspect, None), rights, "base")
+        revisions = select_revisions(one, CheckResults(suspect, None), rights, BASE)
         (check,) = revisions.checks
         assert revisions.served == []
         assert (check.candidate.pin.revision, check.candidate.confinement.tenant) == (suspect.revision, "a")
 
     passed = check.passed(Admitted(pin=Pin(revision="r1"), rank=8, size_bytes=1, load_seconds=0))
-    assert select_revisions(one, CheckResults(suspect, None, [passed]), rights, "base").served == [passed]
+    assert select_revisions(one, CheckResults(suspect, None, [passed]), rights, BASE).served == [passed]
 
 
 def test_a_tenant_does_not_hear_of_anothers_failure_to_load_the_same_bytes():

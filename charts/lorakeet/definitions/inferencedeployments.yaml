@@ -278,6 +278,32 @@ spec:
                 type: object
                 description: Where adapters come from, and the room that they get.
                 default: {}
+              caBundle:
+                properties:
+                  kind:
+                    description: The kind of object that holds it.
+                    enum:
+                    - ConfigMap
+                    - Secret
+                    type: string
+                    default: ConfigMap
+                  name:
+                    description: Its name, in the same namespace.
+                    maxLength: 253
+                    type: string
+                    x-kubernetes-validations:
+                    - message: 'write an object''s name: lower-case letters, digits, ''-'' and ''.'''
+                      rule: self.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                  key:
+                    description: The key whose value is the certificates, in PEM.
+                    maxLength: 253
+                    pattern: ^[-._a-zA-Z0-9]+$
+                    type: string
+                    default: ca.crt
+                required:
+                - name
+                type: object
+                description: Certificate authorities that every source is trusted with, besides the system's.
               apiKeysSecretRef:
                 properties:
                   name:
@@ -459,6 +485,14 @@ spec:
                 - Replace
                 type: string
                 default: Auto
+              onIncompatibleAdapters:
+                description: What a change of base model does if a served adapter does not fit the new one, or cannot
+                  be checked. `Block` keeps the old pods. `Proceed` rolls, and those adapters stop being served.
+                enum:
+                - Block
+                - Proceed
+                type: string
+                default: Block
               drainSeconds:
                 description: How long a pod that is ending may go on with its requests.
                 maximum: 3600
@@ -521,7 +555,8 @@ spec:
                 type: object
                 description: The CPU budget of each pod.
               conditions:
-                description: '`Ready`, `Progressing`, `CPUThrottled` and, with tenants, `TenantsAccepted`.'
+                description: '`Ready`, `Progressing` and `CPUThrottled`. Where they apply, also `TenantsAccepted`,
+                  `Reconciling` and `Stalled`.'
                 items:
                   properties:
                     type:

@@ -1,6 +1,6 @@
 """What a namespace's adapters may read: mounted claims, labelled Secrets, and their tenant's sources."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -10,7 +10,7 @@ from lorakeet.common.tenants import Confinement
 from lorakeet_operator.plan.conditions import Cause
 from lorakeet_operator.render.secrets import secret_data
 from lorakeet_operator.resources import names
-from lorakeet_operator.resources.adapter import LoRAAdapter
+from lorakeet_operator.resources.adapter import CheckedRevision, LoRAAdapter
 from lorakeet_operator.resources.fields import Json
 from lorakeet_operator.resources.tenant import TenantSpec
 
@@ -34,15 +34,20 @@ def read_credentials(name: str, secret: Json | None) -> Credentials | Cause:
             f"This namespace has no Secret {name} with the label {label}. "
             f"Create it, or run `kubectl label secret {name} {label}`.",
         )
-    data = {key: value for key, value in secret_data(secret).items() if key in sources.CREDENTIAL_KEYS}
+    data = credentials_in(secret_data(secret))
     if not data:
         keys = ", ".join(sources.CREDENTIAL_KEYS)
         return Cause("InvalidSecret", f"Secret {name} has none of the keys that open a source: {keys}.")
-    if sum(map(len, data.values())) > MAX_CREDENTIAL_BYTES:
+    if sum(len(value.encode()) for value in data.values()) > MAX_CREDENTIAL_BYTES:
         return Cause(
             "InvalidSecret", f"Secret {name} holds over {MAX_CREDENTIAL_BYTES} bytes of credentials."
         )
-    return {key: value.decode("utf-8-sig", errors="replace").strip() for key, value in sorted(data.items())}
+    return data
+
+
+def credentials_in(data: Mapping[str, bytes]) -> Credentials:
+    keys = sorted(data.keys() & sources.CREDENTIAL_KEYS)
+    return {key: data[key].decode("utf-8-sig", errors="replace").strip() for key in keys}
 
 
 def redact(message: str, credentials: Credentials) -> str:
@@ -93,6 +98,11 @@ class Access:
         if not self.credentials(secret):
             return None
         return f"{self.foreign_namespace}/{secret}" if self.foreign_namespace else secret
+
+    def catalog_secrets(self, versions: Iterable[CheckedRevision]) -> dict[str, Credentials]:
+        """What these revisions add to `Catalog.secrets`."""
+        keys = {one.secret_name: self.secret_key(one.secret_name) for one in versions}
+        return {key: self.credentials(name) for name, key in keys.items() if key}
 
     def is_granted(self, source: str) -> bool:
         """Whether the source may be read with the pods' own identity and claims."""

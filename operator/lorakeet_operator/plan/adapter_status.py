@@ -8,15 +8,17 @@ from typing import NamedTuple
 from lorakeet.common.catalog import Entry, Refusal
 from lorakeet_operator.plan import catalog
 from lorakeet_operator.plan.access import Access, claim_of, redact
-from lorakeet_operator.plan.conditions import SEE_PROGRESSING, Cause, build_condition
+from lorakeet_operator.plan.base_change import Fitness
+from lorakeet_operator.plan.checks import refusal_cause
+from lorakeet_operator.plan.conditions import SEE_PROGRESSING, Cause, build_condition, kstatus, timestamp
 from lorakeet_operator.plan.grants import NOT_GRANTED
 from lorakeet_operator.plan.pods import ServerPod
 from lorakeet_operator.plan.propagation import Propagation
 from lorakeet_operator.plan.revisions import Revisions
-from lorakeet_operator.resources import names
-from lorakeet_operator.resources.adapter import AdapterStatus, CheckedRevision
+from lorakeet_operator.resources.adapter import AdapterStatus, CheckedRevision, PastRevision
 
 MAX_LISTED_PODS = 8
+MAX_HISTORY = 5
 TRANSIENT_REASONS = ("Checking", "Publishing")
 """States that every adapter passes through. They cause no event, and reach the status only if they last."""
 
@@ -29,7 +31,12 @@ _PUBLISHING = Cause(
 _OUTDATED = Cause(
     "Publishing", "Waiting for the deployment's pods to be replaced by a release that knows tenants.", False
 )
-_REFRESH = f"To take what the source holds now, give the annotation {names.REFRESH_ANNOTATION} a new value."
+_WAITING_FOR_BASE = Cause(
+    "WaitingForNewBase",
+    "Its source fits only the base model that the deployment is changing to, and will be served with that.",
+    fault=False,
+)
+FOLLOWING = Cause("Listing", "The source is listed every spec.refreshSeconds.", fault=False)
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,10 @@ class StatusContext:
     claim_faults: Mapping[str, Cause] = field(default_factory=dict)
     needs_tenant_key: bool = False
     """No key reaches everything, so a pod that knows no tenants gets no adapter at all."""
+    fitness: Mapping[str, Fitness] = field(default_factory=dict)
+    """By UID, while the base model is changing."""
+    following: Mapping[str, Cause] = field(default_factory=dict)
+    """By UID, for the adapters whose sources are followed."""
 
     @cached_property
     def failures(self) -> dict[tuple[str, str], tuple[str, Refusal]]:
@@ -81,6 +92,9 @@ class Readiness(NamedTuple):
     not_serving: Cause | None
     warm_replicas: int
     pods: list[str]
+    canary_percent: int | None
+    following: Cause | None
+    misfit: Cause | None
 
 
 def assess_readiness(revisions: Revisions, status_context: StatusContext) -> Readiness:
@@ -88,18 +102,39 @@ def assess_readiness(revisions: Revisions, status_context: StatusContext) -> Rea
     entry = status_context.entries.get(revisions.name) if served else None
     not_serving = _not_serving_cause(revisions, entry, status_context)
     not_ready = _not_ready_cause(revisions, not_serving, status_context)
+    fitness = status_context.fitness.get(adapter.metadata.uid)
+    if fitness and not fitness.misfit and fitness.on_new_base != served:
+        not_ready = _WAITING_FOR_BASE
     holders = status_context.pods_by_revision.get(served[0].revision, []) if entry else []
     warm = [pod for pod in entry.warm_on if pod in holders] if entry else []
     cause = not_ready or _served_cause(adapter.spec.warm_replicas, entry, len(status_context.ready))
     if not_ready is None and (warnings := [text for one in served for text in one.warnings or ()]):
         cause = replace(cause, message=f"{cause.message} Warning: {' '.join(dict.fromkeys(warnings))}")
     pods = list(dict.fromkeys(warm + holders))[:MAX_LISTED_PODS]
-    return Readiness(not_ready is None, cause, not_serving, len(warm), pods)
+    return Readiness(
+        ready=not_ready is None,
+        cause=cause,
+        not_serving=not_serving,
+        warm_replicas=len(warm),
+        pods=pods,
+        canary_percent=entry.canary_percent if entry and entry.canary else None,
+        following=status_context.following.get(adapter.metadata.uid),
+        misfit=fitness.misfit if fitness else None,
+    )
 
 
 def adapter_status(revisions: Revisions, readiness: Readiness, now: float) -> AdapterStatus:
     adapter, stable = revisions.adapter, revisions.stable.checked
     generation, before = adapter.metadata.generation, adapter.status.conditions
+    conditions = {
+        "Ready": (readiness.ready, readiness.cause),
+        "Serving": (not readiness.not_serving, readiness.not_serving or _SERVED),
+    }
+    if readiness.following:
+        conditions["Following"] = (not readiness.following.fault, readiness.following)
+    if readiness.misfit:
+        conditions["FitsNewBase"] = (False, readiness.misfit)
+    conditions |= kstatus(None if readiness.ready else readiness.cause)
     return AdapterStatus(
         observed_generation=generation,
         served_name=None if revisions.stable.problem is NOT_GRANTED else revisions.name,
@@ -110,23 +145,23 @@ def adapter_status(revisions: Revisions, readiness: Readiness, now: float) -> Ad
         canary=revisions.canary.checked,
         warm_replicas=readiness.warm_replicas,
         pods=readiness.pods,
+        canary_percent=readiness.canary_percent,
+        history=_history(adapter.status, stable, now),
         conditions=[
-            build_condition("Ready", readiness.ready, readiness.cause, generation, before, now),
-            build_condition(
-                "Serving",
-                not readiness.not_serving,
-                readiness.not_serving or _SERVED,
-                generation,
-                before,
-                now,
-            ),
+            build_condition(name, value, cause, generation, before, now)
+            for name, (value, cause) in conditions.items()
         ],
     )
 
 
-def refusal_cause(reason: str, message: str) -> Cause:
-    """Turns a pod's refusal into a condition's cause, adding the remedy that applies to a resource."""
-    return Cause(reason, f"{message} {_REFRESH}" if reason == "RevisionLost" else message)
+def _history(before: AdapterStatus, stable: CheckedRevision | None, now: float) -> list[PastRevision] | None:
+    history, last = before.history or [], before.stable
+    if last and stable and last.revision != stable.revision:
+        replaced = PastRevision(
+            source=last.source, revision=last.revision, locator=last.locator, replaced_at=timestamp(now)
+        )
+        history = [replaced, *(one for one in history if one.revision != stable.revision)]
+    return history[:MAX_HISTORY] or None
 
 
 def _not_serving_cause(
@@ -181,10 +216,14 @@ def _pod_fault(checked: CheckedRevision, access: Access, status_context: StatusC
 
 
 def _served_cause(wanted: int, entry: Entry | None, pods: int) -> Cause:
-    if entry is None or len(entry.warm_on) >= min(wanted, pods):
-        return _SERVED
-    return replace(
-        _SERVED,
-        message=f"{_SERVED.message} Fewer pods than warmReplicas have room to keep it in memory: "
-        "raise the deployment's spec.adapters.hostMemory.",
-    )
+    message = _SERVED.message
+    if entry and entry.canary:
+        message += (
+            f" A canary, revision {entry.canary.pin.revision}, answers {entry.canary_percent}% of them."
+        )
+    if entry and len(entry.warm_on) < min(wanted, pods):
+        message += (
+            " Fewer pods than warmReplicas have room to keep it in memory: "
+            "raise the deployment's spec.adapters.hostMemory."
+        )
+    return _SERVED if message is _SERVED.message else replace(_SERVED, message=message)

@@ -1,16 +1,18 @@
 """Pinning the base model, so that every pod serves the same weights."""
 
+from collections.abc import Collection
+
 from lorakeet.common.catalog import Pin
 from lorakeet_operator.plan.pods import ServerPod
 
 
-def pin_models(key: str, pins: dict[str, Pin], servers: list[ServerPod]) -> dict[str, Pin]:
+def pin_models(keys: Collection[str], pins: dict[str, Pin], servers: list[ServerPod]) -> dict[str, Pin]:
     """Returns the base model pins to store, by base key.
 
-    A pin is kept while the spec (`key`) or any pod uses it. A key with no pin yet takes the revision that its
-    oldest pod reports.
+    A pin is kept while it is among `keys` or any pod uses it. A key with no pin yet takes the revision that
+    its oldest pod reports.
     """
-    needed = {key, *(server.base_key for server in servers)}
+    needed = {*keys, *(server.base_key for server in servers)}
     # A terminating pod may belong to a deleted resource that had the same name.
     live = (server for server in servers if not server.terminating)
     youngest_first = sorted(live, key=lambda server: (server.created, server.name), reverse=True)

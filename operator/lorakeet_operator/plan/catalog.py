@@ -2,7 +2,8 @@
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from lorakeet.common.catalog import Catalog, Entry, Pin, Version
 from lorakeet.common.tenants import Tenancy
@@ -10,6 +11,7 @@ from lorakeet_operator.plan.conditions import Cause
 from lorakeet_operator.plan.placement import PlacementRequest, place
 from lorakeet_operator.plan.pods import ServerPod, revisions_in_memory
 from lorakeet_operator.plan.revisions import Revisions
+from lorakeet_operator.resources.adapter import CheckedRevision
 
 MAX_BYTES = 1000 * 1024
 """Compressed. A Secret holds 1 MiB, and the base model's pins are in it too."""
@@ -22,6 +24,25 @@ FULL = Cause(
     f"A deployment's catalog holds at most {MAX_ADAPTERS} adapters and {MAX_BYTES // 1024} KiB, compressed, "
     "and older adapters fill it. Delete some, or use a second InferenceDeployment.",
 )
+
+
+@dataclass(frozen=True)
+class Bases:
+    """What a change of base adds to a catalog.
+
+    `Catalog.adapters` is always for the newest base, so a new pod needs nothing special. Pods of an older one
+    find in `by_base` the entries that differ for them.
+    """
+
+    old: str = ""
+    """The revision of the base that is being changed from."""
+    successors: Mapping[str, list[CheckedRevision]] = field(default_factory=dict)
+    """By name: what new pods are to serve in place of what old pods do."""
+    draining: Collection[str] = ()
+    """Revisions of earlier bases, whose last pods have yet to end."""
+
+
+NO_CHANGE = Bases()
 
 
 def pods_by_revision(servers: list[ServerPod]) -> dict[str, list[str]]:
@@ -42,6 +63,7 @@ def next_catalog(
     *,
     checked_by: Mapping[str, str] | None = None,
     tenancy: Tenancy | None = None,
+    bases: Bases = NO_CHANGE,
     max_bytes: int = MAX_BYTES,
 ) -> Catalog:
     """Builds the catalog. Returns the object `last` itself if nothing has changed.
@@ -55,14 +77,23 @@ def next_catalog(
     held = {revision: [pod] for revision, pod in (checked_by or {}).items()} | pods_by_revision(servers)
     warm = _place_warm(last, served, servers, held, now)
     known = {entry.name: entry for entry in last.adapters}
-    entries = [_entry(one, warm, known) for one in served]
+    entries = [_entry(one, bases.successors.get(one.name, one.served), warm, known) for one in served]
     peers = sorted(url for server in servers if (url := server.url()))
     reported = max((server.catalog_number for server in servers), default=0)
 
     def catalog_of_first(count: int) -> Catalog:
         kept = sorted(entries[:count], key=lambda entry: entry.name)
-        secrets = dict(sorted(pair for one in served[:count] for pair in one.secrets.items()))
-        return Catalog(number=last.number, adapters=kept, secrets=secrets, peers=peers, tenancy=tenancy)
+        secrets = {key: value for one in served[:count] for key, value in one.secrets.items()}
+        for one in served[:count] if bases.successors else ():
+            secrets |= one.access.catalog_secrets(bases.successors.get(one.name, ()))
+        return Catalog(
+            number=last.number,
+            adapters=kept,
+            by_base=_by_base(last, served[:count], bases, warm),
+            secrets=dict(sorted(secrets.items())),
+            peers=peers,
+            tenancy=tenancy,
+        )
 
     count = len(entries)
     if (catalog := catalog_of_first(count)) != last and len(catalog.encode()) > max_bytes:
@@ -72,6 +103,20 @@ def next_catalog(
         return last
     # Using the clock keeps the number increasing even if the Secret was lost and no pod has reported.
     return catalog.model_copy(update={"number": max(last.number + 1, reported + 1, int(now * 1000))})
+
+
+def _by_base(
+    last: Catalog, served: list[Revisions], bases: Bases, warm: Mapping[str, list[str]]
+) -> dict[str, list[Entry]]:
+    found = {bases.old: [_entry(one, one.served, warm, {}) for one in served if one.name in bases.successors]}
+    for revision in last.by_base.keys() & bases.draining:
+        earlier = {entry.name: entry for entry in last.by_base[revision]}
+        found[revision] = [
+            entry.model_copy(update={"shared_with": one.adapter.spec.shared_with})
+            for one in served
+            if (entry := earlier.get(one.name)) and entry.tenant == one.access.tenant_name
+        ]
+    return {revision: entries for revision, entries in sorted(found.items()) if entries}
 
 
 def _in_fair_order(served: list[Revisions]) -> list[Revisions]:
@@ -118,13 +163,15 @@ def _place_warm(
     return place(requests, budgets, live - budgets.keys())
 
 
-def _entry(revisions: Revisions, warm: Mapping[str, list[str]], known: Mapping[str, Entry]) -> Entry:
+def _entry(
+    revisions: Revisions,
+    versions: list[CheckedRevision],
+    warm: Mapping[str, list[str]],
+    known: Mapping[str, Entry],
+) -> Entry:
     """Reuses the previous Entry if it is unchanged. Rebuilding thousands would dominate a reconcile."""
     name, access, spec = revisions.name, revisions.access, revisions.adapter.spec
-    wanted = [
-        (one.source, one.revision, one.locator, access.secret_key(one.secret_name))
-        for one in revisions.served
-    ]
+    wanted = [(one.source, one.revision, one.locator, access.secret_key(one.secret_name)) for one in versions]
     percent = spec.canary.percent if spec.canary and len(wanted) > 1 else 0
     if (
         (old := known.get(name))

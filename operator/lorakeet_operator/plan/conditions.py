@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from lorakeet_operator.resources.fields import Condition
 
 MAX_MESSAGE = 1024
+KSTATUS = ("Reconciling", "Stalled")
 SEE_PROGRESSING = "If this lasts, see the InferenceDeployment's Progressing condition."
 
 
@@ -35,6 +36,13 @@ def find_condition(conditions: Iterable[Condition], name: str) -> Condition | No
 def is_condition_true(conditions: Iterable[Condition], name: str) -> bool:
     found = find_condition(conditions, name)
     return found is not None and found.status == "True"
+
+
+def kstatus(unfinished: Cause | None) -> dict[str, tuple[bool, Cause]]:
+    """The conditions by which Flux and other users of kstatus judge health. Each is there only while true."""
+    if unfinished is None:
+        return {}
+    return {"Stalled" if unfinished.fault else "Reconciling": (True, unfinished)}
 
 
 def build_condition(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from lorakeet.common.catalog import Pin
-from lorakeet_operator.plan.conditions import Cause, build_condition, is_condition_true
+from lorakeet_operator.plan.conditions import KSTATUS, Cause, build_condition, is_condition_true, kstatus
 from lorakeet_operator.plan.pods import Pod, ServerPod
 from lorakeet_operator.plan.throttling import throttling_cause
 from lorakeet_operator.render import metadata, workload
@@ -30,6 +30,13 @@ class ObservedState:
     cpu: Cpu | None
     throttled: bool
     tenant_problem: Cause | None = None
+    held: Cause | None = None
+    """Why the servers are kept on the old base model."""
+
+    @property
+    def problem(self) -> Cause | None:
+        """Why the pods will not come to match the spec until somebody acts."""
+        return self.blocked or (self.held if self.held and self.held.fault else None) or self.fault
 
     @property
     def ready(self) -> int:
@@ -57,8 +64,7 @@ def deployment_status(observed: ObservedState, now: float) -> tuple[DeploymentSt
     """The status, and the cause that each of its conditions gives."""
     deployment = observed.deployment
     before = deployment.status.conditions
-    waiting = _progress_cause(observed)
-    problem = observed.blocked or observed.fault
+    waiting, problem = observed.held or _progress_cause(observed), observed.problem
     complete = Cause("Complete", "Every pod runs the present spec.", fault=False)
     conditions = {
         "Ready": _ready_condition(observed, problem or waiting, is_condition_true(before, "Ready")),
@@ -71,6 +77,7 @@ def deployment_status(observed: ObservedState, now: float) -> tuple[DeploymentSt
     if (tenants := deployment.spec.tenants) is not None:
         accepted = Cause("Accepted", f"The list of tenants is in force. It has {len(tenants)}.", fault=False)
         conditions["TenantsAccepted"] = (not observed.tenant_problem, observed.tenant_problem or accepted)
+    conditions |= kstatus(problem or waiting or observed.tenant_problem)
     generation = deployment.metadata.generation
     status = DeploymentStatus(
         observed_generation=generation,
@@ -88,7 +95,7 @@ def deployment_status(observed: ObservedState, now: float) -> tuple[DeploymentSt
             for name, (value, cause) in conditions.items()
         ],
     )
-    return status, {name: cause for name, (_, cause) in conditions.items()}
+    return status, {name: cause for name, (_, cause) in conditions.items() if name not in KSTATUS}
 
 
 def _ready_condition(
@@ -103,7 +110,7 @@ def _ready_condition(
         return False, Cause("ScaledToZero", "spec.replicas is 0. Raise it to serve requests.", fault=False)
     if unfinished and not (was_ready and observed.ready):
         return False, unfinished
-    note = f" {observed.fault.message}" if observed.fault else ""
+    note = f" {observed.problem.message}" if observed.problem else ""
     return True, Cause(
         "Serving", f"{observed.ready} of {observed.replicas} pods take requests.{note}", fault=False
     )

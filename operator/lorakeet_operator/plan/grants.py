@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from lorakeet.common.catalog import Entry
 from lorakeet.common.sources import covers
+from lorakeet.common.tenants import Tenancy
 from lorakeet_operator.plan.access import Access
 from lorakeet_operator.plan.conditions import Cause
 from lorakeet_operator.resources.adapter import CheckedRevision, LoRAAdapter
@@ -61,17 +62,19 @@ def exclusions(
 
 
 def vouched(
-    checked: CheckedRevision | None, access: Access, entry: Entry | None, earlier_sources: Sequence[str]
+    checked: CheckedRevision | None, access: Access, entry: Entry | None, tenancy: Tenancy | None
 ) -> CheckedRevision | None:
     """Marks a tenant's revision as unproven, unless the stored catalog shows that the tenant could read it.
 
     Pods serve any pin of the catalog from their caches, and whoever administers a namespace can write a pin
-    into a status. `entry` is the catalog's for the adapter's name, and `earlier_sources` are the tenant's in
-    that catalog: what was read by a right that has since been withdrawn must be read again.
+    into a status. `entry` is the catalog's for the adapter's name, and `tenancy` is that catalog's: what
+    was read by a right that has since been withdrawn must be read again.
     """
     if checked is None or access.tenant is None:
         return checked
     versions = entry.versions if entry and entry.tenant == access.tenant.name else []
+    tenants = tenancy.tenants if tenancy else []
+    earlier_sources = next((one.sources for one in tenants if one.name == access.tenant.name), [])
     pins = [(one.source, one.pin.revision, one.pin.locator) for one in versions]
     if (checked.source, checked.revision, checked.locator) in pins and (
         access.is_granted(checked.source) or not covers(earlier_sources, checked.source)

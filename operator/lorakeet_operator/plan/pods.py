@@ -84,6 +84,9 @@ class ServerPod(Pod):
     def catalog_number(self) -> int:
         return (self.report and self.report.catalog_number) or 0
 
+    def holds(self, revision: str) -> bool:
+        return self.report is not None and revision in self.report.held
+
     def knows(self, feature: str) -> bool:
         """Whether the pod's release has one of `Report.features`."""
         return self.report is not None and feature in self.report.features

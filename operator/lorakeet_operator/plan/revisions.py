@@ -4,63 +4,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from lorakeet.common.catalog import Admitted, Candidate, Credentials, Pin
-from lorakeet.common.tenants import Confinement
+from lorakeet.common.catalog import Credentials
 from lorakeet_operator.plan.access import Access
+from lorakeet_operator.plan.checks import Base, CheckRequest, check_of, recheck, source_identity
 from lorakeet_operator.plan.conditions import SEE_PROGRESSING, Cause, is_condition_true
 from lorakeet_operator.resources.adapter import CheckedRevision, LoRAAdapter
-
-MAX_WARNINGS = 8
-MAX_WARNING_LENGTH = 512
 
 CHECKING = Cause(
     "Checking", f"Waiting for a pod to fetch it and check it against the base model. {SEE_PROGRESSING}", False
 )
-
-
-@dataclass(frozen=True)
-class CheckRequest:
-    """Asks a pod to fetch a source and validate it against the base model (`POST /admin/admit`).
-
-    It is also the key under which the result is kept, so changing any field causes a new check.
-    """
-
-    source: str
-    secret_name: str | None
-    refresh: str
-    base: str
-    credentials: tuple[tuple[str, str], ...] = field(repr=False)
-    pinned: tuple[str, str] | None = None
-    """(revision, locator), set to re-check an already pinned revision after the base model has changed."""
-    tenant: str = ""
-    tenant_sources: tuple[str, ...] = ()
-
-    @property
-    def confinement(self) -> Confinement | None:
-        return Confinement(tenant=self.tenant, sources=list(self.tenant_sources)) if self.tenant else None
-
-    @property
-    def candidate(self) -> Candidate:
-        return Candidate(
-            source=self.source,
-            credentials=dict(self.credentials),
-            pin=Pin(revision=self.pinned[0], locator=self.pinned[1]) if self.pinned else None,
-            confinement=self.confinement,
-        )
-
-    def passed(self, admitted: Admitted) -> CheckedRevision:
-        return CheckedRevision(
-            source=self.source,
-            secret_name=self.secret_name,
-            refresh=self.refresh,
-            revision=admitted.pin.revision,
-            locator=admitted.pin.locator,
-            rank=admitted.rank,
-            size_bytes=admitted.size_bytes,
-            load_seconds=round(admitted.load_seconds, 3),
-            checked_on=self.base,
-            warnings=[text[:MAX_WARNING_LENGTH] for text in admitted.warnings[:MAX_WARNINGS]] or None,
-        )
+_PASSING_FAULTS = ("SourceUnavailable", "CheckFailed")
 
 
 @dataclass(frozen=True)
@@ -73,6 +26,8 @@ class Track:
     problem: Cause | None = None
     """Why `checked` is not what the spec asks for, on the present base."""
     checks: tuple[CheckRequest, ...] = ()
+    wanted: CheckRequest | None = None
+    """That one of `checks` which is of the spec's source, if that is not the source of `checked`."""
 
 
 @dataclass(frozen=True)
@@ -81,11 +36,19 @@ class Revisions:
     access: Access
     stable: Track
     canary: Track
+    followed: CheckRequest | None = None
+    """With `refreshSeconds`, once the spec's source is served: the check of the served revision."""
 
     @cached_property
     def name(self) -> str:
         """The `model` that requests name."""
         return self.access.served_name(self.adapter)
+
+    @property
+    def title(self) -> str:
+        """The resource's name, as the deployment's owner finds it."""
+        namespace, name = self.access.foreign_namespace, self.adapter.metadata.name
+        return f"{namespace}/{name}" if namespace else name
 
     @cached_property
     def served(self) -> list[CheckedRevision]:
@@ -95,9 +58,7 @@ class Revisions:
 
     @cached_property
     def secrets(self) -> dict[str, Credentials]:
-        """What the served revisions add to `Catalog.secrets`."""
-        keys = {one.secret_name: self.access.secret_key(one.secret_name) for one in self.served}
-        return {key: self.access.credentials(name) for name, key in keys.items() if key}
+        return self.access.catalog_secrets(self.served)
 
     @cached_property
     def catalog_bytes(self) -> int:
@@ -135,54 +96,57 @@ class CheckResults:
 
 
 def select_revisions(
-    adapter: LoRAAdapter, known: CheckResults, access: Access, base: str | None
+    adapter: LoRAAdapter, known: CheckResults, access: Access, base: Base | None, base_changing: bool = False
 ) -> Revisions:
     """Picks the revision of each track, keeping the last good one until the spec's source passes its check.
 
-    `base` identifies the base model revision that checks must be made on. It is None until a pod reports one.
+    `base` is what checks must be made on. It is None until a pod reports its revision.
     """
 
-    def check_request(
-        source: str, secret: str | None, refresh: str, pinned: tuple[str, str] | None = None
-    ) -> CheckRequest:
-        return CheckRequest(
-            source=source,
-            secret_name=secret,
-            refresh=refresh,
-            base=base or "",
-            credentials=tuple(access.credentials(secret).items()),
-            pinned=pinned,
-            tenant=access.tenant_name,
-            tenant_sources=tuple(access.tenant.sources) if access.tenant else (),
-        )
-
-    def track(source: str, last: CheckedRevision | None, other: CheckedRevision | None) -> Track:
-        wanted = (source, adapter.secret_name, adapter.metadata.refresh)
+    def track(wanted: CheckRequest, last: CheckedRevision | None, other: CheckedRevision | None) -> Track:
         # The other track is a candidate too, so that promoting a canary keeps the revision that was tested.
         candidates = [one for one in (*known.fresh, last, other) if one]
-        match = next((one for one in candidates if _source_identity(one) == wanted), None)
-        checked = match or next(
-            (one for one in candidates if last and _source_identity(one) == _source_identity(last)), None
-        )
+        match = next(filter(wanted.accepts, candidates), None)
+        checked = match or next((one for one in candidates if last and _is_same(one, last)), None)
         servable = checked is not None and access.source_problem(checked.source) is None
-        problem = access.source_problem(source) or access.secret_problem(adapter.secret_name)
-        checks = [] if match or problem else [check_request(*wanted)]
+        problem = access.source_problem(wanted.source) or access.secret_problem(adapter.secret_name)
+        unmet = None if match or problem else wanted
+        checks = [unmet] if unmet else []
         unproven = checked is not None and access.tenant is not None and not checked.checked_on
-        if checked and servable and (unproven or base not in (None, checked.checked_on)):
-            checks.append(check_request(*_source_identity(checked), (checked.revision, checked.locator)))
+        if checked and servable and (unproven or (base and base.id != checked.checked_on)):
+            checks.append(recheck(checked, access, base))
             refusal = known.refusals.get(checks[-1])
             servable = not unproven and not (refusal and refusal.reason == "InvalidAdapter")
         if checks and not problem:
             problem = known.refusals.get(checks[0], CHECKING)
-        return Track(checked, servable, problem, tuple(checks))
+        if checked and problem and wanted.expected not in (None, checked.revision):
+            servable = servable and _may_bridge(adapter, problem, base_changing)
+        return Track(checked, servable, problem, tuple(checks), unmet)
 
-    canary = adapter.spec.canary
-    return Revisions(
-        adapter,
-        access,
-        track(adapter.spec.source, known.stable, known.canary),
-        track(canary.source, known.canary, known.stable) if canary else Track(None),
+    spec, reading = adapter.spec, (adapter.secret_name, adapter.metadata.refresh, access, base)
+    # Only its locator can ask a source that has moved on for an earlier revision.
+    history = (one for one in adapter.status.history or () if one.source == spec.source)
+    pinned = next(((one.revision, one.locator) for one in history if one.revision == spec.revision), None)
+    stable = track(
+        check_of(spec.source, *reading, pinned=pinned, expected=spec.revision), known.stable, known.canary
     )
+    canary = (
+        track(check_of(spec.canary.source, *reading), known.canary, known.stable)
+        if spec.canary
+        else Track(None)
+    )
+    settled = stable.checked if spec.refresh_seconds and not stable.problem else None
+    return Revisions(adapter, access, stable, canary, recheck(settled, access, base) if settled else None)
+
+
+def _may_bridge(adapter: LoRAAdapter, problem: Cause, base_changing: bool) -> bool:
+    """Whether other bytes than `spec.revision` may serve on: only until it is known that those will not come.
+
+    So moving a pin fails no request, and a wrong one serves nothing.
+    """
+    waits_for_base = base_changing and problem.reason == "InvalidAdapter"
+    undecided = not problem.fault or problem.reason in _PASSING_FAULTS or waits_for_base
+    return undecided and is_condition_true(adapter.status.conditions, "Serving")
 
 
 def exclude_from_catalog(
@@ -196,5 +160,5 @@ def exclude_from_catalog(
     return Revisions(adapter, access, Track(stable, problem=why), Track(canary))
 
 
-def _source_identity(checked: CheckedRevision) -> tuple[str, str | None, str]:
-    return checked.source, checked.secret_name, checked.refresh
+def _is_same(one: CheckedRevision, other: CheckedRevision) -> bool:
+    return source_identity(one) == source_identity(other) and one.revision == other.revision

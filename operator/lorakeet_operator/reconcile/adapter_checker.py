@@ -1,4 +1,4 @@
-"""Runs adapter checks on server pods (`POST /admin/admit`) in background tasks, and keeps their results."""
+"""Runs adapter checks on server pods in background tasks, and keeps their results."""
 
 import asyncio
 import math
@@ -7,14 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lorakeet.common.catalog import Admission
+from lorakeet.common.preflight import FEATURE, Fit
 from lorakeet.common.tenants import Confinement
-from lorakeet_operator.plan.access import claim_of, redact
-from lorakeet_operator.plan.adapter_status import refusal_cause
+from lorakeet_operator.plan.checks import CheckRequest
 from lorakeet_operator.plan.conditions import Cause
 from lorakeet_operator.plan.pods import ServerPod
-from lorakeet_operator.plan.revisions import CheckRequest
-from lorakeet_operator.reconcile.pod_client import PodError
+from lorakeet_operator.reconcile.pod_client import PodClient, PodError
 from lorakeet_operator.reconcile.pod_set import PodSet
 from lorakeet_operator.resources.adapter import CheckedRevision
 
@@ -63,7 +61,7 @@ class AdapterChecker:
     @property
     def has_first_attempts(self) -> bool:
         """Whether some check has not failed yet. Retries do not count: they would prevent scaling to zero."""
-        return any(not state.failures for _, state in self._all())
+        return any(not state.failures and not state.passed for _, state in self._all())
 
     @property
     def checked_by(self) -> dict[str, str]:
@@ -79,6 +77,10 @@ class AdapterChecker:
 
     def refusals(self, uid: str) -> dict[CheckRequest, Cause]:
         return {check: state.refusal for check, state in self._states.get(uid, {}).items() if state.refusal}
+
+    def outcomes(self, uid: str) -> dict[CheckRequest, CheckedRevision | Cause]:
+        checks = self._states.get(uid, {}).items()
+        return {check: outcome for check, state in checks if (outcome := state.passed or state.refusal)}
 
     def set_desired(self, desired: Mapping[str, Sequence[CheckRequest]]) -> None:
         """Takes the checks that each adapter (by UID) needs. Any other is cancelled and forgotten."""
@@ -112,7 +114,7 @@ class AdapterChecker:
             return recent[key] < _MAX_RECENT_PER_POD and running[key] < _MAX_RUNNING_PER_POD
 
         def can_run(pod: ServerPod, check: CheckRequest) -> bool:
-            if (claim := claim_of(check.source)) and claim not in pod.claims:
+            if not pod.claims.issuperset(check.claims) or (check.new_base and not pod.knows(FEATURE)):
                 return False
             return not check.tenant or (
                 pod.knows("tenants")
@@ -127,6 +129,8 @@ class AdapterChecker:
             if now < state.retry_at or not eligible:
                 requeue_at = min(requeue_at, state.retry_at if now < state.retry_at else now + _SLOW_SECONDS)
                 continue
+            if check.pinned:
+                eligible = [pod for pod in eligible if pod.holds(check.pinned[0])] or eligible
             # Round robin spreads the adapters, since the pod that checks one is the first to keep it warm.
             pod = min(eligible, key=lambda pod: (running[pod.instance_id], self._assigned[pod.instance_id]))
             for counter in (running, recent, self._assigned):
@@ -151,26 +155,25 @@ class AdapterChecker:
         return (pair for checks in self._states.values() for pair in checks.items())
 
     async def _run_check(self, pod: ServerPod, check: CheckRequest, state: CheckState) -> None:
-        candidate = check.candidate
         # If the pod has just hung, this poll detects it, and the next reconcile moves the check elsewhere.
-        self._pod_set.poll_now(pod)
-        try:
-            admission = await self._pod_set.client.call(
-                "POST",
-                f"{pod.url()}{candidate.route}",
-                Admission,
-                body=candidate.model_dump_json().encode(),
-                timeout=_TIMEOUT_SECONDS,
-            )
-            if admission.admitted:
-                state.passed, state.refusal = check.passed(admission.admitted), None
-            elif refusal := admission.refusal:
-                state.refusal = refusal_cause(refusal.reason, redact(refusal.message, candidate.credentials))
-        except PodError as error:
-            message = f"Pod {pod.name} could not check it: {error}. It will be retried."
-            state.refusal = Cause("CheckFailed", message)
-        if state.passed is None:
+        if check.new_base is None:
+            self._pod_set.poll_now(pod)
+        outcome = await run_check(self._pod_set.client, pod, check)
+        if isinstance(outcome, Cause):
             backoff = _INITIAL_BACKOFF_SECONDS * 2 ** min(state.failures, 10)
-            state.retry_at = time.time() + min(backoff, _MAX_BACKOFF_SECONDS)
+            state.refusal, state.retry_at = outcome, time.time() + min(backoff, _MAX_BACKOFF_SECONDS)
             state.failures += 1
+        else:
+            state.passed, state.refusal = outcome, None
         self._enqueue()
+
+
+async def run_check(client: PodClient, pod: ServerPod, check: CheckRequest) -> CheckedRevision | Cause:
+    route, body = check.request()
+    try:
+        answer = await client.call(
+            "POST", f"{pod.url()}{route}", Fit, body=body.model_dump_json().encode(), timeout=_TIMEOUT_SECONDS
+        )
+    except PodError as error:
+        return Cause("CheckFailed", f"Pod {pod.name} could not check it: {error}. It will be retried.")
+    return check.outcome(answer)

@@ -14,6 +14,11 @@ RECONCILE_SECONDS = Histogram("lorakeet_operator_reconcile_seconds", "The time t
 ERRORS = Counter("lorakeet_operator_errors", "Operations that failed and will be tried again.", ["operation"])
 ADAPTERS = Gauge("lorakeet_operator_adapters", "LoRAAdapters that are ready, pending or failed.", _BY_STATE)
 REPLICAS = Gauge("lorakeet_operator_replicas", "Server pods that are desired, and ready.", _BY_STATE)
+ROLL_STALLED = Gauge(
+    "lorakeet_operator_roll_stalled",
+    "1 while a fault keeps the pods from matching the spec.",
+    ["resource_namespace", "deployment"],
+)
 ADAPTER_READY_SECONDS = Histogram(
     "lorakeet_operator_adapter_ready_seconds",
     "From first seeing an adapter's spec to finding it Ready.",

@@ -74,6 +74,10 @@ class OwnedObjects:
             body for body in self._cache.group(kind, self._deployment) if _controller_uid(body) == self._uid
         ]
 
+    def server_template(self) -> Json | None:
+        found = (body for body in self.live(kinds.DEPLOYMENT) if key_of(body) == self._deployment)
+        return next((body["spec"]["template"] for body in found), None)
+
     def service(self, name: str) -> Json | None:
         return next((body for body in self.live(kinds.SERVICE) if key_of(body).name == name), None)
 

@@ -102,6 +102,7 @@ class DeploymentReconciler:
             deployment,
             base_pin=self._adapters.base_pin(deployment),
             needs_pod=self._adapters.needs_pod,
+            hold=self._adapters.hold,
             blocked=self._blocked,
         )
 
@@ -116,3 +117,4 @@ class DeploymentReconciler:
         self._tenants.close()
         self._pod_set.sync([])
         metrics.forget(metrics.REPLICAS, self._key)
+        metrics.forget(metrics.ROLL_STALLED, self._key)

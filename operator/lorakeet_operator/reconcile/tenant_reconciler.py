@@ -6,7 +6,7 @@ from lorakeet_operator.plan.conditions import Cause
 from lorakeet_operator.plan.pods import ServerPod
 from lorakeet_operator.plan.tenants import TenantPlan, key_secret_names, plan_tenants, reach_problem
 from lorakeet_operator.reconcile.context import Context
-from lorakeet_operator.reconcile.key_secrets import KeySecretWatch
+from lorakeet_operator.reconcile.secret_watch import SecretWatch
 from lorakeet_operator.render.secrets import StoredCatalog
 from lorakeet_operator.resources.deployment import InferenceDeployment
 
@@ -15,9 +15,9 @@ class TenantReconciler:
     def __init__(
         self, context: Context, namespace: str, stored: StoredCatalog, enqueue: Callable[[], None]
     ) -> None:
-        self.plan = TenantPlan(stored.tenants, stored.catalog.tenancy)
+        self.plan = TenantPlan(stored.notes.tenants, stored.catalog.tenancy)
         self._scopes = context.scopes
-        self._secrets = KeySecretWatch(context.kube, namespace, enqueue)
+        self._secrets = SecretWatch(context.kube, namespace, enqueue)
         self._inputs: object = None
 
     @property

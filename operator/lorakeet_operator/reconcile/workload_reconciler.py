@@ -14,6 +14,7 @@ from lorakeet_operator.plan.pods import Pod
 from lorakeet_operator.plan.scaling import Autoscaler
 from lorakeet_operator.plan.throttling import ThrottlingMonitor
 from lorakeet_operator.reconcile import metrics
+from lorakeet_operator.reconcile.base_change_reconciler import Hold
 from lorakeet_operator.reconcile.cache import Key
 from lorakeet_operator.reconcile.context import Context
 from lorakeet_operator.reconcile.owned import BlockedError, OwnedObjects
@@ -58,6 +59,7 @@ class WorkloadReconciler:
         *,
         base_pin: Pin | None,
         needs_pod: bool,
+        hold: Hold | None,
         blocked: Cause | None,
     ) -> Cause | None:
         """Returns why the deployment serves no request, or None if it serves.
@@ -71,7 +73,7 @@ class WorkloadReconciler:
         )
         loading = not fault and any(not server.ready and not server.terminating for server in pod_set.servers)
         replicas = self._desired_replicas(deployment, needs_pod or base_pin is None or loading, now)
-        blocked = blocked or await self._apply(deployment, replicas, now)
+        blocked = blocked or await self._apply(deployment, replicas, hold, now)
         observed = ObservedState(
             deployment=deployment,
             replicas=replicas,
@@ -86,6 +88,7 @@ class WorkloadReconciler:
             throttled=self._throttling.is_throttled(
                 pod_set.servers, is_condition_true(deployment.status.conditions, "CPUThrottled")
             ),
+            held=hold.cause if hold else None,
             tenant_problem=self._tenants.problem(pod_set.servers),
         )
         self._update_status(observed, now)
@@ -103,7 +106,9 @@ class WorkloadReconciler:
             spec.autoscaling, self._pod_set.servers, self._pod_set.demands, needs_pod, now
         )
 
-    async def _apply(self, deployment: InferenceDeployment, replicas: int, now: float) -> Cause | None:
+    async def _apply(
+        self, deployment: InferenceDeployment, replicas: int, hold: Hold | None, now: float
+    ) -> Cause | None:
         pods_service = self._owned.service(names.pods_service(self._key.name))
         state = WorkloadState(
             replicas=replicas,
@@ -111,6 +116,7 @@ class WorkloadReconciler:
             and faults.surge_is_blocked(self._pod_set.servers, now),
             gateway_ready=any(gateway.ready for gateway in self._pod_set.gateways),
             pods_ip=pods_service["spec"]["clusterIP"] if pods_service else None,
+            held_template=hold.template if hold else None,
             tenant_namespaces=self._tenants.plan.by_namespace,
         )
         try:
@@ -132,6 +138,7 @@ class WorkloadReconciler:
         status, causes = deployment_status(observed, now)
         metrics.REPLICAS.labels(*self._key, "desired").set(observed.replicas)
         metrics.REPLICAS.labels(*self._key, "ready").set(observed.ready)
+        metrics.ROLL_STALLED.labels(*self._key).set(observed.problem is not None and observed.problem.fault)
         if status == deployment.status:
             statuses.cancel(kinds.INFERENCE_DEPLOYMENT, deployment.metadata)
             return

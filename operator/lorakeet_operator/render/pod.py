@@ -23,6 +23,14 @@ class Mount:
     volume: Json
     read_only: bool = True
 
+    @property
+    def in_container(self) -> Json:
+        return {"name": self.name, "mountPath": self.path, "readOnly": self.read_only}
+
+    @property
+    def in_pod(self) -> Json:
+        return {"name": self.name} | self.volume
+
 
 def secret_mount(name: str, secret: str, key: str | None = None) -> Mount:
     items = {"items": [{"key": key, "path": key}]} if key else {}
@@ -65,7 +73,7 @@ def template(
             {"name": "LORAKEET_LOG_FORMAT", "value": settings.log_format},
             *container.get("env", []),
         ],
-        "volumeMounts": [{"name": m.name, "mountPath": m.path, "readOnly": m.read_only} for m in mounts],
+        "volumeMounts": [mount.in_container for mount in mounts],
         "lifecycle": {"preStop": {"sleep": {"seconds": PRE_STOP_SECONDS}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": {
@@ -87,7 +95,7 @@ def template(
         },
         "spec": {
             "containers": [container | shared],
-            "volumes": [{"name": mount.name} | mount.volume for mount in mounts],
+            "volumes": [mount.in_pod for mount in mounts],
             "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
             "automountServiceAccountToken": False,
             # A Service named `lorakeet` would otherwise set LORAKEET_PORT.

@@ -4,6 +4,7 @@ from kubernetes.utils import parse_quantity
 
 from lorakeet.common import sources
 from lorakeet_operator.render import cpu, metadata, pod
+from lorakeet_operator.render.merge import merge
 from lorakeet_operator.render.secrets import CATALOG_KEY
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.deployment import DeploymentSpec, InferenceDeployment
@@ -14,6 +15,7 @@ START_SECONDS = 3600
 """How long a pod may take to download and load its model."""
 
 _CACHE = "/var/cache/lorakeet"
+_CA = "/etc/lorakeet/ca"
 _CLAIMS = "/mnt/lorakeet/claims"
 
 
@@ -54,6 +56,23 @@ def server_template(deployment: InferenceDeployment, settings: Settings) -> tupl
     return template, resolved
 
 
+def with_claim(template: Json, claim: str) -> Json:
+    """A server's template that also mounts this claim."""
+    volumes = template["spec"]["volumes"]
+    if any(one.get("persistentVolumeClaim", {}).get("claimName") == claim for one in volumes):
+        return template
+    mount = _claim_mount(claim)
+    server = {"name": "server", "volumeMounts": [mount.in_container]}
+    return dict(
+        merge(template, {"spec": {"containers": [server], "volumes": [mount.in_pod]}}, "the old template")
+    )
+
+
+def _claim_mount(claim: str) -> pod.Mount:
+    volume = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
+    return pod.Mount(f"claim-{names.digest(claim)}", f"{_CLAIMS}/{claim}", volume)
+
+
 def _mounts(deployment: InferenceDeployment) -> list[pod.Mount]:
     spec = deployment.spec
     mounts = [
@@ -66,11 +85,12 @@ def _mounts(deployment: InferenceDeployment) -> list[pod.Mount]:
         mounts.append(pod.secret_mount("model-credentials", spec.model.secret_ref.name))
     if spec.api_keys_secret_ref:
         mounts.append(pod.secret_mount("api-keys", spec.api_keys_secret_ref.name))
+    if bundle := spec.ca_bundle:
+        items = {"items": [{"key": bundle.key, "path": sources.CA_KEY}]}
+        kind, name = ("secret", "secretName") if bundle.kind == "Secret" else ("configMap", "name")
+        mounts.append(pod.Mount("ca-bundle", _CA, {kind: {name: bundle.name} | items}))
     cache = spec.model.cache_claim
-    for claim in claims(spec):
-        if claim != cache:
-            volume = {"persistentVolumeClaim": {"claimName": claim, "readOnly": True}}
-            mounts.append(pod.Mount(f"claim-{names.digest(claim)}", f"{_CLAIMS}/{claim}", volume))
+    mounts += [_claim_mount(claim) for claim in claims(spec) if claim != cache]
     if cache:
         # A pod that mounts one claim as two volumes never starts, so this mount also serves `pvc://` sources.
         volume = {"persistentVolumeClaim": {"claimName": cache}}
@@ -116,10 +136,12 @@ def _environment(deployment: InferenceDeployment) -> list[Json]:
         "key": deployment.base_key,
         "optional": True,
     }
+    trusted = {"name": "LORAKEET_CA_BUNDLE", "value": f"{_CA}/{sources.CA_KEY}"}
     return [
         {"name": "HOME", "value": _CACHE},
         {"name": "LORAKEET_POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
         {"name": "LORAKEET_MODEL_PIN", "valueFrom": {"secretKeyRef": pin}},
+        *([trusted] if deployment.spec.ca_bundle else []),
     ]
 
 

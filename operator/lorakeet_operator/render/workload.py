@@ -30,6 +30,8 @@ class WorkloadState:
     pods_ip: str | None = None
     """The cluster IP of the Service through which gateways find server pods, once it has one."""
     tenant_namespaces: Collection[str] = ()
+    held_template: Json | None = None
+    """The servers' pod template, in place of the spec's, while a change of base may not go on."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ def render(deployment: InferenceDeployment, settings: Settings, state: WorkloadS
     objects = [_service(deployment, name, "gateway" if with_gateway and state.gateway_ready else "server")]
     if spec.network_policy:
         objects.append(_network_policy(deployment, spec.network_policy, settings, state.tenant_namespaces))
-    objects += _pods(deployment, name, "server", template, state.replicas, state.replace)
+    objects += _pods(
+        deployment, name, "server", state.held_template or template, state.replicas, state.replace
+    )
     if with_gateway:
         objects.append(_service(deployment, names.pods_service(name), "server"))
     if with_gateway and state.pods_ip:

@@ -1,6 +1,6 @@
 """LoRAAdapter: one served name on an InferenceDeployment. Docstrings become the CRD's descriptions."""
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from lorakeet_operator.resources.fields import (
     Conditions,
@@ -11,8 +11,10 @@ from lorakeet_operator.resources.fields import (
     Model,
     Name,
     Reference,
+    Revision,
     ServedName,
     Source,
+    rules,
 )
 from lorakeet_operator.resources.tenant import MAX_TENANTS
 
@@ -32,10 +34,23 @@ class Canary(Model):
 
 
 class AdapterSpec(Model):
+    model_config = ConfigDict(
+        json_schema_extra=rules(
+            (
+                "!(has(self.revision) && has(self.refreshSeconds))",
+                "write revision or refreshSeconds, not both: one holds the bytes, and the other follows them",
+            )
+        )
+    )
+
     deployment_ref: DeploymentReference
     """The InferenceDeployment that serves it."""
     source: Source
     """Where PEFT's files are, written as a model's source is. It is pinned to what is found there first."""
+    revision: Revision | None = None
+    """Serves exactly these bytes of `source`, or nothing. `lorakeet adapter check` prints the value."""
+    refresh_seconds: int | None = Field(default=None, ge=1, le=604800)
+    """Lists `source` this often, and serves what it holds once an upload has ended."""
     secret_ref: Reference | None = None
     """A Secret with the source's credentials. It must have the label `lorakeet.dev/secret=credentials`."""
     served_name: ServedName | None = None
@@ -71,8 +86,21 @@ class CheckedRevision(Model):
     checked_on: str
     """A digest of the deployment and the base model's revision that it was checked on. Empty while a
     tenant has yet to show that it can read these bytes."""
+    base_revision: str | None = None
+    """The base model's revision that it was checked on."""
     warnings: list[str] | None = None
     """What the check found suspicious, such as another base model in the adapter's config. It is served."""
+
+
+class PastRevision(Model):
+    source: str
+    """Where it came from."""
+    revision: str
+    """The digest of the files."""
+    locator: str = ""
+    """How to ask the source for the same bytes again."""
+    replaced_at: str
+    """When another revision took its place."""
 
 
 class AdapterStatus(Model):
@@ -90,12 +118,17 @@ class AdapterStatus(Model):
     """The last good revision of `spec.source`."""
     canary: CheckedRevision | None = None
     """The last good revision of `spec.canary.source`."""
+    canary_percent: int | None = None
+    """The share of requests that a canary is serving."""
+    history: list[PastRevision] | None = None
+    """The last five revisions before `stable`, newest first. To roll back, copy one's `source` and `revision`
+    to the spec."""
     warm_replicas: int | None = None
     """How many of the pods chosen to keep it in memory have it there."""
     pods: list[str] = Field(default=[])
     """Up to eight pods that hold it in memory, the chosen ones first."""
     conditions: Conditions = Field(default=[])
-    """`Ready` and `Serving`."""
+    """`Ready` and `Serving`. At times also `Following`, `FitsNewBase`, `Reconciling` and `Stalled`."""
 
 
 class LoRAAdapter(Model):

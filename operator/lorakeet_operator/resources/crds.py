@@ -48,6 +48,7 @@ def definitions() -> list[Json]:
             _column("Serving", _condition("Serving", "status")),
             _column("Rank", ".status.rank", "integer"),
             _column("Warm", ".status.warmReplicas", "integer"),
+            _column("Canary%", ".status.canaryPercent", "integer"),
             _column("Served-As", ".status.servedName", wide=True),
             _column("Tenant", ".status.tenant", wide=True),
             _column("Revision", ".status.revision", wide=True),

@@ -40,6 +40,15 @@ class BaseModelSpec(Model):
     """A PersistentVolumeClaim that keeps the model's download across pods."""
 
 
+class CaBundle(Model):
+    kind: Literal["ConfigMap", "Secret"] = "ConfigMap"
+    """The kind of object that holds it."""
+    name: Name
+    """Its name, in the same namespace."""
+    key: str = Field(default="ca.crt", max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")
+    """The key whose value is the certificates, in PEM."""
+
+
 class Engine(Model):
     gpu_memory_utilization: float | None = Field(default=None, ge=0.01, le=1)
     """The share of each GPU's memory to use. Default: the server's."""
@@ -178,6 +187,8 @@ class DeploymentSpec(Model):
     """Settings of the engine."""
     adapters: AdapterStorage = AdapterStorage()
     """Where adapters come from, and the room that they get."""
+    ca_bundle: CaBundle | None = None
+    """Certificate authorities that every source is trusted with, besides the system's."""
     api_keys_secret_ref: Reference | None = None
     """A Secret each of whose values is an API key that reaches every adapter. Without it or `tenants`,
     inference needs no key."""
@@ -191,6 +202,9 @@ class DeploymentSpec(Model):
     update_strategy: Literal["Auto", "Surge", "Replace"] = "Auto"
     """`Surge` starts a new pod before it ends an old one. `Replace` ends one first. `Auto` surges, and
     replaces when the new pod needs an old one's room."""
+    on_incompatible_adapters: Literal["Block", "Proceed"] = "Block"
+    """What a change of base model does if a served adapter does not fit the new one, or cannot be checked.
+    `Block` keeps the old pods. `Proceed` rolls, and those adapters stop being served."""
     drain_seconds: int = Field(default=120, ge=0, le=3600)
     """How long a pod that is ending may go on with its requests."""
     pod_template: Opaque = Field(default={})
@@ -233,7 +247,8 @@ class DeploymentStatus(Model):
     cpu: CpuStatus | None = None
     """The CPU budget of each pod."""
     conditions: Conditions = Field(default=[])
-    """`Ready`, `Progressing`, `CPUThrottled` and, with tenants, `TenantsAccepted`."""
+    """`Ready`, `Progressing` and `CPUThrottled`. Where they apply, also `TenantsAccepted`, `Reconciling` and
+    `Stalled`."""
 
 
 class InferenceDeployment(Model):

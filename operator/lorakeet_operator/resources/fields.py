@@ -78,6 +78,10 @@ Source = Annotated[
         ("!self.contains('/../') && !self.endsWith('/..')", "write the path without '..'"),
     ),
 ]
+Revision = Annotated[
+    str,
+    _string(71, (_matches("blake3:[0-9a-f]{64}"), "write the revision that `lorakeet adapter check` prints")),
+]
 Cores = Annotated[
     str, BeforeValidator(str), _quantity(r"[0-9]{1,7}m|[0-9]{1,4}(\.[0-9]{1,3})?", '2, "1.5" or 500m')
 ]

@@ -24,7 +24,7 @@ from lorakeet.storage.disk import file_stats
 
 M = TypeVar("M", bound=BaseModel)
 
-FEATURES = ["tenants"]
+FEATURES = ["tenants", "preflight"]
 
 
 def require_token(token: AdminToken) -> Callable[[Request], Awaitable[None]]:
@@ -76,14 +76,14 @@ def admin_router(
 
     @router.put("/catalog")
     async def catalog(request: Request) -> Response:
-        registry.apply(await _body(request, Catalog))
+        registry.apply(await read_body(request, Catalog))
         return await report()
 
     @router.post("/admit")
     @router.post("/admit-confined")
     async def admit(request: Request) -> Response:
         try:
-            return _json(Admission(admitted=await registry.admit(await _body(request, Candidate))))
+            return _json(Admission(admitted=await registry.admit(await read_body(request, Candidate))))
         except LorakeetError as error:
             return _json(Admission(refusal=refusal(error)))
 
@@ -129,7 +129,7 @@ def admin_router(
     return router
 
 
-async def _body(request: Request, model: type[M]) -> M:
+async def read_body(request: Request, model: type[M]) -> M:
     """Read only after the token was checked. FastAPI's own error would repeat the input, credentials too."""
     try:
         return model.model_validate_json(await request.body())

@@ -171,6 +171,7 @@ async def _run(
     from lorakeet.api import app
     from lorakeet.api.admission import Admission
     from lorakeet.api.metrics.serving import Metrics
+    from lorakeet.api.preflight import preflight_router
     from lorakeet.api.registry.catalog_file import follow_catalog
     from lorakeet.api.registry.lora_modules import load_lora_modules
     from lorakeet.api.registry.registry import Registry
@@ -224,6 +225,7 @@ async def _run(
             app.allow_origins(application, [origin for given in args.allowed_origins for origin in given])
         if token and pin:
             app.add_admin(application, threads, token, pin)
+            application.include_router(preflight_router(registry, client, storage_paths, token))
         _run_in_background(threads.follow(client), stack)
         _run_in_background(client.watch(args.engine_timeout), stack)
         if args.catalog:

@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from lorakeet.common.errors import AdapterError, LorakeetError
+from lorakeet.common.errors import AdapterError, LorakeetError, ModelError
 from lorakeet.engine import wire
 from lorakeet.engine.config import EngineConfig, EngineInfo
 from lorakeet.engine.messages import (
@@ -33,6 +33,7 @@ from lorakeet.engine.messages import (
     Command,
     Event,
     Failed,
+    Fit,
     Generate,
     Load,
     Loaded,
@@ -195,6 +196,12 @@ class EngineClient(asyncio.Protocol):
         assert isinstance(answer, Loaded)
         return answer.info
 
+    async def fit(self, folder: str, *, model: str, model_version: int, model_name: str) -> AdapterInfo:
+        """As `load`, against another base's config. Raises ModelError if that base cannot be served."""
+        answer = await self._call(Fit(self.new_id(), folder, model, model_version, model_name))
+        assert isinstance(answer, Loaded)
+        return answer.info
+
     async def profile(self, steps: int, path: str) -> None:
         """If this is cancelled, so is the trace."""
         command = Profile(self.new_id(), steps, path)
@@ -218,11 +225,11 @@ class EngineClient(asyncio.Protocol):
             raise EngineError(handshake)
         return handshake
 
-    def _send_with_listener(self, command: Generate | Load | Profile, listener: Listener) -> None:
+    def _send_with_listener(self, command: Generate | Load | Fit | Profile, listener: Listener) -> None:
         self._listeners[command.id] = listener
         self.send(command)
 
-    async def _call(self, command: Load | Profile) -> Loaded | Profiled:
+    async def _call(self, command: Load | Fit | Profile) -> Loaded | Profiled:
         future: asyncio.Future[Loaded | Profiled | Failed] = asyncio.get_running_loop().create_future()
 
         def listen(event: Event) -> None:
@@ -232,7 +239,9 @@ class EngineClient(asyncio.Protocol):
         self._send_with_listener(command, listen)
         answer = await future
         if isinstance(answer, Failed):
-            raise (AdapterError if answer.cause == "adapter" else EngineError)(answer.message)
+            raise {"adapter": AdapterError, "model": ModelError}.get(answer.cause, EngineError)(
+                answer.message
+            )
         return answer
 
     def _flush(self) -> None:

@@ -16,6 +16,7 @@ from lorakeet.engine.adapter_cache import AdapterCache
 from lorakeet.engine.budget import Budget, plan
 from lorakeet.engine.config import EngineConfig, EngineInfo
 from lorakeet.engine.executor import Executor
+from lorakeet.engine.fit import FitChecker
 from lorakeet.engine.messages import Command, Event, Failed, Generate, SchedulerStats
 from lorakeet.engine.model_runner import ModelRunner
 from lorakeet.engine.output_processor import OutputProcessor
@@ -80,6 +81,7 @@ class Engine:
             output_processor=OutputProcessor(self._structured_outputs, self._emit, self._finish),
             emit=self._emit,
         )
+        self._fits = FitChecker(budget.dtype)
         self._trace: Trace | None = None
         self._stats: SchedulerStats | None = None
         self._has_new_command = True
@@ -87,7 +89,8 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._has_new_command or self._sequences or self.step_loop.busy or self._adapters.busy)
+        loading = self._adapters.busy or self._fits.futures
+        return bool(self._has_new_command or self._sequences or self.step_loop.busy or loading)
 
     def send(self, command: Command) -> None:
         self._has_new_command = True
@@ -101,6 +104,8 @@ class Engine:
                 self._trace = None
             case messages.Load(command_id, adapter, tenant):
                 self._adapters.load(command_id, adapter, tenant)
+            case messages.Fit():
+                self._fits.submit(command)
             case messages.Drop(revision):
                 self._adapters.drop(revision)
             case messages.KeepWarm(revisions):
@@ -114,6 +119,7 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Event]:
+        self._events += self._fits.poll()
         inspected, failed = self._adapters.poll()
         for request_id in inspected:
             self._enqueue(self._sequences[request_id])
@@ -130,6 +136,7 @@ class Engine:
         return events
 
     def close(self) -> None:
+        self._fits.close()
         self._structured_outputs.close()
         self.executor.close()
 
@@ -195,7 +202,7 @@ class Engine:
         self._adapters.remove_request(sequence.id)
 
     def _wait_for_work(self) -> None:
-        if futures := self._adapters.futures:
+        if futures := [*self._adapters.futures, *self._fits.futures]:
             wait(futures, _IDLE_SECONDS, FIRST_COMPLETED)
         elif self._structured_outputs.busy:
             self._structured_outputs.poll(_IDLE_SECONDS)

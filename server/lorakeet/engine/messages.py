@@ -106,6 +106,18 @@ class SetThreads(Message):
     threads: int
 
 
+class Fit(Message):
+    """Checks an adapter's shapes against another base, loading nothing. Answered by `Loaded` or `Failed`."""
+
+    id: int
+    folder: str
+    model: str
+    """A folder with that base's config."""
+    model_version: int
+    """Changes when the config must be read again."""
+    model_name: str
+
+
 class Profile(Message):
     """Writes a Chrome trace of the next steps to a file. Answered by `Profiled` or `Failed`."""
 
@@ -114,7 +126,7 @@ class Profile(Message):
     path: str
 
 
-Command = Generate | Abort | Load | Drop | KeepWarm | SetThreads | Profile
+Command = Generate | Abort | Load | Fit | Drop | KeepWarm | SetThreads | Profile
 
 
 class Logprobs(Struct, frozen=True, array_like=True):
@@ -153,7 +165,7 @@ class Scores(Message):
 
 class Failed(Message):
     id: int
-    cause: Literal["request", "adapter", "engine"]
+    cause: Literal["request", "adapter", "model", "engine"]
     message: str
 
 

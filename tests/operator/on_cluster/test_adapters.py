@@ -208,25 +208,6 @@ def test_a_claim_that_pods_cannot_use_says_what_to_change(tenant):
 
 
 @side_by_side
-def test_a_changed_base_model_checks_its_adapters_again(tenant):
-    tenant.save("model", width=1)
-    wider = tenant.save("wider", width=2)
-    tenant.save("narrow", width=1)
-    tenant.save("any")
-    tenant.apply(deployment(), adapter("narrow"), adapter("any"))
-    before = tenant.adapter("any")["status"]["stable"]
-    tenant.adapter("narrow")
-
-    tenant.apply(deployment(model={"source": "pvc://files/wider"}))
-    tenant.deployment(modelRevision=wider)
-    assert condition(tenant.adapter("narrow", "InvalidAdapter"), "Serving")["status"] == "False"
-    tenant.until(
-        kinds.ADAPTER, "any", lambda body: body["status"]["stable"]["checkedOn"] != before["checkedOn"]
-    )
-    tenant.adapter("any", revision=before["revision"])
-
-
-@side_by_side
 def test_names_of_the_greatest_length_work(tenant):
     base, name = "d" * 63, ".".join(["a" * 50] * 5)[:253]
     revision = tenant.save("a")

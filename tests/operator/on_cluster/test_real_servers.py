@@ -68,7 +68,10 @@ def test_an_adapter_of_another_model_is_refused_with_the_reason(tenant, tmp_path
 def test_a_canary_takes_its_share_and_is_promoted_with_the_bytes_that_were_tried(tenant, tiny_adapters):
     shutil.copytree(tiny_adapters["partial"], tenant.files / "next")
     tenant.apply(adapter("tried", "pvc://files/large", canary={"source": "pvc://files/next", "percent": 50}))
-    status = tenant.adapter("tried")["status"]
+    body = tenant.adapter("tried", canaryPercent=50)
+    status = body["status"]
+    assert f"{status['canary']['revision']}, answers 50%" in condition(body)["message"]
+    assert "50" in tenant.kubectl("get", "lora", "tried").split()
     headers = [tenant.ask("tried").headers for _ in range(40)]
     assert {(each["x-lorakeet-track"], each["x-lorakeet-revision"]) for each in headers} == {
         (track, status[track]["revision"]) for track in ("stable", "canary")
@@ -118,6 +121,7 @@ def test_an_overwritten_source_changes_no_answer(tenant, tiny_model, tiny_adapte
 
 def test_an_overwritten_base_model_is_not_served_by_a_new_pod(tenant, tiny_model):
     pinned = tenant.deployment()["status"]["modelRevision"]
+    tenant.adapter("small")
     (tenant.files / "model" / "model.safetensors").unlink()
     tiny.save_model(tenant.files / "model", seed=99)
     tenant.kubectl("rollout", "restart", "deployment/base")
@@ -130,3 +134,34 @@ def test_an_overwritten_base_model_is_not_served_by_a_new_pod(tenant, tiny_model
     tenant.deployment()
     wait_for(lambda: len(tenant.every(kinds.POD)) == 2)
     assert_answers_as(tenant, "base", tenant.files / "model", None)
+    assert pinned in tenant.event("small", "BaseModelChanged")["message"]
+
+
+def test_a_base_is_refused_by_its_config_alone_if_an_adapter_does_not_fit(tenant, tmp_path):
+    (tenant.files / "wider").mkdir()
+    shutil.copy(tiny.save_model(tmp_path, hidden_size=48) / "config.json", tenant.files / "wider")
+    pods, model = tenant.pods(), {"model": {"source": "pvc://files/wider"}}
+    tenant.patch(kinds.INFERENCE_DEPLOYMENT, "base", spec=model)
+    tenant.deployment("IncompatibleAdapters")
+    assert "48" in tenant.event("small", "IncompatibleWithNewBase")["message"]
+
+    tiny.save_adapter(tenant.files / "retrained", tmp_path)
+    tenant.apply(adapter("small", "pvc://files/retrained"), adapter("late", "pvc://files/partial"))
+    tenant.adapter("small", "WaitingForNewBase")
+    tenant.adapter("late")
+
+    tenant.patch(kinds.INFERENCE_DEPLOYMENT, "base", spec={"model": {"source": "pvc://files/typo"}})
+    assert "typo" in condition(tenant.deployment("NewBaseUnusable"), "Progressing")["message"]
+    assert (tenant.pods(), tenant.ask("small").status_code) == (pods, 200)
+
+
+def test_a_followed_source_is_taken_up_and_a_pin_holds_the_bytes(tenant, tiny_model):
+    tiny.save_adapter(tenant.files / "followed", tiny_model, rank=3, seed=5)
+    tenant.apply(adapter("followed", refreshSeconds=1))
+    first = tenant.adapter("followed", rank=3)["status"]["revision"]
+    tiny.save_adapter(tenant.files / "followed", tiny_model, rank=5, seed=6)
+    assert tenant.adapter("followed", rank=5)["status"]["history"][0]["revision"] == first
+
+    tenant.apply(adapter("followed", revision=first))
+    tenant.adapter("followed", "RevisionMismatch")
+    wait_for(lambda: tenant.ask("followed").status_code == 404)

@@ -140,4 +140,4 @@ def test_the_last_good_list_outlives_the_operator_and_its_keys_can_still_be_with
         assert tenant.ask("base", key="o1").status_code == 401
         assert team.adapter("sql", revision=revision)["metadata"]["resourceVersion"] == before
         stored = read_catalog_secret(tenant.get(kinds.SECRET, "base-lorakeet-catalog"))
-        assert [one.name for one in stored.tenants] == ["search"]
+        assert [one.name for one in stored.notes.tenants] == ["search"]

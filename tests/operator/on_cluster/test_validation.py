@@ -61,6 +61,11 @@ def submit(cluster):
         (deployment(tenants=[{"name": "a", "namespaces": ["*"]}]), "spec.tenants[0].namespaces[0]"),
         (deployment(tenants=[{"name": "a", "weight": 0}]), "spec.tenants[0].weight"),
         (deployment(tenants=[{"name": "a", "limits": {"adapters": -1}}]), "spec.tenants[0].limits.adapters"),
+        (adapter("a", revision="main"), "lorakeet adapter check"),
+        (
+            adapter("a", revision=f"blake3:{'0' * 64}", refreshSeconds=60),
+            "revision or refreshSeconds, not both",
+        ),
         (adapter("a", sharedWith=["Support"]), "spec.sharedWith[0]"),
         (adapter("a", deploymentRef={"name": "base", "namespace": ""}), "spec.deploymentRef.namespace"),
         (deployment("llama-3.1"), "a Service takes this name"),

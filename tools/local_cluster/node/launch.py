@@ -11,7 +11,9 @@ from tools.local_cluster.node import Json
 from tools.local_cluster.node.sources import ContainerWaitingError, Sources, downward
 
 # Inherited from the host: the proxy and CA settings needed to reach the model hub.
-_INHERITED = re.compile(r"HOME|LANG|HF_HUB_.*|HF_ENDPOINT|SSL_CERT_.*|.*_CA_BUNDLE|(?i:(https|no)_proxy)")
+_INHERITED = re.compile(
+    r"HOME|LANG|PYTHONPYCACHEPREFIX|HF_HUB_.*|HF_ENDPOINT|SSL_CERT_.*|.*_CA_BUNDLE|(?i:(https|no)_proxy)"
+)
 
 
 def expand(text: str, variables: dict[str, str]) -> str:

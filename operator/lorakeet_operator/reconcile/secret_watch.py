@@ -1,4 +1,4 @@
-"""Follows the Secrets that hold a deployment's API keys, so that a key is withdrawn within seconds.
+"""Follows Secrets that a deployment names, such as those of its API keys, so that an edit counts at once.
 
 They carry no label, so the operator's cache lacks them. One watch of the namespace's Secrets, which is sent
 only their metadata, says when to read one again.
@@ -9,7 +9,6 @@ import logging
 from collections.abc import Callable
 
 from lorakeet_operator import kinds
-from lorakeet_operator.plan.tenants import KeySecrets
 from lorakeet_operator.reconcile import metrics
 from lorakeet_operator.reconcile.kube import ApiError, KubeClient
 from lorakeet_operator.render.secrets import secret_data
@@ -20,7 +19,7 @@ _RETRY_SECONDS = 1
 _READS_AT_ONCE = 8
 
 
-class KeySecretWatch:
+class SecretWatch:
     def __init__(self, kube: KubeClient, namespace: str, enqueue: Callable[[], None]) -> None:
         self._kube = kube
         self._namespace = namespace
@@ -31,8 +30,8 @@ class KeySecretWatch:
         self._reading = asyncio.Semaphore(_READS_AT_ONCE)
         self._task: asyncio.Task[None] | None = None
 
-    async def read(self, names: set[str]) -> KeySecrets:
-        """Returns these Secrets, and follows them from now on in place of any others."""
+    async def read(self, names: set[str]) -> dict[str, dict[str, bytes] | None]:
+        """Returns these Secrets' data, or None for one that is missing, and follows only them from now on."""
         if not names:
             self.close()
         elif self._task is None:
