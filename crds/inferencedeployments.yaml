@@ -203,8 +203,16 @@ spec:
                 x-kubernetes-validations:
                 - message: write a quantity above zero, such as 512Mi or 8Gi
                   rule: string(self).matches(r'^([0-9]{1,15}|[0-9]{1,6}(\.[0-9]{1,3})?([KMGT]i|[kMGT]))$') && string(self).matches('[1-9]')
-                description: Each pod's memory limit and request. Adapters in host memory and shared memory count
-                  against it.
+                description: 'Each pod''s memory limit and request. Adapters in host memory and shared memory count
+                  against it. Default: no limit, and a request of 1Gi for each rank (2Gi on a GPU) plus `adapters.hostMemory`.'
+              ephemeralStorage:
+                maxLength: 32
+                x-kubernetes-int-or-string: true
+                x-kubernetes-validations:
+                - message: write a quantity above zero, such as 512Mi or 8Gi
+                  rule: string(self).matches(r'^([0-9]{1,15}|[0-9]{1,6}(\.[0-9]{1,3})?([KMGT]i|[kMGT]))$') && string(self).matches('[1-9]')
+                description: Each pod's request for its node's disk, which holds `adapters.disk` and, without a
+                  `cacheClaim`, the model's download.
               gpuResource:
                 description: The extended resource that stands for one GPU.
                 maxLength: 253
@@ -595,6 +603,8 @@ spec:
                 - type
                 x-kubernetes-list-type: map
             type: object
+            default:
+              observedGeneration: -1
           apiVersion:
             type: string
           kind:

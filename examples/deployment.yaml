@@ -21,3 +21,5 @@ spec:
   memory: 4Gi
   adapters:
     claims: [adapters]
+  # The claim attaches to one node, so a new pod elsewhere could not start beside the old one.
+  updateStrategy: Replace

@@ -64,6 +64,9 @@ def train(folder: Path, rank: int, style: Callable[[str], str]) -> None:
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(str(folder))
+    # safetensors lets only the owner read its files, and the servers run as another user.
+    for file in folder.iterdir():
+        file.chmod(0o644)
 
 
 def main() -> None:

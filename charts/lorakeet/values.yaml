@@ -21,6 +21,8 @@ crds:
   install: true
 
 operator:
+  # One leads. With 2, the other takes over within 20 s if the leader's node is lost.
+  replicas: 1
   # text or json.
   logFormat: text
   resources:

@@ -9,6 +9,7 @@ spec:
     maxLength: 8192
   gpus: 1
   memory: 24Gi
+  ephemeralStorage: 24Gi   # the download takes 15 GB of the node's disk
   podTemplate:
     spec:
       tolerations:

@@ -20,9 +20,19 @@ class Settings(BaseModel, frozen=True):
     namespaces: _CommaSeparated = []
     """Empty: all of them."""
     host: str = "127.0.0.1"
-    """The address of `/healthz` and `/metrics`."""
+    """The address of the probes and `/metrics`."""
+    pod_ip: str = ""
+    """Its own, which tells whether the cluster's pods have IPv6 addresses."""
+    pod_name: str = ""
+    lease: str = ""
+    """The Lease in `operator_namespace` by which replicas elect a leader. Empty: this one always leads."""
     log_format: Literal["text", "json"] = "text"
     """Passed on to the pods that the operator makes."""
+
+    @property
+    def any_address(self) -> str:
+        """What a pod listens on, so that probes of its first IP reach it."""
+        return "::" if ":" in self.pod_ip else "0.0.0.0"
 
     @staticmethod
     def variable(field: str) -> str:

@@ -92,7 +92,9 @@ def test_placement_reaches_the_pod_and_labels_cannot_change_its_selector():
 
 def test_listed_namespaces_get_roles_and_nothing_cluster_wide():
     objects = render({"watchNamespaces": ["a", "123"], "crds": {"install": False}}, *MONITORING)
-    assert [role["metadata"]["namespace"] for role in of_kind("RoleBinding", objects)] == ["a", "123"]
+    *watched, election = (role["metadata"] for role in of_kind("RoleBinding", objects))
+    assert [role["namespace"] for role in watched] == ["a", "123"]
+    assert election["name"].endswith("-election")
     assert all("namespace" in item["metadata"] for item in objects)
     selectors = [monitor["spec"].get("namespaceSelector") for monitor in of_kind("PodMonitor", objects)]
     assert selectors == [{"matchNames": ["a", "123"]}, None, {"matchNames": ["a", "123"]}]

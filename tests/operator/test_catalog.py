@@ -112,7 +112,7 @@ def test_a_status_stays_small_with_hundreds_of_pods():
     servers = [server(f"pod-{index}", held={"r1": "device"}) for index in range(300)]
     report, _ = status(revisions, catalogs.next_catalog(EMPTY, [revisions], servers, 0), servers)
     assert report.warm_replicas == 300
-    assert len(report.model_dump_json()) < 1200
+    assert len(json.dumps(report.dump())) < 1400
 
 
 def test_a_bad_canary_leaves_the_stable_revision_serving():

@@ -215,3 +215,21 @@ def test_a_ca_bundle_is_mounted_where_the_server_is_told_to_look(kind, volume):
     (item,) = next(one[volume]["items"] for one in template["spec"]["volumes"] if one["name"] == "ca-bundle")
     assert item["key"] == "root.pem"
     assert {"name": "LORAKEET_CA_BUNDLE", "value": f"{mount['mountPath']}/{item['path']}"} in container["env"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "requests"),
+    [
+        ({"gpus": 2, "adapters": {"hostMemory": "8Gi"}}, {"memory": "12288Mi"}),
+        ({"gpus": 0, "ephemeralStorage": "30Gi"}, {"memory": "1024Mi", "ephemeral-storage": "30Gi"}),
+        ({"memory": "512Mi"}, {}),
+    ],
+)
+def test_a_pod_with_no_memory_limit_still_requests_some(spec, requests):
+    assert container(cpu="2", **spec)["resources"]["requests"] == requests | {"cpu": "2"}
+
+
+@pytest.mark.parametrize(("pod_ip", "host"), [("10.0.0.7", "0.0.0.0"), ("fd00::7", "::")])
+def test_pods_listen_in_the_clusters_address_family(pod_ip, host):
+    template, _ = server_template(deployment(), SETTINGS.model_copy(update={"pod_ip": pod_ip}))
+    assert {"name": "LORAKEET_HOST", "value": host} in template["spec"]["containers"][0]["env"]

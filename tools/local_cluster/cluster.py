@@ -77,10 +77,12 @@ class Cluster:
         """`kubectl get`, parsed."""
         return json.loads(self.kubectl("get", *arguments, "--output=json"))
 
-    def install_chart(self, values: dict[str, Any] | None = None, chart: Path = CHART) -> str:
+    def install_chart(
+        self, values: dict[str, Any] | None = None, chart: Path = CHART, wait: bool = True
+    ) -> str:
         """Installs or upgrades, and waits for the operator."""
         where = ["--namespace", RELEASE_NAMESPACE, "--create-namespace"]
-        how = ["--install", "--wait", "--timeout=3m", "--values=-"]
+        how = ["--install", *(["--wait"] if wait else []), "--timeout=3m", "--values=-"]
         return self.helm("upgrade", RELEASE, chart, *where, *how, stdin=json.dumps(values or {}))
 
     def service_url(self, name: str, namespace: str = "default") -> str:

@@ -365,6 +365,8 @@ spec:
                 - type
                 x-kubernetes-list-type: map
             type: object
+            default:
+              observedGeneration: -1
           apiVersion:
             type: string
           kind:

@@ -7,8 +7,8 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "lorakeet.labelsWith" (list . $selector) | nindent 4 }}
 spec:
-  # There is no leader election, so two must never run at once. Serving goes on without one.
-  replicas: 1
+  replicas: {{ .Values.operator.replicas | default 1 }}
+  # Release 0.1 takes no Lease, so it must have ended before its successor starts. Serving goes on meanwhile.
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- toYaml $selector | nindent 6 }}
@@ -22,6 +22,12 @@ spec:
       # A Service whose name starts with "lorakeet" would otherwise set LORAKEET_* variables.
       enableServiceLinks: false
       {{- include "lorakeet.pod" . | nindent 6 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- toYaml $selector | nindent 14 }}
       containers:
         - name: operator
           {{- include "lorakeet.container" . | nindent 10 }}
@@ -35,6 +41,11 @@ spec:
             - {name: LORAKEET_IMAGE_PULL_SECRETS, value: {{ join "," .Values.image.pullSecrets | quote }}}
             - {name: LORAKEET_NAMESPACES, value: {{ join "," .Values.watchNamespaces | quote }}}
             - {name: LORAKEET_LOG_FORMAT, value: {{ .Values.operator.logFormat }}}
+            - {name: LORAKEET_LEASE, value: {{ $name }}}
+            - name: LORAKEET_POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            - name: LORAKEET_POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: LORAKEET_OPERATOR_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             {{- with .Values.operator.env }}
@@ -42,12 +53,16 @@ spec:
             {{- end }}
           ports:
             - {name: metrics, containerPort: 8080}
-          startupProbe:
+          readinessProbe:
             httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          startupProbe:
+            httpGet: {path: /livez, port: metrics}
             periodSeconds: 1
             failureThreshold: 120
           livenessProbe:
-            httpGet: {path: /healthz, port: metrics}
+            httpGet: {path: /livez, port: metrics}
             timeoutSeconds: 5
             failureThreshold: 6
 ---

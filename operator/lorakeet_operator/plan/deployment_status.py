@@ -30,6 +30,8 @@ class ObservedState:
     cpu: Cpu | None
     throttled: bool
     tenant_problem: Cause | None = None
+    wait: Cause | None = None
+    """What a pod that wakes the deployment is waiting for. It would be a fault at another time."""
     held: Cause | None = None
     """Why the servers are kept on the old base model."""
 
@@ -64,7 +66,7 @@ def deployment_status(observed: ObservedState, now: float) -> tuple[DeploymentSt
     """The status, and the cause that each of its conditions gives."""
     deployment = observed.deployment
     before = deployment.status.conditions
-    waiting, problem = observed.held or _progress_cause(observed), observed.problem
+    waiting, problem = observed.held or observed.wait or _progress_cause(observed), observed.problem
     complete = Cause("Complete", "Every pod runs the present spec.", fault=False)
     conditions = {
         "Ready": _ready_condition(observed, problem or waiting, is_condition_true(before, "Ready")),

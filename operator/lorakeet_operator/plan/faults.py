@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from kubernetes.utils import parse_quantity
 
-from lorakeet_operator.plan.conditions import Cause
+from lorakeet_operator.plan.conditions import Cause, parse_timestamp
 from lorakeet_operator.plan.pods import Pod, ServerPod
 from lorakeet_operator.resources import names
 from lorakeet_operator.resources.fields import Json
@@ -15,6 +15,9 @@ UNSCHEDULABLE_GRACE_SECONDS = 10
 UNREACHABLE_SECONDS = 15
 """Longer than the readiness probe takes to notice a pod that hangs."""
 
+_REPLACED_SECONDS = 120
+"""How near in time to an eviction the pod that replaces it is created."""
+_PASSING = ("Unschedulable", "PodCannotStart")
 _IMAGE_FAULTS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 
 
@@ -28,8 +31,13 @@ def first_fault(workloads: list[Json], pods: list[Pod], warnings: Mapping[str, s
             if condition["type"] == "ReplicaFailure" and condition["status"] == "True":
                 return Cause("PodRefused", f"Kubernetes refuses to create a pod: {condition.get('message')}")
     newest_first = sorted(pods, key=lambda pod: (pod.created, pod.name), reverse=True)
-    not_ready = (pod for pod in newest_first if not pod.ready and not pod.terminating)
-    return next((fault for pod in not_ready for fault in _faults(pod, warnings.get(pod.name))), None)
+    for pod in newest_first:
+        if not pod.ready and not pod.terminating:
+            fault, eviction = next(_faults(pod, warnings.get(pod.name)), None), _eviction(pod, newest_first)
+            # A node that has evicted is tainted for a while, which hides the cause behind `Unschedulable`.
+            if fault := (eviction or fault) if fault is None or fault.reason in _PASSING else fault:
+                return fault
+    return None
 
 
 def unreachable(servers: list[ServerPod], now: float) -> Cause | None:
@@ -58,19 +66,54 @@ def is_starting(pod: Pod) -> bool:
     )
 
 
+def may_pass(fault: Cause, pods: Sequence[Pod], seconds: float, now: float) -> bool:
+    """Whether the fault may be only a node that is being added or an image that is being pulled."""
+    starting = [pod for pod in pods if not pod.ready and not pod.terminating]
+    return fault.reason in _PASSING and all(now - pod.created < seconds for pod in starting)
+
+
 def surge_is_blocked(pods: Sequence[Pod], now: float) -> bool:
     """Whether a new pod is unschedulable for lack of resources that deleting an old pod would free."""
     return any(
         _template_hash(old) != _template_hash(new)
         and old.created <= new.created
         and old.body["spec"].get("nodeName")
-        and all(_request(old, resource) >= _request(new, resource) for resource in lacking)
+        and _makes_room(old, new, lacking)
         for new in pods
-        if (lacking := re.findall(r"Insufficient ([\w./-]*\w)", _unschedulable(new)))
+        if (lacking := re.findall(r"(\d+) Insufficient ([\w./-]*\w)", _unschedulable(new)))
         and now - new.created >= UNSCHEDULABLE_GRACE_SECONDS
         for old in pods
         if not old.finished
     )
+
+
+def _makes_room(old: Pod, new: Pod, lacking: list[tuple[str, str]]) -> bool:
+    """The scheduler counts the nodes that lack each resource, and does not say which they are.
+
+    If more nodes lack something that the old pod would free than anything else, some lack only that.
+    """
+    nodes = {True: 0, False: 0}
+    for count, resource in lacking:
+        freed = _request(old, resource) >= _request(new, resource)
+        nodes[freed] = max(nodes[freed], int(count))
+    return nodes[True] > nodes[False]
+
+
+def _eviction(pod: Pod, pods: Sequence[Pod]) -> Cause | None:
+    """Reports the eviction that this pod is starting in the wake of. Evicted pods remain for a long time."""
+    for evicted in pods:
+        if evicted.status.get("reason") != "Evicted" or _template_hash(evicted) != _template_hash(pod):
+            continue
+        times = (one.get("lastTransitionTime") for one in evicted.status.get("conditions", []))
+        ended = max(map(parse_timestamp, filter(None, times)), default=evicted.created)
+        if abs(pod.created - ended) < _REPLACED_SECONDS and not pod.has_started:
+            return Cause(
+                "Evicted",
+                f"Pod {evicted.name} was evicted: {evicted.status.get('message', '').strip()[:600]} "
+                "For disk, set spec.ephemeralStorage to more than the model's size, or use "
+                "spec.model.cacheClaim. For memory, set spec.memory.",
+            )
+    return None
 
 
 def _faults(pod: Pod, warning: str | None) -> Iterator[Cause]:

@@ -45,6 +45,12 @@ class Pod:
         """The status of each container."""
         return [*self.status.get("initContainerStatuses", []), *self.status.get("containerStatuses", [])]
 
+    @property
+    def has_started(self) -> bool:
+        """Every container has passed its startup probe."""
+        statuses = self.status.get("containerStatuses", [])
+        return bool(statuses) and all(one.get("started") for one in statuses)
+
     @cached_property
     def instance_id(self) -> str:
         """Changes on a container restart or a new IP, which makes the pod's earlier reports stale."""

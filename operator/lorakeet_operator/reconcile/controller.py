@@ -38,6 +38,17 @@ class Controller:
         self.connected = asyncio.Event()
         """Set once a list has succeeded, which shows that the CRDs are there."""
         self._tasks = asyncio.TaskGroup()
+        self._errors: dict[str | None, str] = dict.fromkeys(self._scopes.all, "no list has succeeded yet")
+        """Of each scope whose last list failed."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why the operator sees no change at all. One namespace that cannot be read is not enough."""
+        return (
+            "; ".join(sorted(set(self._errors.values())))
+            if len(self._errors) == len(self._scopes.all)
+            else None
+        )
 
     def on_watch_event(self, kind: kinds.Kind, change: str | None, body: Json) -> None:
         """`change` is the event's type, or None for an object that kopf listed while restarting its watch."""
@@ -63,6 +74,7 @@ class Controller:
             try:
                 await self._list(scope)
             except ApiError as error:
+                self._errors[scope] = str(error)
                 if error.status == HTTPStatus.FORBIDDEN:
                     self._scopes.forbidden.add(scope)
                 metrics.ERRORS.labels("resync").inc()
@@ -85,6 +97,7 @@ class Controller:
                     raise
                 if kind is not kinds.INFERENCE_POOL:
                     raise ApiError(error.status, f"there is no CRD for {kind.name}. Apply crds/") from None
+        self._errors.pop(scope, None)
         self._scopes.synced.add(scope)
         self._scopes.forbidden.discard(scope)
         self.connected.set()

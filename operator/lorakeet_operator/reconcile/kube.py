@@ -1,6 +1,7 @@
 """Calls to the API server, in plain JSON: the client's typed models cost more than the calls do."""
 
 import json
+import socket
 from collections.abc import AsyncIterator, Mapping
 from http import HTTPStatus
 from typing import Self
@@ -9,7 +10,9 @@ import aiohttp
 from kubernetes.aio import client, config
 
 from lorakeet_operator.kinds import Kind
+from lorakeet_operator.reconcile.leadership import Leadership, LeaseLeadership
 from lorakeet_operator.resources.fields import Json
+from lorakeet_operator.settings import Settings
 
 _TIMEOUT_SECONDS = 30
 _PAGE = 500
@@ -27,11 +30,12 @@ class ApiError(Exception):
 
 
 class KubeClient:
-    def __init__(self, api: client.ApiClient) -> None:
+    def __init__(self, api: client.ApiClient, leadership: Leadership) -> None:
         self._api = api
+        self.leadership = leadership
 
     @classmethod
-    async def connect(cls) -> Self:
+    async def connect(cls, settings: Settings) -> Self:
         """With the pod's service account, or outside a pod with the kubeconfig, as kopf does."""
         # No limit: each deployment with tenants holds a connection for its watch.
         configuration = client.Configuration(connection_pool_maxsize=0)
@@ -39,7 +43,10 @@ class KubeClient:
             config.load_incluster_config(client_configuration=configuration)
         except config.ConfigException:
             await config.load_kube_config(client_configuration=configuration)
-        return cls(client.ApiClient(configuration))
+        api, identity = client.ApiClient(configuration), settings.pod_name or socket.gethostname()
+        if not settings.lease:
+            return cls(api, Leadership())
+        return cls(api, LeaseLeadership(api, settings.operator_namespace, settings.lease, identity))
 
     async def close(self) -> None:
         await self._api.close()
@@ -61,6 +68,8 @@ class KubeClient:
             body=body,
             auth_settings=["BearerToken"],
         )
+        if method != "GET":
+            await self.leadership.held()
         try:
             response = await self._api.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
             data = await response.read()

@@ -1,9 +1,10 @@
-"""The operator's process: kopf's watches, the controller, and `/healthz` and `/metrics`."""
+"""The operator's process: the election, kopf's watches, the controller, the probes and `/metrics`."""
 
 import asyncio
 import contextlib
 import gc
 import itertools
+import signal
 import sys
 from typing import Any
 
@@ -12,9 +13,11 @@ import kopf
 from aiohttp import web
 from prometheus_client.aiohttp import make_aiohttp_handler
 
+from lorakeet.common.errors import LorakeetError
 from lorakeet_operator import kinds
 from lorakeet_operator.reconcile.controller import Controller
 from lorakeet_operator.reconcile.kube import KubeClient
+from lorakeet_operator.reconcile.leadership import Leadership
 from lorakeet_operator.resources import names
 from lorakeet_operator.settings import Settings
 
@@ -29,29 +32,52 @@ async def run(settings: Settings) -> None:
     gc.freeze()
     gc.set_threshold(50_000)
     async with contextlib.AsyncExitStack() as stack:
-        kube = await KubeClient.connect()
+        kube = await KubeClient.connect(settings)
         stack.push_async_callback(kube.close)
         # Each call sets its own time limit, and no pod may use up the connections that others need.
         pods = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
         controller = Controller(settings, kube, await stack.enter_async_context(pods))
 
-        runner = web.AppRunner(_application(), access_log=None)
+        runner = web.AppRunner(_application(controller, kube.leadership), access_log=None)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await web.TCPSite(runner, settings.host, names.PRIVATE_PORT).start()
+        host = settings.any_address if settings.host == "0.0.0.0" else settings.host
+        await web.TCPSite(runner, host, names.PRIVATE_PORT).start()
 
-        async with asyncio.TaskGroup() as tasks:
-            working = tasks.create_task(controller.run())
-            stopping = tasks.create_task(_watch(settings, controller))
-            stopping.add_done_callback(lambda _: working.cancel())
+        stop = asyncio.Event()
+        # kopf takes these over once it runs. A replica that stands by must end on them too.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+        async def lead() -> None:
+            await kube.leadership.held()
+            await controller.run()
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                watching = tasks.create_task(_watch(settings, controller))
+                working = [watching, *map(tasks.create_task, (kube.leadership.keep(), lead()))]
+                watching.add_done_callback(lambda _: stop.set())
+                await stop.wait()
+                for task in working:
+                    task.cancel()
+        except* LorakeetError as lost:
+            raise lost.exceptions[0] from None
+        await kube.leadership.release()
 
 
-def _application() -> web.Application:
-    async def health(_: web.Request) -> web.Response:
+def _application(controller: Controller, leadership: Leadership) -> web.Application:
+    async def alive(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
+    async def health(_: web.Request) -> web.Response:
+        problem = None if leadership.is_standing_by else controller.problem
+        return web.Response(text=f"{problem or 'ok'}\n", status=503 if problem else 200)
+
     application = web.Application()
-    application.add_routes([web.get("/healthz", health), web.get("/metrics", make_aiohttp_handler())])
+    application.add_routes(
+        [web.get("/livez", alive), web.get("/healthz", health), web.get("/metrics", make_aiohttp_handler())]
+    )
     return application
 
 

@@ -2,8 +2,6 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from lorakeet_operator.reconcile.cache import Key
-
 # Prometheus gives every series of this pod a `namespace` label: the operator's own.
 _BY_STATE = ["resource_namespace", "deployment", "state"]
 
@@ -11,6 +9,7 @@ RECONCILES = Counter(
     "lorakeet_operator_reconciles", "Reconciles of a deployment and its adapters.", ["result"]
 )
 RECONCILE_SECONDS = Histogram("lorakeet_operator_reconcile_seconds", "The time that one reconcile takes.")
+LEADER = Gauge("lorakeet_operator_leader", "1 in the replica that reconciles, and 0 in those that stand by.")
 ERRORS = Counter("lorakeet_operator_errors", "Operations that failed and will be tried again.", ["operation"])
 ADAPTERS = Gauge("lorakeet_operator_adapters", "LoRAAdapters that are ready, pending or failed.", _BY_STATE)
 REPLICAS = Gauge("lorakeet_operator_replicas", "Server pods that are desired, and ready.", _BY_STATE)
@@ -31,5 +30,6 @@ for operation in ("reconcile", "status", "event", "resync", "pod"):
     ERRORS.labels(operation)
 
 
-def forget(gauge: Gauge, deployment: Key) -> None:
-    gauge.remove_by_labels({"resource_namespace": deployment.namespace, "deployment": deployment.name})
+def forget(gauge: Gauge, deployment: tuple[str, str]) -> None:
+    namespace, name = deployment
+    gauge.remove_by_labels({"resource_namespace": namespace, "deployment": name})

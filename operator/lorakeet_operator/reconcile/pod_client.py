@@ -7,6 +7,8 @@ from typing import TypeVar
 import aiohttp
 from pydantic import BaseModel, ValidationError
 
+from lorakeet_operator.reconcile.leadership import Leadership
+
 _TIMEOUT_SECONDS = 5
 
 ResponseT = TypeVar("ResponseT", bound=BaseModel)
@@ -19,6 +21,7 @@ class PodError(Exception):
 @dataclass
 class PodClient:
     session: aiohttp.ClientSession
+    leadership: Leadership
     token: str = field(default="", repr=False)
 
     async def call(
@@ -30,6 +33,8 @@ class PodClient:
         body: bytes | None = None,
         timeout: float = _TIMEOUT_SECONDS,
     ) -> ResponseT:
+        if method != "GET":
+            await self.leadership.held()
         headers = {"Authorization": f"Bearer {self.token}", "Content-Type": "application/json"}
         try:
             async with (

@@ -40,7 +40,7 @@ class DeploymentReconciler:
         self.uid = uid
         self._context = context
         self._key = key
-        self._pod_client = PodClient(context.pods)
+        self._pod_client = PodClient(context.pods, context.kube.leadership)
         self._pod_set = PodSet(self._pod_client, enqueue)
         self._owned = OwnedObjects(context.kube, context.cache, key, uid)
         stored = read_catalog_secret(self._owned.secret(names.catalog_secret(key.name)))
@@ -74,8 +74,8 @@ class DeploymentReconciler:
         `changed` is false when only a timer fired. The adapters, which may number thousands, are then skipped
         unless one of them has something due.
         """
-        await self._tenants.reconcile(deployment)
-        now, changed = time.time(), changed or self._postponed
+        changed |= await self._tenants.reconcile(deployment) or self._postponed
+        now = time.time()
         self._postponed = self._tenants.is_syncing
         if self._postponed:
             return now + _SYNCING_POLL_SECONDS

@@ -26,10 +26,13 @@ class TenantReconciler:
         scopes = self._scopes
         return any(scopes.is_syncing(one) and not scopes.why_unread(one) for one in self.plan.by_namespace)
 
-    async def reconcile(self, deployment: InferenceDeployment) -> None:
+    async def reconcile(self, deployment: InferenceDeployment) -> bool:
+        """Returns whether the plan was made anew."""
         secrets = await self._secrets.read(key_secret_names(deployment.spec, self.plan.accepted))
-        if (inputs := (deployment.metadata.generation, secrets)) != self._inputs:
-            self.plan, self._inputs = plan_tenants(deployment.spec, self.plan, secrets), inputs
+        if (inputs := (deployment.metadata.generation, secrets)) == self._inputs:
+            return False
+        self.plan, self._inputs = plan_tenants(deployment.spec, self.plan, secrets), inputs
+        return True
 
     def problem(self, servers: list[ServerPod]) -> Cause | None:
         if self.plan.accepted is None:

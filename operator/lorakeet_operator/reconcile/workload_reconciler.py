@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from lorakeet.common.catalog import Pin
 from lorakeet.common.errors import LorakeetError
@@ -71,6 +72,9 @@ class WorkloadReconciler:
         fault = faults.first_fault(
             self._owned.live(kinds.DEPLOYMENT), pods, await self._pod_warnings(pods, now)
         )
+        wait = None
+        if fault and _is_waking(deployment, pod_set, fault, now):
+            fault, wait = None, replace(fault, fault=False)
         loading = not fault and any(not server.ready and not server.terminating for server in pod_set.servers)
         replicas = self._desired_replicas(deployment, needs_pod or base_pin is None or loading, now)
         blocked = blocked or await self._apply(deployment, replicas, hold, now)
@@ -88,6 +92,7 @@ class WorkloadReconciler:
             throttled=self._throttling.is_throttled(
                 pod_set.servers, is_condition_true(deployment.status.conditions, "CPUThrottled")
             ),
+            wait=wait,
             held=hold.cause if hold else None,
             tenant_problem=self._tenants.problem(pod_set.servers),
         )
@@ -159,3 +164,15 @@ class WorkloadReconciler:
         events = [event for event in events if event.get("reason") != "FailedScheduling"]
         events.sort(key=lambda event: event.get("lastTimestamp") or "")
         return {pod.name: events[-1]["message"]} if events else {}
+
+
+def _is_waking(deployment: InferenceDeployment, pod_set: PodSet, fault: Cause, now: float) -> bool:
+    """A wake from zero may wait for a node or an image for as long as the gateway holds its requests."""
+    spec = deployment.spec
+    return (
+        spec.autoscaling is not None
+        and spec.autoscaling.min_replicas == 0
+        and is_condition_true(deployment.status.conditions, "Ready")
+        and not any(server.ready for server in pod_set.servers)
+        and faults.may_pass(fault, pod_set.servers, spec.routing.gateway.hold_seconds, now)
+    )

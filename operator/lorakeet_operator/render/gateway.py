@@ -31,6 +31,8 @@ def gateway_template(deployment: InferenceDeployment, settings: Settings, server
         "livenessProbe": pod.probe("/healthz", "private", period=10, failures=6, timeout=5),
     }
     template = pod.template(deployment, settings, "gateway", container, [], names.PRIVATE_PORT)
+    # Its emptyDir would otherwise keep cluster-autoscaler from ever removing the node.
+    template["metadata"]["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"] = "true"
     own = metadata.selector(deployment, "gateway")
     template["spec"]["topologySpreadConstraints"] = [
         {

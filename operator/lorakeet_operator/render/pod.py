@@ -69,7 +69,7 @@ def template(
         "name": component,
         "imagePullPolicy": settings.image_pull_policy,
         "env": [
-            {"name": "LORAKEET_HOST", "value": "0.0.0.0"},
+            {"name": "LORAKEET_HOST", "value": settings.any_address},
             {"name": "LORAKEET_LOG_FORMAT", "value": settings.log_format},
             *container.get("env", []),
         ],

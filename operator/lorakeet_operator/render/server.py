@@ -53,6 +53,11 @@ def server_template(deployment: InferenceDeployment, settings: Settings) -> tupl
     containers = template["spec"]["containers"]
     resolved = cpu.resolve_cpu(spec, containers[0])
     containers[0] = cpu.with_cpu(containers[0], resolved)
+    resources = containers[0]["resources"]
+    if "memory" not in resources["limits"]:
+        # A pod that requests no memory is the first to be evicted.
+        usual = spec.ranks * (2 if spec.gpus else 1) * 2**30 + (_bytes(spec.adapters.host_memory) or 0)
+        resources["requests"].setdefault("memory", f"{usual >> 20}Mi")
     return template, resolved
 
 
@@ -148,8 +153,9 @@ def _environment(deployment: InferenceDeployment) -> list[Json]:
 def _resources(spec: DeploymentSpec) -> Json:
     wanted = {"memory": spec.memory, spec.gpu_resource: spec.gpus}
     limits = {resource: str(amount) for resource, amount in wanted.items() if amount}
-    # Requests are left out: Kubernetes defaults them to the limits, including those set in `podTemplate`.
-    return {"limits": limits, "requests": {}}
+    # Their requests are left out: Kubernetes defaults them to the limits, `podTemplate`'s too.
+    requests = {"ephemeral-storage": spec.ephemeral_storage} if spec.ephemeral_storage else {}
+    return {"limits": limits, "requests": requests}
 
 
 def _bytes(quantity: str | None) -> int | None:

@@ -70,7 +70,8 @@ def _definition(
         "kind": {"type": "string"},
         "metadata": {"type": "object"},
     }
-    del schema["properties"]["status"]["default"]
+    # kstatus takes an object with no observedGeneration for one that is finished.
+    schema["properties"]["status"]["default"] = {"observedGeneration": -1}
     shared = [
         _column("Age", ".metadata.creationTimestamp", "date"),
         _column("Message", _condition("Ready", "message"), wide=True),

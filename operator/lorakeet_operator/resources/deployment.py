@@ -178,7 +178,11 @@ class DeploymentSpec(Model):
     threads: int | None = Field(default=None, ge=1, le=1024)
     """Compute threads for each rank. Default: derived from the CPU limit."""
     memory: Bytes | None = None
-    """Each pod's memory limit and request. Adapters in host memory and shared memory count against it."""
+    """Each pod's memory limit and request. Adapters in host memory and shared memory count against it.
+    Default: no limit, and a request of 1Gi for each rank (2Gi on a GPU) plus `adapters.hostMemory`."""
+    ephemeral_storage: Bytes | None = None
+    """Each pod's request for its node's disk, which holds `adapters.disk` and, without a `cacheClaim`, the
+    model's download."""
     gpu_resource: ExtendedResource = "nvidia.com/gpu"
     """The extended resource that stands for one GPU."""
     image: str | None = Field(default=None, min_length=1, max_length=1024)

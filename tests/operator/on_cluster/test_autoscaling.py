@@ -50,6 +50,30 @@ def test_pods_follow_the_load_from_zero_and_back(tenant):
 
 
 @side_by_side
+def test_a_wake_that_waits_for_a_node_is_no_fault(tenant):
+    """The pod needs a label that the node has for a while, loses, and gets again, as if it were a new one."""
+    label = f"example.com/{tenant.namespace}"
+    template = {"spec": {"nodeSelector": {label: "yes"}}}
+    autoscaling = {"minReplicas": 0, "maxReplicas": 1, "scaleDownSeconds": 1}
+    tenant.save("a")
+    tenant.kubectl("label", "node", "local", f"{label}=yes")
+    tenant.apply(deployment(autoscaling=autoscaling, routing=GATEWAY, podTemplate=template), adapter("a"))
+    ready = condition(tenant.adapter("a"))
+    tenant.deployment("Idle", of="Ready", replicas=0)
+    wait_for(lambda: len(tenant.every(kinds.POD)) == 1)
+    tenant.kubectl("label", "node", "local", f"{label}-")
+    with tenant.traffic("a", clients=1) as outcomes:
+        body = tenant.deployment("Unschedulable")
+        tenant.kubectl("label", "node", "local", f"{label}=yes")
+    assert [condition(body, name).get("status") for name in ("Ready", "Progressing", "Stalled")] == [
+        "True",
+        "True",
+        None,
+    ]
+    assert (set(outcomes), condition(tenant.adapter("a"))) == ({200}, ready)
+
+
+@side_by_side
 def test_a_horizontal_pod_autoscaler_sets_the_count(tenant):
     """The local cluster has no metrics API, so it is the autoscaler's minimum that moves the count."""
     autoscaler = yaml.safe_load((ROOT / "examples/recipes/hpa.yaml").read_text())

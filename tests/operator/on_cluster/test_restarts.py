@@ -1,11 +1,12 @@
 """What a new operator finds, and how it is configured."""
 
+import signal
 from contextlib import closing
 
 import pytest
 
 from lorakeet_operator import kinds
-from tests.operator.tenant import GATEWAY, OPERATOR_NAMESPACE, Tenant, adapter, deployment
+from tests.operator.tenant import GATEWAY, OPERATOR_NAMESPACE, OPERATOR_PODS, Tenant, adapter, deployment
 from tests.support.cluster import ToolError, condition, wait_for
 from tools.programs import ROOT
 
@@ -50,13 +51,54 @@ def test_pods_that_found_different_models_are_brought_to_one(tenant):
     assert {tenant.revision("base") for _ in range(8)} == {pinned}
 
 
+def test_a_second_replica_takes_over_from_a_frozen_leader_which_then_ends(tenant, alone):
+    def leader():
+        (lease,) = alone.get("leases", "--namespace", OPERATOR_NAMESPACE)["items"]
+        return lease["spec"].get("holderIdentity")
+
+    def operators():
+        return {pod["metadata"]["name"]: pod for pod in alone.pods(OPERATOR_PODS, OPERATOR_NAMESPACE)}
+
+    scale = ["--namespace", OPERATOR_NAMESPACE, "scale", "deployment", "--selector", OPERATOR_PODS]
+    tenant.save("v1")
+    tenant.apply(deployment(), adapter("a", "pvc://files/v1"))
+    first = tenant.operator()["metadata"]["name"]
+    alone.kubectl(*scale, "--replicas=2")
+    try:
+        wait_for(lambda: [condition(pod)["status"] for pod in operators().values()] == ["True", "True"])
+        tenant.adapter("a")
+        assert leader() == first
+        alone.kill_container(first, OPERATOR_NAMESPACE, by=signal.SIGSTOP)
+        try:
+            revision = tenant.save("v2")
+            tenant.apply(adapter("a", "pvc://files/v2"))
+            settled = tenant.adapter("a", revision=revision, warmReplicas=1)["metadata"]["resourceVersion"]
+            assert leader() != first
+        finally:
+            alone.kill_container(first, OPERATOR_NAMESPACE, by=signal.SIGCONT)
+        ended = wait_for(
+            lambda: operators()[first]["status"]["containerStatuses"][0]["lastState"]["terminated"]
+        )
+        assert "has passed to another replica" in ended["message"]
+        assert tenant.adapter("a")["metadata"]["resourceVersion"] == settled
+    finally:
+        alone.kubectl(*scale, "--replicas=0")
+    wait_for(lambda: not operators())
+    assert leader() is None
+    alone.kubectl(*scale, "--replicas=1")
+    wait_for(lambda: condition(tenant.operator())["status"] == "True")
+
+
 def test_listed_namespaces_are_served_alone_and_the_crds_may_come_late(tenant, alone):
     with closing(Tenant(alone)) as doomed, closing(Tenant(alone)) as unlisted:
         alone.kubectl("delete", "--filename", ROOT / "crds")
         alone.install_chart(
-            {"watchNamespaces": [doomed.namespace, tenant.namespace], "crds": {"install": False}}
+            {"watchNamespaces": [doomed.namespace, tenant.namespace], "crds": {"install": False}},
+            wait=False,
         )
         wait_for(lambda: "no CRD for InferenceDeployment" in tenant.operator_log())
+        health = tenant.http.get(f"http://{tenant.operator()['status']['podIP']}:8080/healthz")
+        assert (health.status_code, "no CRD" in health.text) == (503, True)
         alone.kubectl("apply", "--filename", ROOT / "crds")
         wait_for(lambda: unlisted.apply(deployment()) is None, "the CRDs")
         tenant.apply(deployment())
@@ -88,4 +130,4 @@ def test_listed_namespaces_are_served_alone_and_the_crds_may_come_late(tenant, a
             tenant.apply(adapter(name))
             tenant.adapter(name, revision=revision)
         assert tenant.operator()["status"]["containerStatuses"][0]["restartCount"] == 1
-        assert "status" not in unlisted.get(kinds.INFERENCE_DEPLOYMENT)
+        assert unlisted.get(kinds.INFERENCE_DEPLOYMENT)["status"] == {"observedGeneration": -1}

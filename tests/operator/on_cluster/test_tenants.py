@@ -75,7 +75,7 @@ def test_a_team_is_onboarded_and_withdrawn_with_no_restart(platform):
 
 @side_by_side
 def test_a_team_reads_only_its_sources_and_what_its_own_secret_opens(platform):
-    theirs = platform.save("support/private")
+    platform.save("support/private")
     with closing(Tenant(platform.cluster)) as team:
         on = {"deploymentRef": platform.reference()}
         search = entry("search", team, sources=["pvc://files/search/", "s3://granted/"])
@@ -84,20 +84,12 @@ def test_a_team_reads_only_its_sources_and_what_its_own_secret_opens(platform):
             adapter("claim", "pvc://files/support/private", **on),
             adapter("granted", "s3://granted/a", **on),
             adapter("own", "s3://bucket/a", secretRef={"name": "bucket"}, **on),
-            adapter("restored", "s3://granted/b", deploymentRef=platform.reference("absent")),
         )
         team.adapter("claim", "SourceNotAllowed")
         team.adapter("own", "SecretNotFound")
         team.apply(secret("bucket", "right"))
         team.adapter("own")
-
-        # A status that somebody else wrote, such as a restore from backup, proves nothing.
-        pin = team.adapter("granted")["status"]["stable"] | {"source": "s3://granted/b", "revision": theirs}
-        team.adapter("restored", "NotGranted")
-        team.patch(kinds.ADAPTER, "restored/status", status={"stable": pin})
-        team.patch(kinds.ADAPTER, "restored", spec=on)
-        team.adapter("restored", "RevisionLost")
-        assert platform.ask("search/restored", key="s1").status_code == 404
+        team.adapter("granted")
 
         platform.apply(deployment(tenants=[search | {"sources": []}]))
         team.adapter("granted", "SourceDenied")
@@ -124,7 +116,8 @@ def test_the_last_good_list_outlives_the_operator_and_its_keys_can_still_be_with
     with closing(Tenant(tenant.cluster)) as team:
         tenant.apply(deployment(tenants=[entry("search", team)]), keys("search-keys", "s1", "s2"))
         team.apply(adapter("sql", "pvc://files/search/sql", deploymentRef=tenant.reference()))
-        before = team.adapter("sql", warmReplicas=1)["metadata"]["resourceVersion"]
+        served = team.adapter("sql", warmReplicas=1)
+        before = served["metadata"]["resourceVersion"]
         # Were its pin checked again, the adapter would be lost.
         tenant.save("search/sql", overwritten=True)
 
@@ -132,6 +125,9 @@ def test_the_last_good_list_outlives_the_operator_and_its_keys_can_still_be_with
             with tenant.operator_down():
                 tenant.apply(deployment(tenants=[entry("other", team), entry("search", team)]))
                 tenant.apply(keys("search-keys", "s1"), keys("other-keys", "o1"))
+                # A status that somebody else wrote, such as a restore from backup, proves nothing.
+                team.apply(adapter("restored", "pvc://files/search/sql", deploymentRef=tenant.reference()))
+                team.patch(kinds.ADAPTER, "restored/status", status=served["status"])
             body = tenant.deployment("InvalidTenants", of="TenantsAccepted")
             answers(tenant, "base", "s2", 401)
         assert set(outcomes) == {200}
@@ -139,5 +135,7 @@ def test_the_last_good_list_outlives_the_operator_and_its_keys_can_still_be_with
         assert tenant.event("base", "InvalidTenants")["type"] == "Warning"
         assert tenant.ask("base", key="o1").status_code == 401
         assert team.adapter("sql", revision=revision)["metadata"]["resourceVersion"] == before
+        team.adapter("restored", "RevisionLost")
+        assert tenant.ask("search/restored", key="s1").status_code == 404
         stored = read_catalog_secret(tenant.get(kinds.SECRET, "base-lorakeet-catalog"))
         assert [one.name for one in stored.notes.tenants] == ["search"]
