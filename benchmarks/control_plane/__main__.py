@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.control_plane import fleet, serving, tenants
+from benchmarks.control_plane import fleet, serving, tenants, updates
 from tests.operator.tenant import Tenant, install
 from tests.support.cluster import LocalCluster
 
@@ -16,6 +16,7 @@ PARTS: dict[str, Callable[[Tenant], None]] = {
     "200": lambda tenant: fleet.measure(tenant, 200),
     "2000": lambda tenant: fleet.measure(tenant, 2000),
     "tenants": lambda tenant: tenants.measure(tenant, 100, 2000),
+    "updates": lambda tenant: updates.measure(tenant, 2000, refresh_seconds=300),
 }
 
 
