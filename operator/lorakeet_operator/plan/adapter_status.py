@@ -103,7 +103,7 @@ def assess_readiness(revisions: Revisions, status_context: StatusContext) -> Rea
     not_serving = _not_serving_cause(revisions, entry, status_context)
     not_ready = _not_ready_cause(revisions, not_serving, status_context)
     fitness = status_context.fitness.get(adapter.metadata.uid)
-    if fitness and not fitness.misfit and fitness.on_new_base != served:
+    if fitness and not (fitness.misfit or fitness.failure) and fitness.on_new_base != served:
         not_ready = _WAITING_FOR_BASE
     holders = status_context.pods_by_revision.get(served[0].revision, []) if entry else []
     warm = [pod for pod in entry.warm_on if pod in holders] if entry else []
