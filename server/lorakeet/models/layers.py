@@ -1,6 +1,5 @@
 """The blocks of a decoder layer. They know nothing of adapters: `ForwardOps` applies each row's own."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torch import Tensor, distributed
@@ -192,7 +191,7 @@ class DecoderLayer:
         return isinstance(self.attention, Attention) and self.attention.options.kv == "shared"
 
     @property
-    def kind(self) -> Hashable:
+    def kind(self) -> tuple[object, ...]:
         """Layers of one kind launch the same kernels."""
         attention = self.attention
         cache_spec = None if isinstance(attention, GatedDeltaNet) else attention.cache_spec

@@ -126,7 +126,8 @@ class _Builder:
                 self._linears[index, "router"], layer.experts.routing, self._mlp(index, "experts_"), shared
             )
         else:
-            mlp, side_experts = self._mlp(index), layer.experts and self._side_experts(index, layer.experts)
+            mlp = self._mlp(index)
+            side_experts = self._side_experts(index, layer.experts) if layer.experts else None
         if spec.per_layer_input_size:
             per_layer_input = PerLayerInput(
                 gate_proj=self._linears[index, "per_layer_gate"],
