@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import shutil
 
 import anthropic
 import httpx2
@@ -221,3 +222,29 @@ def test_a_failure_in_a_stream_is_raised_by_the_client(byte_tokenizer, api, read
         read(stream)
     if api is Responses:
         assert response_events(stream)[-1].code == "engine_failed"
+
+
+def test_a_served_model_that_thinks_has_its_reasoning_apart_in_the_new_apis(
+    server, adapters, tokenizer, tmp_path
+):
+    shutil.copytree(adapters["small"], tmp_path, dirs_exist_ok=True)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for message in messages %}{{ message.content }}{% endfor %}"
+        "<think>{% if enable_thinking is false %}</think>{% endif %}"
+    )
+    server.http.post("/v1/load_lora_adapter", json={"lora_name": "thinker", "lora_path": str(tmp_path)})
+    options = {
+        "model": "thinker",
+        "extra_body": {"allowed_token_ids": tokenizer.encode("x"), "max_tokens": 3},
+    }
+    try:
+        response = server.openai.responses.create(input="Hi", **options)
+        on, off = (
+            server.anthropic.messages.create(**BODIES[Messages], thinking={"type": kind}, **options)
+            for kind in ("adaptive", "disabled")
+        )
+    finally:
+        server.http.post("/v1/unload_lora_adapter", json={"lora_name": "thinker", "lora_int_id": 1})
+    assert blocks_of_response(response) == blocks_of_message(on) == [("reasoning", "xxx")]
+    assert response.usage.output_tokens_details.reasoning_tokens == 3
+    assert blocks_of_message(off) == [("text", "xxx")]
