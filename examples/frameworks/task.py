@@ -3,7 +3,7 @@
 import os
 
 MODEL = os.environ["MODEL"]
-QUESTION = "What is the weather in Oslo?"
+QUESTION = "Call get_weather for Oslo, and tell me the temperature."
 
 _asked: list[str] = []
 

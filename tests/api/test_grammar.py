@@ -34,7 +34,7 @@ def model_of(annotation):
         UUID4,
         bytes,
         SecretStr,
-        dict[Literal["a", "b"], bool],
+        dict[Literal["a", 'b|c "é'], bool],
         Annotated[Cat | Dog, Field(discriminator="kind")],
     ],
 )
@@ -68,6 +68,15 @@ def test_what_cannot_be_enforced_is_left_out_unless_strict(schema, valid, cause)
         Chat("qwen3_5", tools=[tool("f", schema, strict=True)]),
     ):
         assert cause in LLMatcher.validate_grammar(strict.grammar)
+
+
+def test_a_grammar_grows_no_faster_than_its_schema():
+    schema = {"type": "null"}
+    for _ in range(20):
+        schema = {"type": "object", "propertyNames": {"enum": ["a", "b"]}, "additionalProperties": schema}
+    chat = Chat("chatml", form={"json": schema})
+    assert len(chat.grammar) < 2 * len(json.dumps(schema))
+    assert (chat.allows('{"a": {"b": {}}}'), chat.allows('{"a": {"c": {}}}')) == (True, False)
 
 
 def test_a_property_may_be_named_like_a_keyword():

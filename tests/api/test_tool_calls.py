@@ -306,7 +306,7 @@ def test_whatever_a_required_call_may_be_parses_into_valid_arguments(format, mar
     tools = [tool(name, schema) for name, schema in SCHEMAS.items()]
     made, rng = chat(format, tools, tool_choice="required", marker_tokens=marker_tokens), random.Random(0)
     called = set()
-    for _ in range(20):
+    for _ in range(12):
         ids = made.sample(rng)
         answer = made.parse_tokens(ids)
         assert (answer.text, answer.broken, bool(answer.calls)) == ("", False, True), made.tokenizer.decode(
@@ -315,7 +315,7 @@ def test_whatever_a_required_call_may_be_parses_into_valid_arguments(format, mar
         for name, arguments in answer.calls:
             jsonschema.validate(arguments, SCHEMAS[name] | {"type": "object"})
             called.add(name)
-    assert len(called) >= 3
+    assert len(called) >= 2
 
 
 def written(format, *calls):

@@ -122,7 +122,7 @@ class Chat:
         """Each text is encoded by itself, so a marker that is cut in two is spelled out."""
         matcher = self.matcher()
         for token in (token for text in texts for token in self.tokenizer.encode(text)):
-            if token not in _allowed(matcher):
+            if not _is_allowed(matcher, token):
                 return False
             matcher.consume_token(token)
         return matcher.is_accepting()
@@ -142,12 +142,16 @@ class Chat:
                 break
             fitting = [each for each in spellings if each[0] in allowed]
             for token in rng.choice(fitting) if fitting and rng.random() < 0.6 else [rng.choice(allowed)]:
-                if token not in _allowed(matcher) - self.config.stop_tokens:
+                if not _is_allowed(matcher, token):
                     break
                 matcher.consume_token(token)
                 ids.append(token)
         assert matcher.is_accepting()
         return ids
+
+
+def _is_allowed(matcher, token):
+    return matcher.compute_bitmask()[token // 8] >> token % 8 & 1
 
 
 def _allowed(matcher):

@@ -100,9 +100,15 @@ def _in_known_keywords(schema: Schema, root: Schema) -> Schema:
     names = strings_of(resolved(schema.get("propertyNames"), root))
     if names is not None and schema.keys().isdisjoint(("properties", "patternProperties")):
         del schema["propertyNames"]
-        schema["properties"] = dict.fromkeys(names, schema.get("additionalProperties", {}))
+        # As properties, each would hold a copy of the value's schema, and nested ones would multiply.
+        pattern = f"^({'|'.join(map(_as_regex, names))})$"
+        schema["patternProperties"] = {pattern: schema.get("additionalProperties", {})}
         schema["additionalProperties"] = False
     return schema
+
+
+def _as_regex(text: str) -> str:
+    return re.sub(r"\W", lambda character: rf"\x{{{ord(character[0]):x}}}", text)
 
 
 def _object(value: object) -> Schema:
