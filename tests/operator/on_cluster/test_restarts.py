@@ -6,7 +6,17 @@ from contextlib import closing
 import pytest
 
 from lorakeet_operator import kinds
-from tests.operator.tenant import GATEWAY, OPERATOR_NAMESPACE, OPERATOR_PODS, Tenant, adapter, deployment
+from lorakeet_operator.render.secrets import read_catalog_secret
+from tests.operator.on_cluster.test_tenants import answers, entry
+from tests.operator.tenant import (
+    GATEWAY,
+    OPERATOR_NAMESPACE,
+    OPERATOR_PODS,
+    Tenant,
+    adapter,
+    deployment,
+    keys,
+)
 from tests.support.cluster import ToolError, condition, wait_for
 from tools.programs import ROOT
 
@@ -51,6 +61,36 @@ def test_pods_that_found_different_models_are_brought_to_one(tenant):
     assert {tenant.revision("base") for _ in range(8)} == {pinned}
 
 
+def test_the_last_good_tenants_outlive_the_operator_and_their_keys_can_still_be_withdrawn(tenant):
+    revision = tenant.save("search/sql")
+    with closing(Tenant(tenant.cluster)) as team:
+        tenant.apply(deployment(tenants=[entry("search", team)]), keys("search-keys", "s1", "s2"))
+        team.apply(adapter("sql", "pvc://files/search/sql", deploymentRef=tenant.reference()))
+        served = team.adapter("sql", warmReplicas=1)
+        before = served["metadata"]["resourceVersion"]
+        # Were its pin checked again, the adapter would be lost.
+        tenant.save("search/sql", overwritten=True)
+
+        with tenant.traffic("search/sql", key="s1") as outcomes:
+            with tenant.operator_down():
+                tenant.apply(deployment(tenants=[entry("other", team), entry("search", team)]))
+                tenant.apply(keys("search-keys", "s1"), keys("other-keys", "o1"))
+                # A status that somebody else wrote, such as a restore from backup, proves nothing.
+                team.apply(adapter("restored", "pvc://files/search/sql", deploymentRef=tenant.reference()))
+                team.patch(kinds.ADAPTER, "restored/status", status=served["status"])
+            body = tenant.deployment("InvalidTenants", of="TenantsAccepted")
+            answers(tenant, "base", "s2", 401)
+        assert set(outcomes) == {200}
+        assert "other and search" in condition(body, "TenantsAccepted")["message"]
+        assert tenant.event("base", "InvalidTenants")["type"] == "Warning"
+        assert tenant.ask("base", key="o1").status_code == 401
+        assert team.adapter("sql", revision=revision)["metadata"]["resourceVersion"] == before
+        team.adapter("restored", "RevisionLost")
+        assert tenant.ask("search/restored", key="s1").status_code == 404
+        stored = read_catalog_secret(tenant.get(kinds.SECRET, "base-lorakeet-catalog"))
+        assert [one.name for one in stored.notes.tenants] == ["search"]
+
+
 def test_a_second_replica_takes_over_from_a_frozen_leader_which_then_ends(tenant, alone):
     def leader():
         (lease,) = alone.get("leases", "--namespace", OPERATOR_NAMESPACE)["items"]
@@ -58,6 +98,9 @@ def test_a_second_replica_takes_over_from_a_frozen_leader_which_then_ends(tenant
 
     def operators():
         return {pod["metadata"]["name"]: pod for pod in alone.pods(OPERATOR_PODS, OPERATOR_NAMESPACE)}
+
+    def last_words(pod):
+        return operators()[pod]["status"]["containerStatuses"][0]["lastState"]["terminated"]["message"]
 
     scale = ["--namespace", OPERATOR_NAMESPACE, "scale", "deployment", "--selector", OPERATOR_PODS]
     tenant.save("v1")
@@ -76,10 +119,7 @@ def test_a_second_replica_takes_over_from_a_frozen_leader_which_then_ends(tenant
             assert leader() != first
         finally:
             alone.kill_container(first, OPERATOR_NAMESPACE, by=signal.SIGCONT)
-        ended = wait_for(
-            lambda: operators()[first]["status"]["containerStatuses"][0]["lastState"]["terminated"]
-        )
-        assert "has passed to another replica" in ended["message"]
+        wait_for(lambda: "has passed to another replica" in last_words(first))
         assert tenant.adapter("a")["metadata"]["resourceVersion"] == settled
     finally:
         alone.kubectl(*scale, "--replicas=0")
@@ -90,6 +130,7 @@ def test_a_second_replica_takes_over_from_a_frozen_leader_which_then_ends(tenant
 
 
 def test_listed_namespaces_are_served_alone_and_the_crds_may_come_late(tenant, alone):
+    """The last of the cluster's tests: it leaves the operator watching only its namespaces."""
     with closing(Tenant(alone)) as doomed, closing(Tenant(alone)) as unlisted:
         alone.kubectl("delete", "--filename", ROOT / "crds")
         alone.install_chart(

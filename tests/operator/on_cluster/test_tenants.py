@@ -3,7 +3,6 @@
 from contextlib import closing
 
 from lorakeet_operator import kinds
-from lorakeet_operator.render.secrets import read_catalog_secret
 from tests.operator.on_cluster.side_by_side import side_by_side
 from tests.operator.on_cluster.test_adapters import secret
 from tests.operator.tenant import Tenant, adapter, deployment, keys
@@ -109,33 +108,3 @@ def test_a_pod_that_knows_no_tenants_is_handed_no_adapter(platform):
         platform.until(kinds.ADAPTER, "own", lambda body: body["status"]["revision"])
         assert "knows tenants" in condition(team.adapter("sql", "Publishing"))["message"]
         assert [platform.ask(name).status_code for name in ("own", "search/sql")] == [404, 404]
-
-
-def test_the_last_good_list_outlives_the_operator_and_its_keys_can_still_be_withdrawn(tenant):
-    revision = tenant.save("search/sql")
-    with closing(Tenant(tenant.cluster)) as team:
-        tenant.apply(deployment(tenants=[entry("search", team)]), keys("search-keys", "s1", "s2"))
-        team.apply(adapter("sql", "pvc://files/search/sql", deploymentRef=tenant.reference()))
-        served = team.adapter("sql", warmReplicas=1)
-        before = served["metadata"]["resourceVersion"]
-        # Were its pin checked again, the adapter would be lost.
-        tenant.save("search/sql", overwritten=True)
-
-        with tenant.traffic("search/sql", key="s1") as outcomes:
-            with tenant.operator_down():
-                tenant.apply(deployment(tenants=[entry("other", team), entry("search", team)]))
-                tenant.apply(keys("search-keys", "s1"), keys("other-keys", "o1"))
-                # A status that somebody else wrote, such as a restore from backup, proves nothing.
-                team.apply(adapter("restored", "pvc://files/search/sql", deploymentRef=tenant.reference()))
-                team.patch(kinds.ADAPTER, "restored/status", status=served["status"])
-            body = tenant.deployment("InvalidTenants", of="TenantsAccepted")
-            answers(tenant, "base", "s2", 401)
-        assert set(outcomes) == {200}
-        assert "other and search" in condition(body, "TenantsAccepted")["message"]
-        assert tenant.event("base", "InvalidTenants")["type"] == "Warning"
-        assert tenant.ask("base", key="o1").status_code == 401
-        assert team.adapter("sql", revision=revision)["metadata"]["resourceVersion"] == before
-        team.adapter("restored", "RevisionLost")
-        assert tenant.ask("search/restored", key="s1").status_code == 404
-        stored = read_catalog_secret(tenant.get(kinds.SECRET, "base-lorakeet-catalog"))
-        assert [one.name for one in stored.notes.tenants] == ["search"]
