@@ -52,6 +52,7 @@ class Pods:
             *flags,
             f"--admin-token-file={self.folder / 'token'}",
             f"--claims-dir={self.folder}",
+            env={"PYTHONPATH": str(Path(__file__).parents[2])},
             folder=self.folder / f"server-{len(self.servers)}",
             **({"command": [sys.executable, "-c", skip_serve]} if paced else {}),
         )

@@ -79,6 +79,8 @@ def test_entries_may_share_settings_by_an_anchor():
         (FILE.replace("[SECRET]", "[!SECRET x]"), "line 2 is not valid YAML"),
         (FILE.replace("[SECRET]", "[!!int SECRET]"), "not plain YAML"),
         (f"{FILE}---\n{FILE}", "second document"),
+        (FILE.replace("  weight", "\tweight"), "Line 4 has a tab"),
+        (FILE.replace("name: ", "name:\xa0"), "Line 1 has a tab or a no-break space"),
         ("[" * 100, "nested"),
         ("[" * 100_000, "nest"),
         ("#" * (5 << 20), "larger than 4 MiB"),

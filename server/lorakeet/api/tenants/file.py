@@ -62,13 +62,13 @@ class _Loader(yaml.CSafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
                 raise InvalidTenantsError(
                     f"line {key.start_mark.line + 1} repeats a field of its entry. "
                     "Remove it, or start a new tenant with `- name:`"
                 )
-            seen.add(str(key.value))
+            seen.add(key.value)
         # Merging in place would make an anchored entry seem to repeat the fields that it overrides.
         return super().construct_mapping(yaml.MappingNode(node.tag, list(node.value)), deep)
 
@@ -114,16 +114,20 @@ def _load_yaml(data: bytes) -> object:
                 raise InvalidTenantsError(f"it is nested over {MAX_DEPTH} deep")
         return yaml.load(data, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = '. Write "*" in quotes' if "alias" in (error.context or "") else ""
-        cause = (
-            error.problem if isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError) else ""
-        )
-        raise InvalidTenantsError(
-            f"line {line} is not valid YAML: {cause or 'it has a tag, an alias or a second document'}{hint}"
-        ) from None
+        raise InvalidTenantsError(_syntax_error(error, data)) from None
     except (yaml.YAMLError, ValueError, KeyError, AttributeError):
         raise InvalidTenantsError("it is not plain YAML text, in UTF-8 or UTF-16") from None
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, data: bytes) -> str:
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    is_syntax = isinstance(error, yaml.scanner.ScannerError | yaml.parser.ParserError)
+    cause = error.problem if is_syntax else "it has a tag, an alias or a second document"
+    hints = ['Write "*" in quotes'] if "alias" in (error.context or "") else []
+    for number, text in enumerate(data.splitlines()[:line], 1):
+        if not hints and (text.lstrip(b" ").startswith(b"\t") or "\N{NO-BREAK SPACE}".encode() in text):
+            hints.append(f"Line {number} has a tab or a no-break space: write plain spaces")
+    return ". ".join([f"line {line} is not valid YAML: {cause}", *hints])
 
 
 def _tenant(fields: object, label: str) -> Tenant:
@@ -141,7 +145,7 @@ def _tenant(fields: object, label: str) -> Tenant:
             "extra_forbidden": f"there is no such field; there are {names}",
             "model_type": f"it must be a mapping of {names}",
             "list_type": "it must be a list, as in [a, b]",
-            "string_pattern_mismatch": "it must be 1 to 63 letters, digits, `_`, `.` or `-`",
+            "string_pattern_mismatch": "it must be 1 to 63 ASCII letters, digits, `_`, `.` or `-`",
         }.get(problem["type"], problem["msg"])
         raise InvalidTenantsError(": ".join(filter(None, [label, path[:100], cause]))) from None
     digests = [stored_key_digest(key.encode(errors="surrogatepass")) for key in entry.api_keys]
