@@ -42,6 +42,8 @@ async def _burst(pods: Pods, targets: list[Any]) -> int:
         ]
         answers = await asyncio.gather(*map(streams.enter_async_context, requests))
     await asyncio.sleep(0.5)
+    while any(server.metric("lorakeet_tenant_requests_in_flight") for server in pods.servers):
+        await asyncio.sleep(0.5)
     return sum(answer.status == 200 for answer in answers)
 
 

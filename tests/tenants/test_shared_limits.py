@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from lorakeet.api.tenants.peers import TIMEOUT_SECONDS
 from lorakeet.api.tenants.quotas import OverLimitError
 from lorakeet.common.tenants import Limits, Tenancy, Tenant
 from tests.support.eventually import eventually
@@ -92,14 +93,21 @@ async def test_a_burst_gets_a_minutes_tokens_and_what_it_does_not_use_comes_back
     assert len(await burst(pods[1:2], 1, prompt=1500)) == 1
 
 
-@pytest.mark.parametrize("fault", ["ends", "hangs"])
+@pytest.mark.parametrize("fault", ["ends", "hangs", "resigns"])
 async def test_usage_outlives_the_pod_that_counted_it(start, fault):
     leader, *others = await joined(await start(3, concurrent_requests=4, tokens_per_minute=1000))
     running = await burst(others, 1, prompt=450)
     assert len(running) == 2
-    await asyncio.sleep(1.3)  # followers copy the books each second
-    await leader.stop() if fault == "ends" else leader.awake.clear()
-    await joined(others)
+    await asyncio.sleep(0.4)  # for the followers to copy the books
+    if fault == "resigns":
+        leader.peers.resign()
+        await asyncio.sleep(0.4)
+        await joined([leader, *others])
+        leader.awake.clear()
+        assert await asyncio.wait_for(admit(others[1], prompt=700), TIMEOUT_SECONDS - 0.5)
+    else:
+        await leader.stop() if fault == "ends" else leader.awake.clear()
+        await joined(others)
     assert not await burst(others, 1, prompt=700)
     assert len(await burst(others, 5)) == 2
     if fault == "hangs":

@@ -74,6 +74,7 @@ async def serve(
 
     # The port stays open while draining: new requests get a 503, but scrapes and peer downloads still work.
     service.draining.set()
+    service.quotas.peers.resign()
     if not service.client.stopped.is_set():
         logger.info("Stopping: requests in flight have %g s to end", drain_seconds)
     deadline = time.monotonic() + drain_seconds

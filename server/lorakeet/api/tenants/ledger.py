@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from lorakeet.common.tenants import Limits
 
-LEASE_SECONDS = 3.0
+LEASE_SECONDS = 10.0
 """A pod that has not renewed its lease for this long is taken for dead."""
 SPARE_SECONDS = 2.0
 """A pod keeps a spare for this long after a tenant's last request."""

@@ -1,8 +1,8 @@
 """How pods share one ledger, with neither the operator nor a gateway.
 
 The oldest pod is the leader, and keeps the ledger. The others send it their claims, and get a copy of its
-books each second. When it stops answering, they go to the next oldest, which goes on from its copy. Each pod
-keeps asking the addresses that it knows for an older pod, so groups that were cut off join again.
+books. When it drains or stops answering, they go to the next oldest, which goes on from its copy.
+Each pod keeps asking the addresses that it knows for an older pod, so groups that were cut off join again.
 
     POST /admin/ledger   Exchange -> Reply
 """
@@ -18,7 +18,7 @@ from collections.abc import Sequence
 import aiohttp
 import msgspec
 
-from lorakeet.api.tenants.ledger import LEASE_SECONDS, Account, Book, Claim, Grant, Ledger
+from lorakeet.api.tenants.ledger import Account, Book, Claim, Grant, Ledger
 from lorakeet.common.admin_token import AdminToken
 
 logger = logging.getLogger(__name__)
@@ -26,9 +26,12 @@ logger = logging.getLogger(__name__)
 RENEW_SECONDS = 0.1
 """Between claims, while a tenant with limits is active."""
 HEARTBEAT_SECONDS = 1.0
-TIMEOUT_SECONDS = 1.0
+TIMEOUT_SECONDS = 3.0
+"""An overloaded leader must not be taken for dead: two ledgers would each allow the whole limit."""
+_TICKS = 12
 _DISCOVERY_SECONDS = 0.5
 _LOST_SECONDS = 10.0
+_RESIGNED_SECONDS = 1e6
 _PAUSE_SECONDS = 0.002
 """Between exchanges, however many requests ask for one."""
 
@@ -98,6 +101,14 @@ class Peers:
         """A gateway's probe names some other pod."""
         self._me.url, self._hints["gateway"] = own_url, other_url
 
+    def resign(self) -> None:
+        """Makes this pod the youngest, so that the ledger has moved before its address stops answering."""
+        self._me.started_at = time.time() + _RESIGNED_SECONDS
+        heirs = sorted(member for member, _ in self._followers.values() if member.url)
+        if self._leader is self._me and heirs and heirs[0].is_older_than(self._me):
+            self._successors = heirs
+            self._follow(heirs[0])
+
     def track(self, account: Account) -> None:
         """Renews the account's lease until it is idle."""
         if account not in self._active:
@@ -135,7 +146,7 @@ class Peers:
         """Runs until it is cancelled."""
         timeout = aiohttp.ClientTimeout(total=TIMEOUT_SECONDS)
         async with (
-            aiohttp.ClientSession(timeout=timeout) as kept_alive,
+            aiohttp.ClientSession() as kept_alive,
             # A Service picks a pod for each connection, not for each request.
             aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(force_close=True)) as fresh,
             asyncio.TaskGroup() as tasks,
@@ -153,8 +164,10 @@ class Peers:
         while True:
             await _wait(self._due, RENEW_SECONDS if self._active else HEARTBEAT_SECONDS)
             now, waiters, self._waiters = time.monotonic(), self._waiters, []
-            self._followers = {id: one for id, one in self._followers.items() if now - one[1] < LEASE_SECONDS}
-            if wants_books := now - mirrored_at >= HEARTBEAT_SECONDS:
+            self._followers = {
+                id: one for id, one in self._followers.items() if now - one[1] < TIMEOUT_SECONDS
+            }
+            if wants_books := now - mirrored_at >= RENEW_SECONDS:
                 mirrored_at = now
             if not self._enabled:
                 self._leader = self._me
@@ -173,22 +186,36 @@ class Peers:
         """If the leader does not answer, moves on to the next and returns False."""
         leader, accounts = self._leader, {account.tenant: account for account in self._active}
         claims = {name: account.claim(self.count, time.monotonic()) for name, account in accounts.items()}
-        reply = await self._call(session, leader.url, Exchange(self._me, claims, wants_books))
+        call = asyncio.create_task(self._call(session, leader.url, Exchange(self._me, claims, wants_books)))
+        try:
+            for _ in range(_TICKS):  # a stall of this pod's own costs one tick, not the whole timeout
+                if (await asyncio.wait([call], timeout=TIMEOUT_SECONDS / _TICKS))[0]:
+                    break
+            is_silent = not call.done()
+        finally:
+            call.cancel()
+        reply = None if is_silent else call.result()
         if reply and reply.sender.id == leader.id:
             now, self._successors = time.monotonic(), reply.followers
             for tenant, grant in reply.grants.items():
                 accounts[tenant].receive(claims[tenant], grant, now)
             if reply.books is not None:
                 self._ledger.mirror(reply.books, now)
+            if leader.is_older_than(reply.sender):  # it has resigned
+                self._replace(leader)
             return True
-        self._ledger.forget(leader.id)
-        self._lost = leader.url, time.monotonic()
+        if is_silent:  # its requests may still run, so its leases stay
+            self._lost = leader.url, time.monotonic()
+        else:
+            self._ledger.forget(leader.id)
+        self._replace(leader)
+        return False
+
+    def _replace(self, leader: Member) -> None:
         self._successors = [member for member in self._successors if member.id != leader.id]
         if self._leader is leader:
-            self._follow(
-                next((one for one in self._successors if one.url and one.is_older_than(self._me)), self._me)
-            )
-        return False
+            older = (member for member in self._successors if member.url and member.is_older_than(self._me))
+            self._follow(next(older, self._me))
 
     async def _keep_discovering(self, session: aiohttp.ClientSession) -> None:
         async def ask(url: str, follow_up: bool = True) -> None:

@@ -16,8 +16,8 @@ Limit = Literal["concurrent_requests", "tokens_per_minute"]
 
 RESERVED_OUTPUT_TOKENS = 1024
 """The most that is set aside for one sequence's answer. `max_tokens` is often far more than it will use."""
-WAIT_SECONDS = 0.25
-"""How long a request waits for other pods to give up their spare, or to report a request that has ended."""
+_RETRIES = 12
+"""While other pods give up their spare, or report a request that has ended."""
 _RETRY_SECONDS = 0.02
 
 
@@ -118,7 +118,7 @@ class Permit:
 
     async def _wait(self, places: int, tokens: int, reserved: int) -> None:
         """Returns when the lease has the `places` and the `tokens`. Raises if the tenant's limits do not."""
-        account, started = self._account, time.monotonic()
+        account = self._account
         if (
             places
             and account.max_requests is not None
@@ -134,7 +134,7 @@ class Permit:
                 if has_place and account.has_credit(tokens):
                     return
                 is_empty = account.tokens_per_minute is not None and account.level(now) < tokens
-                if self._peers.count == 1 or (attempt and (is_empty or now - started >= WAIT_SECONDS)):
+                if self._peers.count == 1 or attempt >= (1 if is_empty else _RETRIES):
                     raise (
                         self._too_many_tokens(tokens, now)
                         if has_place or is_empty
