@@ -19,7 +19,7 @@ PARTS = {"weights": weights.measure, "limits": limits.measure, "cost": cost.meas
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", choices=PARTS, nargs="+")
-    parser.add_argument("--scale", type=float, default=1.0, help="of each part's length")
+    parser.add_argument("--scale", type=float, default=1.0, help="of each part's size")
     args = parser.parse_args()
     print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f}")
     for part in args.parts:

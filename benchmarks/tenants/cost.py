@@ -15,12 +15,13 @@ TENANTS, ADAPTERS, CLIENTS, ROUNDS = 100, 2000, 32, 10
 async def measure(pods: Pods, scale: float) -> None:
     leader, follower = (pods.start(paced=True) for _ in range(2))
     names, entries = [f"team-{number}" for number in range(TENANTS)], []
-    for number in range(ADAPTERS):
+    for number in range(max(TENANTS, int(min(1, scale) * ADAPTERS))):
         (folder := pods.folder / f"adapters/{number}").mkdir(parents=True)
         (folder / "adapter_config.json").write_text("{}")
         (folder / "adapter_model.safetensors").write_text(str(number))
         owner = names[number % TENANTS]
         entries.append(Entry(name=f"{owner}/{number}", stable=await pods.admit(str(number)), tenant=owner))
+    print(f"{TENANTS} tenants, {len(entries):,} adapters")
     limited = [tenant(name, concurrent_requests=64, tokens_per_minute=10**6) for name in names]
     cases = {
         "No tenants": (None, leader),

@@ -1,5 +1,8 @@
 """Who is refused when the queue, or the memory for answers, is full."""
 
+import contextlib
+from collections import Counter
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -22,6 +25,15 @@ def test_a_lone_flow_gets_the_whole_queue_and_no_more():
         admit(queue, "batch", 1)
     first.release()
     admit(queue, "batch", 10)
+
+
+def test_a_full_queue_ends_up_divided_by_weight():
+    queue, tickets = QueueBudget(40), []
+    for flow, weight in [("light", 1)] * 40 + [("heavy", 3), ("light", 1)] * 100:
+        with contextlib.suppress(ApiError):
+            queue.acquire(ticket := Ticket(flow, on_evict=lambda: None, weight=weight), 1)
+            tickets.append(ticket)
+    assert Counter(ticket.flow for ticket in tickets if not ticket.eviction) == {"light": 10, "heavy": 30}
 
 
 def test_a_quiet_flow_displaces_the_least_urgent_waiting_request_of_the_largest_flow():

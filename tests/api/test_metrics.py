@@ -1,8 +1,9 @@
 import time
+from types import SimpleNamespace
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from lorakeet.api.metrics.adapters import UsageByAdapter
+from lorakeet.api.metrics.adapters import SCRAPE_SECONDS, UsageByAdapter
 from lorakeet.api.metrics.exposition import Histograms
 from tests.api.script import ENDLESS
 from tests.support.server import wait_until
@@ -96,6 +97,23 @@ def test_adapters_past_the_limit_share_a_label_until_one_is_unloaded():
     usages.serve(dict.fromkeys("bc", False))
     usages.of("c", "stable").prompt_tokens += 1
     assert counts() == {"": 0, "b": 1, "c": 1, "_other": 2}
+
+
+def test_a_called_adapter_takes_an_idle_ones_label_and_shows_zero_before_it_counts(monkeypatch):
+    usages = UsageByAdapter(max_adapters=2)
+    usages.serve({"a": False, "b": False, "c": True})
+
+    def counts():
+        found = [s for s in samples(usages.text()) if s.name == "lorakeet_prompt_tokens_total"]
+        return {s.labels["adapter"]: s.value for s in found if s.labels["track"] == "stable"}
+
+    assert counts() == {"": 0, "_other": 0, "a": 0, "b": 0}
+    usages.of("c", "stable").prompt_tokens += 1
+    assert counts() == {"": 0, "_other": 1, "a": 0, "c": 0}
+    later = time.monotonic() + SCRAPE_SECONDS
+    monkeypatch.setattr("lorakeet.api.metrics.adapters.time", SimpleNamespace(monotonic=lambda: later))
+    usages.of("c", "stable").prompt_tokens += 1
+    assert counts() == {"": 0, "_other": 1, "a": 0, "c": 1}
 
 
 def test_a_histogram_counts_a_value_on_a_bound_within_it():

@@ -50,7 +50,7 @@ class _GuardedRequest(Request):
 
     async def json(self) -> Any:
         body = await self.body()
-        if len(body) <= parsing.SMALL_BYTES:
+        if parsing.is_quick(body):
             return self._validate(body)
         thread = _medium_parser if len(body) <= _MEDIUM_BYTES else _large_parser
         return await asyncio.get_running_loop().run_in_executor(thread, self._validate, body)
