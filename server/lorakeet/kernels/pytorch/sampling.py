@@ -59,7 +59,7 @@ def _sample_row(logits: Tensor, row: SamplingRow) -> int:
         return int(logits.cpu().numpy().argmax())
     dropped = logits < logits.topk(row.top_k).values[-1] if 0 < row.top_k < len(logits) else None
     scaled = logits.sub_(row_max).div_(row.temperature)
-    weights = functional.threshold_(scaled, _MIN_EXPONENT, -torch.inf).exp_()
+    weights = torch.threshold_(scaled, _MIN_EXPONENT, -torch.inf).exp_()
     if dropped is not None:
         weights.masked_fill_(dropped, 0)
     nucleus_weight = row.top_p * float(weights.sum())
@@ -72,7 +72,7 @@ def _sample_row(logits: Tensor, row: SamplingRow) -> int:
         token = _sample_in_proportion(candidates, seed=(row.seed % 2**64, attempt))
         if row.top_p == 1:
             break
-        weight_above = float(functional.threshold_(candidates, float(candidates[token]), 0).sum())
+        weight_above = float(torch.threshold_(candidates, float(candidates[token]), 0).sum())
         if weight_above < nucleus_weight or not weight_above:
             break
     return token
