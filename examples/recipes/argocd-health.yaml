@@ -1,5 +1,9 @@
-# Teaches Argo CD when Lorakeet's resources are healthy. Merge it into Argo's own ConfigMap:
+# Teaches Argo CD when Lorakeet's resources are healthy. Merge it into Argo's own ConfigMap, rather than apply it:
 #   kubectl patch configmap argocd-cm -n argocd --patch-file examples/recipes/argocd-health.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: argocd-cm
 data:
   resource.customizations.health.lorakeet.dev_InferenceDeployment: &health |
     local status = obj.status or {}

@@ -1,9 +1,8 @@
-# Onboards the team `search` on a shared deployment. docs/operator.md#tenants has the steps.
+# Onboards the team `search` on a shared deployment, in the namespace `serving`. docs/operator.md#tenants has the steps.
 apiVersion: lorakeet.dev/v1alpha1
 kind: InferenceDeployment
 metadata:
   name: qwen
-  namespace: serving
 spec:
   model:
     source: hf://Qwen/Qwen2.5-7B-Instruct
@@ -14,14 +13,3 @@ spec:
       sources: ["s3://adapters/search/"]      # read with the pods' own identity
       weight: 1
       limits: {concurrentRequests: 64, tokensPerMinute: 100000, adapters: 100}
----
-# The team applies this one, and calls it as `search/sql`.
-apiVersion: lorakeet.dev/v1alpha1
-kind: LoRAAdapter
-metadata:
-  name: sql
-  namespace: team-search
-spec:
-  deploymentRef: {name: qwen, namespace: serving}
-  source: s3://adapters/search/sql/v1
-  sharedWith: [support]
