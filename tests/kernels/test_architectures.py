@@ -21,6 +21,14 @@ ONLY_WHERE_TUNED = {
     "attention_prefill_hopper",
 }
 SHAPES = ["llama-8b", "phi-3-mini", "gemma-2b", "deepseek-v2-lite"]
+# These have the same matmuls and LoRA as those, so one batch compiles all that is their own.
+BRIEF = {
+    "qwen3.5-35b-a3b": {"layer_types": ["linear_attention", "full_attention"]},
+    "gemma-4-31b": {"layer_types": ["full_attention"] * 2, "hidden_size_per_layer_input": 256}
+    | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704},
+    "gpt-oss-20b": {"layer_types": ["sliding_attention"] * 2},
+    "llama-8b": {"model_type": "olmo3", "layer_types": ["full_attention"] * 2},
+}
 
 
 def launched():
@@ -32,10 +40,16 @@ def launched():
 def compilations(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
     models = [write_model(folder / shape, shape, num_hidden_layers=2) for shape in SHAPES]
+    brief = {
+        shape: write_model(folder / f"brief-{shape}", shape, num_hidden_layers=2, **changes)
+        for shape, changes in BRIEF.items()
+    }
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
 
     def compile_for(gpu):
         command = [sys.executable, "-m", "tests.support.compiling", str(gpu), GPUS[gpu][0], *models]
+        # Sinks and expert biases take no shared memory, so gpt-oss is compiled for one GPU.
+        command += ["--brief", *(brief[shape] for shape in BRIEF if gpu == 90 or shape != "gpt-oss-20b")]
         return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
     with ThreadPoolExecutor(2) as pool:

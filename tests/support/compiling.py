@@ -1,12 +1,12 @@
 """Compiles a model's kernels for a GPU that is not here, and prints the shared memory that each needs.
 
-    python -m tests.support.compiling ARCHITECTURE DTYPE CONFIG_FOLDER...
+    python -m tests.support.compiling ARCHITECTURE DTYPE CONFIG_FOLDER... [--brief CONFIG_FOLDER...]
 
 It needs a process without the interpreter. Tensors are on the meta device, so nothing is computed.
 """
 
+import argparse
 import json
-import sys
 from pathlib import Path
 
 import torch
@@ -41,32 +41,42 @@ class _AbsentGpu:
         return 0
 
 
-def _run(gpu, folder, dtype):
+def _cases(spec, num_cache_groups, is_brief):
+    def batch(*query_lens, **adapter):
+        return dummy_batch(list(query_lens), num_cache_groups, **adapter)
+
+    if is_brief:
+        return [(batch(1, 2047), None)]
+    cases = [
+        (batch(2048, lora_rank=16, has_dora_bias_or_norm=True), None),
+        (batch(2), None),
+        (batch(1), GraphKey(256, "many", True)),
+    ]
+    if spec.experts:
+        cases.append((batch(1, lora_rank=16), None))
+    elif not spec.family.scaled_embedding:
+        cases += [(batch(1), GraphKey(32, load, False)) for load in ("base", "few", "many")]
+        cases += [(batch(2048, lora_rank=rank), None) for rank in (16, 64, 256)]
+    return cases
+
+
+def _run(gpu, folder, dtype, is_brief):
     layout = Layout(read_spec(folder))
-    (cache_spec,) = set(layout.cache_specs(dtype, 8192))
+    num_blocks = dict.fromkeys(layout.cache_specs(dtype, 8192), 16)
     config = BackendConfig(
         device=META,
         dtype=dtype,
-        cache_specs=(cache_spec,),
+        cache_specs=tuple(num_blocks),
         max_num_seqs=256,
         max_model_len=8192,
         num_modules=layout.entries,
         pool_bytes=64,
+        state_spec=layout.state_spec,
     )
     backend = TritonBackend(config, gpu)
     model = load_decoder(layout, RandomWeights(), 8192, dtype, META)
-    caches, decode = model.allocate_caches({cache_spec: 16}), dummy_batch([1])
-    cases = [
-        (dummy_batch([2048], lora_rank=16, has_dora_bias_or_norm=True), None),
-        (dummy_batch([2]), None),
-        (decode, GraphKey(256, "many", True)),
-    ]
-    if layout.spec.experts:
-        cases.append((dummy_batch([1], lora_rank=16), None))
-    elif not layout.spec.family.scaled_embedding:
-        cases += [(decode, GraphKey(32, load, False)) for load in ("base", "few", "many")]
-        cases += [(dummy_batch([2048], lora_rank=rank), None) for rank in (16, 64, 256)]
-    for batch, graph in cases:
+    caches = model.allocate_caches(num_blocks, 2)
+    for batch, graph in _cases(layout.spec, len(num_blocks), is_brief):
         ops = backend.prepare(batch, graph)
         x = model.embedding.new_empty(
             graph.batch_size if graph else len(batch.token_ids), layout.spec.hidden_size
@@ -78,23 +88,26 @@ def _run(gpu, folder, dtype):
     gpu.launch(copy_from_host, 1, source_ptr=words, target_ptr=words, num_words=1, BLOCK=256)
 
 
-def main(architecture, dtype, *folders):
-    triton.runtime.driver.set_active(_AbsentGpu(int(architecture)))
-    gpu, needs, run = (
-        Gpu(int(architecture), 132, table_for(int(architecture)), compiled=[]),
-        {},
-        triton.JITFunction.run,
-    )
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("architecture", type=int)
+    parser.add_argument("dtype")
+    parser.add_argument("folders", nargs="*", type=Path)
+    parser.add_argument("--brief", nargs="+", type=Path, default=[], help="for one batch, with no adapter")
+    args = parser.parse_args()
+    triton.runtime.driver.set_active(_AbsentGpu(args.architecture))
+    gpu = Gpu(args.architecture, 132, table_for(args.architecture), compiled=[])
+    needs, run = {}, triton.JITFunction.run
 
     def record(function, *arguments, **options):
         kernel = run(function, *arguments, **options)
         needs[kernel.name] = max(needs.get(kernel.name, 0), kernel.metadata.shared)
 
     triton.JITFunction.run = record
-    for folder in folders:
-        _run(gpu, Path(folder), getattr(torch, dtype))
+    for folder in [*args.folders, *args.brief]:
+        _run(gpu, folder, getattr(torch, args.dtype), folder in args.brief)
     print(json.dumps(needs))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorakeet.common.errors import ModelError
 from lorakeet.kernels.batch import Batch, Ints
 from lorakeet.kernels.kv_cache import CacheSpec
 from lorakeet.kernels.triton.attention_decode import DecodeAttention
@@ -14,18 +13,11 @@ from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.hopper.attention import HopperPrefill, config_name
 from lorakeet.kernels.triton.transfer import padded
 
-MAX_HEAD_DIM = 512
-
 
 class PagedAttention:
     def __init__(
         self, gpu: Gpu, group: int, spec: CacheSpec, max_num_seqs: int, device: torch.device
     ) -> None:
-        if spec.heads.v_head_dim > MAX_HEAD_DIM:
-            raise ModelError(
-                f"the model's attention heads are {spec.heads.v_head_dim} wide, "
-                f"and the GPU's kernels take at most {MAX_HEAD_DIM}"
-            )
         self.heads, self._group = spec.heads, group
         self.decode = DecodeAttention(gpu, spec, max_num_seqs, device)
         name = config_name(spec)
