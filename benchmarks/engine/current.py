@@ -34,7 +34,9 @@ def run(session: Session) -> None:
             Driver(session.driver(model, **settings).engine, prompt_tokens),
         )
         row(shape, "start-up, s", session.import_seconds + session.start_seconds, None, None)
-        if driver.engine.info.kv_cache_bytes < 32 * floors.cache_bytes(layout, prompt_tokens + 144):
+        # Recurrent states count twice, since they get at most half of the cache's memory.
+        sequence_bytes = floors.cache_bytes(layout, prompt_tokens + 144) + floors.state_bytes(layout)
+        if driver.engine.info.kv_cache_bytes < 32 * sequence_bytes:
             raise SystemExit(f"{shape}: this GPU's memory holds no batch of 32, so its time would be false")
         driver.load(adapters := session.adapters(32, model=model))
         for batch in 1, 32:

@@ -28,7 +28,7 @@ def _parameters(layout: Layout, tokens: int, rank: int = 0, experts: bool = True
     )
 
 
-def _state_bytes(layout: Layout) -> int:
+def state_bytes(layout: Layout) -> int:
     return sum(state.slot_bytes(torch.bfloat16) for state in layout.state_specs)
 
 
@@ -36,7 +36,7 @@ def cache_bytes(layout: Layout, context: float) -> float:
     """What the layers read of one sequence: its keys and values within their windows, and its states."""
     specs = [layout.cache_spec(attention, torch.bfloat16, 1 << 30) for attention in layout.spec.attentions]
     keys_and_values = sum(min(context, spec.window or context) * spec.block_bytes for spec in specs)
-    return keys_and_values / BLOCK_SIZE + _state_bytes(layout)
+    return keys_and_values / BLOCK_SIZE + state_bytes(layout)
 
 
 def decode_ms(
@@ -44,7 +44,7 @@ def decode_ms(
 ) -> float:
     """A step reads the weights, the caches and each distinct adapter once, and writes recurrent states."""
     spec = layout.spec
-    caches = batch * (cache_bytes(layout, prompt_tokens + _MEAN_NEW_TOKENS) + _state_bytes(layout))
+    caches = batch * (cache_bytes(layout, prompt_tokens + _MEAN_NEW_TOKENS) + state_bytes(layout))
     own = adapters and adapters * _parameters(layout, batch // adapters, 16, experts)
     weights = 2 * (_parameters(layout, batch) + spec.vocab_size * spec.hidden_size + own)
     return (weights + caches) / BYTES_PER_SECOND * 1e3
