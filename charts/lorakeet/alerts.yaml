@@ -19,18 +19,26 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "One adapter load in ten on {{ $labels.namespace }}/{{ $labels.lorakeet_dev_deployment }} takes over 10 s."
+          summary: "One adapter load in ten on {{ $labels.namespace }}/{{ $labels.lorakeet_dev_deployment }} takes over {{ $value | humanizeDuration }}."
           runbook: docs/runbook.md#lorakeetadapterloadsslow
 
-      # The wait is longer than the window, so one bad adapter that is refused once alerts nobody.
+      # Only adapters that were admitted count, so a mistyped source alerts nobody. Nor does a fault that
+      # keeps to one tenant, whose adapters' statuses tell it.
       - alert: LorakeetAdapterLoadsFailing
         expr: |
-          sum by (namespace, lorakeet_dev_deployment) (rate(lorakeet_adapter_loads_total{result!="success"}[10m]))
-            / sum by (namespace, lorakeet_dev_deployment) (rate(lorakeet_adapter_loads_total[10m])) > 0.1
+          count by (namespace, lorakeet_dev_deployment) (max by (namespace, lorakeet_dev_deployment, adapter) (lorakeet_adapter_unloadable))
+            and (
+              max by (namespace, lorakeet_dev_deployment) (lorakeet_adapter_unloadable{tenant=""})
+              or count by (namespace, lorakeet_dev_deployment) (max by (namespace, lorakeet_dev_deployment, tenant) (lorakeet_adapter_unloadable)) >= 2
+            )
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of adapter loads on {{ $labels.namespace }}/{{ $labels.lorakeet_dev_deployment }} fail."
+          summary: "{{ $labels.namespace }}/{{ $labels.lorakeet_dev_deployment }} can no longer load {{ $value }} of its adapters."
+          adapters: >-
+            {{ range $index, $each := printf "topk(10, max by (adapter, reason) (lorakeet_adapter_unloadable{namespace=%q, lorakeet_dev_deployment=%q}))"
+            $labels.namespace $labels.lorakeet_dev_deployment | query | sortByLabel "adapter" }}{{ if $index }}, {{ end }}{{ $each.Labels.adapter }}
+            ({{ $each.Labels.reason }}){{ end }}
           runbook: docs/runbook.md#lorakeetadapterloadsfailing
 
       - alert: LorakeetAdapterCacheThrashing
@@ -76,3 +84,38 @@ groups:
         annotations:
           summary: "No Lorakeet operator answers. Serving goes on, but nothing changes or scales."
           runbook: docs/runbook.md#lorakeetoperatordown
+
+      - alert: LorakeetRollStuck
+        expr: |
+          label_replace(label_replace(
+            max by (resource_namespace, deployment) (lorakeet_operator_roll_stalled) == 1,
+            "namespace", "$1", "resource_namespace", "(.*)"), "lorakeet_dev_deployment", "$1", "deployment", "(.*)")
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The roll of {{ $labels.namespace }}/{{ $labels.lorakeet_dev_deployment }} does not go on."
+          runbook: docs/runbook.md#lorakeetrollstuck
+
+      # Callers' own mistakes are no errors. Adapters that cannot be loaded are left to LorakeetAdapterLoadsFailing.
+      # The wait is longer than the window, so one failure on a quiet deployment alerts nobody.
+      - alert: LorakeetErrorRateHigh
+        expr: |
+          sum by (namespace, lorakeet_dev_deployment) (
+            rate(lorakeet_requests_total{result="error"}[5m])
+              unless on (namespace, lorakeet_dev_deployment, adapter) max_over_time(lorakeet_adapter_unloadable[5m])
+          ) / sum by (namespace, lorakeet_dev_deployment) (rate(lorakeet_requests_total{result=~"success|error"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests to {{ $labels.namespace }}/{{ $labels.lorakeet_dev_deployment }} fail."
+          runbook: docs/runbook.md#lorakeeterrorratehigh
+
+      - alert: LorakeetFirstTokenSlow
+        expr: |
+          histogram_quantile(0.9, sum by (namespace, lorakeet_dev_deployment, le)
+            (rate(lorakeet_time_to_first_token_seconds_bucket[5m]))) > 5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "One request in ten to {{ $labels.namespace }}/{{ $labels.lorakeet_dev_deployment }} waits over {{ $value | humanizeDuration }} for its first token."
+          runbook: docs/runbook.md#lorakeetfirsttokenslow

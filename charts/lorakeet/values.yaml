@@ -16,6 +16,9 @@ image:
 # Empty: all of them, with a ClusterRole.
 watchNamespaces: []
 
+# Added to every object of the release, and to the operator's pod.
+commonLabels: {}
+
 crds:
   # False leaves the CRDs to `kubectl apply -f crds/`. Uninstalling never removes them.
   install: true
@@ -44,10 +47,18 @@ monitoring:
     interval: 15s
     # What your Prometheus selects monitors by, such as `release: kube-prometheus-stack`.
     labels: {}
+    # As in a PodMonitor's endpoint. The dashboards and alerts need the labels that are there.
+    relabelings: []
+    metricRelabelings: []
   alerts:
     # A PrometheusRule, rendered only where the cluster has that CRD.
     enabled: true
     labels: {}
+    # Added to every alert, for Alertmanager to route by.
+    ruleLabels: {}
+    # By an alert's name: enabled, threshold, for, expr, labels and annotations. For example,
+    # LorakeetFirstTokenSlow: {threshold: 2, for: 5m, labels: {severity: critical}}
+    overrides: {}
   dashboards:
     # One ConfigMap a dashboard, for Grafana's sidecar.
     enabled: true

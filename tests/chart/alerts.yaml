@@ -44,7 +44,7 @@ tests:
         exp_alerts:
           - exp_labels: {namespace: team, lorakeet_dev_deployment: smol, severity: warning}
             exp_annotations:
-              summary: One adapter load in ten on team/smol takes over 10 s.
+              summary: One adapter load in ten on team/smol takes over 26s.
               runbook: docs/runbook.md#lorakeetadapterloadsslow
 
   - name: every load is quick
@@ -59,33 +59,61 @@ tests:
     alert_rule_test:
       - {alertname: LorakeetAdapterLoadsSlow, eval_time: 25m}
 
-  - name: half of the loads fail
+  - name: an adapter of the deployment's own can no longer be loaded
     interval: 1m
     input_series:
-      - series: lorakeet_adapter_loads_total{namespace="team", lorakeet_dev_deployment="smol", result="success"}
-        values: 0+2x30
-      - series: lorakeet_adapter_loads_total{namespace="team", lorakeet_dev_deployment="smol", result="refused"}
-        values: 0+2x30
+      - series: lorakeet_adapter_unloadable{namespace="team", lorakeet_dev_deployment="smol", pod="smol-1", adapter="sql", reason="RevisionLost"}
+        values: 1+0x30
+      - series: lorakeet_adapter_unloadable{namespace="team", lorakeet_dev_deployment="smol", pod="smol-2", adapter="sql", reason="RevisionLost"}
+        values: 1+0x30
+    alert_rule_test:
+      - {alertname: LorakeetAdapterLoadsFailing, eval_time: 10m}
+      - alertname: LorakeetAdapterLoadsFailing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {namespace: team, lorakeet_dev_deployment: smol, severity: warning}
+            exp_annotations:
+              summary: team/smol can no longer load 1 of its adapters.
+              adapters: sql (RevisionLost)
+              runbook: docs/runbook.md#lorakeetadapterloadsfailing
+
+  - name: two tenants lose their adapters
+    interval: 1m
+    input_series:
+      - series: lorakeet_adapter_unloadable{namespace="team", lorakeet_dev_deployment="smol", pod="smol-1", adapter="a/sql", tenant="a", reason="SourceDenied"}
+        values: 1+0x30
+      - series: lorakeet_adapter_unloadable{namespace="team", lorakeet_dev_deployment="smol", pod="smol-1", adapter="b/sql", tenant="b", reason="SourceUnavailable"}
+        values: 1+0x30
     alert_rule_test:
       - alertname: LorakeetAdapterLoadsFailing
         eval_time: 25m
         exp_alerts:
           - exp_labels: {namespace: team, lorakeet_dev_deployment: smol, severity: warning}
             exp_annotations:
-              summary: 50% of adapter loads on team/smol fail.
+              summary: team/smol can no longer load 2 of its adapters.
+              adapters: a/sql (SourceDenied), b/sql (SourceUnavailable)
               runbook: docs/runbook.md#lorakeetadapterloadsfailing
 
-  - name: one adapter is refused once
+  - name: one team mistypes a source, a Secret and a model's name
     interval: 1m
     input_series:
-      - series: lorakeet_adapter_loads_total{namespace="team", lorakeet_dev_deployment="smol", result="success"}
+      - series: lorakeet_adapter_loads_total{namespace="team", lorakeet_dev_deployment="smol", result="error"}
+        values: 0+2x30
+      - series: lorakeet_adapter_unloadable{namespace="team", lorakeet_dev_deployment="smol", pod="smol-1", adapter="a/sql", tenant="a", reason="SourceDenied"}
+        values: 1+0x30
+      - series: lorakeet_adapter_unloadable{namespace="team", lorakeet_dev_deployment="smol", pod="smol-1", adapter="a/json", tenant="a", reason="SourceDenied"}
+        values: 1+0x30
+      - series: lorakeet_requests_total{namespace="team", lorakeet_dev_deployment="smol", adapter="a/sql", result="error"}
+        values: 0+600x30
+      - series: lorakeet_requests_total{namespace="team", lorakeet_dev_deployment="smol", adapter="_other", result="rejected"}
+        values: 0+600x30
+      - series: lorakeet_requests_total{namespace="team", lorakeet_dev_deployment="smol", adapter="b/sql", result="success"}
+        values: 0+60x30
+      - series: lorakeet_requests_total{namespace="team", lorakeet_dev_deployment="smol", adapter="b/sql", result="error"}
         values: 0+0x30
-      - series: lorakeet_adapter_loads_total{namespace="team", lorakeet_dev_deployment="smol", result="refused"}
-        values: 0 0 1+0x28
     alert_rule_test:
-      - {alertname: LorakeetAdapterLoadsFailing, eval_time: 10m}
-      - {alertname: LorakeetAdapterLoadsFailing, eval_time: 17m}
       - {alertname: LorakeetAdapterLoadsFailing, eval_time: 25m}
+      - {alertname: LorakeetErrorRateHigh, eval_time: 25m}
 
   - name: half of the requests load from disk
     interval: 1m
@@ -233,3 +261,78 @@ tests:
             exp_annotations:
               summary: No Lorakeet operator answers. Serving goes on, but nothing changes or scales.
               runbook: docs/runbook.md#lorakeetoperatordown
+
+  - name: a roll is stuck, and then mended
+    interval: 1m
+    input_series:
+      - series: lorakeet_operator_roll_stalled{namespace="lorakeet-system", resource_namespace="team", deployment="smol"}
+        values: 1+0x20 0+0x10
+    alert_rule_test:
+      - {alertname: LorakeetRollStuck, eval_time: 10m}
+      - alertname: LorakeetRollStuck
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {namespace: team, lorakeet_dev_deployment: smol, resource_namespace: team, deployment: smol, severity: warning}
+            exp_annotations:
+              summary: The roll of team/smol does not go on.
+              runbook: docs/runbook.md#lorakeetrollstuck
+      - {alertname: LorakeetRollStuck, eval_time: 25m}
+
+  - name: a quarter of the requests fail
+    interval: 1m
+    input_series:
+      - series: lorakeet_requests_total{namespace="team", lorakeet_dev_deployment="smol", adapter="sql", result="success"}
+        values: 0+180x30
+      - series: lorakeet_requests_total{namespace="team", lorakeet_dev_deployment="smol", adapter="sql", result="error"}
+        values: 0+60x30
+      - series: lorakeet_requests_total{namespace="team", lorakeet_dev_deployment="smol", adapter="sql", result="rejected"}
+        values: 0+6000x30
+    alert_rule_test:
+      - alertname: LorakeetErrorRateHigh
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {namespace: team, lorakeet_dev_deployment: smol, severity: critical}
+            exp_annotations:
+              summary: 25% of requests to team/smol fail.
+              runbook: docs/runbook.md#lorakeeterrorratehigh
+
+  - name: one request to a quiet deployment fails
+    interval: 1m
+    input_series:
+      - series: lorakeet_requests_total{namespace="team", lorakeet_dev_deployment="smol", adapter="sql", result="success"}
+        values: 0+0x30
+      - series: lorakeet_requests_total{namespace="team", lorakeet_dev_deployment="smol", adapter="sql", result="error"}
+        values: 0 0 1+0x28
+    alert_rule_test:
+      - {alertname: LorakeetErrorRateHigh, eval_time: 6m}
+      - {alertname: LorakeetErrorRateHigh, eval_time: 13m}
+
+  - name: half of the first tokens are slow
+    interval: 1m
+    input_series:
+      - series: lorakeet_time_to_first_token_seconds_bucket{namespace="team", lorakeet_dev_deployment="smol", le="5.0"}
+        values: 0+5x30
+      - series: lorakeet_time_to_first_token_seconds_bucket{namespace="team", lorakeet_dev_deployment="smol", le="10.0"}
+        values: 0+10x30
+      - series: lorakeet_time_to_first_token_seconds_bucket{namespace="team", lorakeet_dev_deployment="smol", le="+Inf"}
+        values: 0+10x30
+    alert_rule_test:
+      - alertname: LorakeetFirstTokenSlow
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {namespace: team, lorakeet_dev_deployment: smol, severity: warning}
+            exp_annotations:
+              summary: One request in ten to team/smol waits over 9s for its first token.
+              runbook: docs/runbook.md#lorakeetfirsttokenslow
+
+  - name: one first token in twenty is slow
+    interval: 1m
+    input_series:
+      - series: lorakeet_time_to_first_token_seconds_bucket{namespace="team", lorakeet_dev_deployment="smol", le="5.0"}
+        values: 0+19x30
+      - series: lorakeet_time_to_first_token_seconds_bucket{namespace="team", lorakeet_dev_deployment="smol", le="10.0"}
+        values: 0+20x30
+      - series: lorakeet_time_to_first_token_seconds_bucket{namespace="team", lorakeet_dev_deployment="smol", le="+Inf"}
+        values: 0+20x30
+    alert_rule_test:
+      - {alertname: LorakeetFirstTokenSlow, eval_time: 25m}

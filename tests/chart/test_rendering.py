@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import yaml
@@ -15,9 +16,9 @@ DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
 DIGEST = f"example.com:5000/cuda@sha256:{'0' * 64}"
 
 
-def render(values=None, *flags, release="lorakeet"):
+def render(values=None, *flags, release="lorakeet", chart=CHART):
     text = output(
-        [program("helm"), "template", release, CHART, "--values=-", *flags], json.dumps(values or {})
+        [program("helm"), "template", release, chart, "--values=-", *flags], json.dumps(values or {})
     )
     return [item for item in yaml.safe_load_all(text) if item]
 
@@ -121,6 +122,57 @@ def test_the_rule_and_the_config_maps_hold_the_shipped_files():
     assert held == {f"lorakeet-{path.name}": json.loads(path.read_text()) for path in FOLDER.iterdir()}
 
 
+def test_an_alert_can_be_changed_or_dropped_by_name_and_the_others_stay():
+    def rules(alerts):
+        (rule,) = of_kind("PrometheusRule", render({"monitoring": {"alerts": alerts}}, *MONITORING))
+        return {each["alert"]: each for each in rule["spec"]["groups"][0]["rules"]}
+
+    slow = {"threshold": 0.5, "for": "1m", "labels": {"team": "search"}, "annotations": {"a": "{{ $value }}"}}
+    overrides = {"LorakeetFirstTokenSlow": slow, "LorakeetCPUThrottled": {"enabled": False}}
+    changed, expected = rules({"ruleLabels": {"team": "ml"}, "overrides": overrides}), rules({})
+    del expected["LorakeetCPUThrottled"]
+    for rule in expected.values():
+        rule["labels"]["team"] = "ml"
+    rule = expected["LorakeetFirstTokenSlow"]
+    rule |= {"for": "1m", "expr": rule["expr"].replace("> 5\n", "> 0.5")}
+    rule["labels"] |= slow["labels"]
+    rule["annotations"] |= slow["annotations"]
+    assert changed == expected
+
+
+def test_relabelings_reach_every_monitor():
+    rules = {
+        "relabelings": [{"targetLabel": "cluster", "replacement": "${1}: eu"}],
+        "metricRelabelings": [{"action": "labeldrop", "regex": "track"}],
+    }
+    monitors = of_kind("PodMonitor", render({"monitoring": {"podMonitors": rules}}, *MONITORING))
+    assert [rules.items() <= each["spec"]["podMetricsEndpoints"][0].items() for each in monitors] == [
+        True
+    ] * 3
+
+
+def test_common_labels_reach_every_object_and_change_no_selector():
+    labels = {"team": "1", "app.kubernetes.io/name": "other", "app.kubernetes.io/component": "other"}
+    objects = render({"commonLabels": labels}, *MONITORING)
+    operator = of_kind("Deployment", objects)[0]["spec"]
+    assert {item["metadata"]["labels"]["team"] for item in [*objects, operator["template"]]} == {"1"}
+    assert operator["selector"] == of_kind("Deployment", render())[0]["spec"]["selector"]
+    assert operator["selector"]["matchLabels"].items() <= operator["template"]["metadata"]["labels"].items()
+
+
+def test_a_copy_without_symlinks_works_as_a_subchart(tmp_path):
+    def symlinks(folder, names):
+        return [name for name in names if (ROOT / folder / name).is_symlink()]
+
+    shutil.copytree(CHART, tmp_path / "charts/lorakeet", ignore=symlinks)
+    dependency = {"name": "lorakeet", "version": "*", "alias": "lora", "condition": "lora.enabled"}
+    parent = {"apiVersion": "v2", "name": "platform", "version": "1.0.0", "dependencies": [dependency]}
+    (tmp_path / "Chart.yaml").write_text(json.dumps(parent))
+    objects = render({"global": {"a": "b"}, "lora": {"enabled": True}}, *MONITORING, chart=tmp_path)
+    assert len(of_kind("CustomResourceDefinition", objects)) == 2
+    assert objects == render({}, *MONITORING)
+
+
 def test_the_dashboards_are_what_make_generate_writes():
     assert {path: path.read_text() for path in FOLDER.iterdir()} == files()
 
@@ -151,6 +203,12 @@ def test_any_release_name_gives_a_valid_service_name(release):
         ({"image": {"tag": 1.10}}, "tag"),
         ({"monitoring": None}, "missing property 'monitoring'"),
         ({"crds": {"install": None}}, "missing property 'install'"),
+        ({"monitoring": {"alerts": {"overrides": {"Typo": {}}}}}, "names Typo, which is no alert"),
+        ({"monitoring": {"alerts": {"overrides": {"LorakeetRollStuck": {"threshold": 1}}}}}, "no threshold"),
+        (
+            {"monitoring": {"alerts": {"overrides": {"LorakeetRollStuck": {"for": 5}}}}},
+            "LorakeetRollStuck/for",
+        ),
     ],
 )
 def test_a_mistyped_value_is_refused_by_name(values, named):

@@ -20,6 +20,7 @@ from tools.programs import ROOT
 pytestmark = pytest.mark.timeout(1200)
 
 VARIABLES = {"$namespace": "default", "$deployment": "smol", "$__rate_interval": "10m", "$__range": "1h"}
+VARIABLES |= {"$adapter": "json", "$tenant": "search"}
 DASHBOARDS = [json.loads(path.read_text()) for path in sorted(FOLDER.iterdir())]
 PANELS = {f"{board['uid']}: {panel['title']}": panel for board in DASHBOARDS for panel in board["panels"]}
 RULES = {
@@ -33,7 +34,7 @@ def filled(expression):
 
 def selectors(expression):
     """Every metric that a query names, with its matchers."""
-    found = re.findall(r"[\w:]+(?:\{[^}]*\}|(?=\[))", expression)
+    found = re.findall(r"[\w:]+(?:\{[^}]*\}|(?=\[))|(?<=\()lorakeet_\w+(?=\))", expression)
     assert found, expression
     return found
 
@@ -48,7 +49,7 @@ def printed(cluster):
 
 @pytest.fixture(scope="module")
 def traffic(cluster, printed):
-    """Adds what the demo lacks: a load that Prometheus sees happen, a canary, and a request that fails."""
+    """Adds what the demo lacks: a load that Prometheus sees happen, a canary, failures, and a tenant."""
     claim = cluster.layout.claim("default", "adapters")
     config = shutil.copytree(claim / "json", claim / "json-v2") / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 12}))
@@ -63,6 +64,35 @@ def traffic(cluster, printed):
         return len(cluster.query('rate(lorakeet_requests_total{adapter="json"}[10m]) > 0')) == 4
 
     wait_for(both_tracks_have_moved)
+    lose_an_adapter(cluster, url)
+    add_a_tenant(cluster, url)
+
+
+def lose_an_adapter(cluster, url):
+    digest = cluster.get("loraadapter", "pirate")["status"]["revision"].removeprefix("blake3:")
+    cached = list(cluster.layout.pods.rglob(digest))
+    for folder in [cluster.layout.claim("default", "adapters") / "pirate", *cached]:
+        shutil.rmtree(folder)
+    assert httpx.post(url, json={"model": "pirate", "prompt": "Hi"}, timeout=60).status_code == 503
+
+
+def add_a_tenant(cluster, url):
+    cluster.kubectl("create", "secret", "generic", "search-keys", "--from-literal=app=key-of-search")
+    limits = {"concurrentRequests": 4, "tokensPerMinute": 100_000}
+    tenant = {"name": "search", "apiKeysSecretRef": {"name": "search-keys"}, "limits": limits}
+    cluster.kubectl(
+        "patch", "infd/smol", "--type=merge", "--patch", json.dumps({"spec": {"tenants": [tenant]}})
+    )
+
+    def its_results_have_moved():
+        for prompt in ("Hi", "Hi " * 3000):
+            request = {"model": "smol", "prompt": prompt, "max_tokens": 2}
+            httpx.post(url, json=request, headers={"Authorization": "Bearer key-of-search"}, timeout=60)
+        httpx.post(url, json=request, headers={"Authorization": "Bearer wrong"}, timeout=60)
+        refused = cluster.query('rate(lorakeet_gateway_requests_total{code="401"}[10m])')
+        return refused and len(cluster.query("rate(lorakeet_tenant_requests_total[10m]) > 0")) >= 2
+
+    wait_for(its_results_have_moved)
 
 
 def test_the_base_and_both_adapters_answer_each_in_its_own_way(printed):
@@ -100,13 +130,19 @@ def test_each_panel_has_data(cluster, traffic, title):
         assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= series[0]["metric"].keys()
 
 
-def test_the_dashboards_variables_find_the_deployment(cluster, printed):
+def test_the_dashboards_variables_find_the_deployment(cluster, traffic):
+    offered = {
+        "namespace": {"default"},
+        "deployment": {"smol"},
+        "adapter": {"json", "pirate"},
+        "tenant": {"search"},
+    }
     for board in DASHBOARDS:
         for variable in board["templating"]["list"][1:]:
             selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled(variable["query"])).groups()
-            assert {each["metric"][label] for each in cluster.query(selector)} == {
-                VARIABLES[f"${variable['name']}"]
-            }
+            assert {each["metric"][label] for each in cluster.query(selector)} - {"_other"} == offered[
+                variable["name"]
+            ]
 
 
 @pytest.mark.parametrize("alert", RULES)
@@ -123,7 +159,8 @@ def test_the_manual_lists_the_metrics_that_are_scraped(cluster, traffic):
 
     _, tables = (ROOT / "docs/monitoring.md").read_text().split("## Metrics")
     scraped = httpx.get(f"{cluster.prometheus_url}/api/v1/metadata").json()["data"]
-    assert families(scraped) == families(re.findall(r"`([\w:]+)`", tables))
+    # Only a server that is given a tenants file has the last.
+    assert families([*scraped, "lorakeet_tenants_file_valid"]) == families(re.findall(r"`([\w:]+)`", tables))
 
 
 def test_each_pod_monitor_selects_pods_and_names_the_port_of_their_metrics(cluster, printed):

@@ -8,6 +8,13 @@ _SOURCE = {"type": "prometheus", "uid": "${datasource}"}
 _COLUMNS, _WIDTH, _HEIGHT = 3, 8, 8
 # Every server pod has this series from its start.
 _ALWAYS_THERE = "lorakeet_cpu_limit_cores"
+# "All" also matches the empty label: the base model's, and that of keys with full access.
+_SEVERAL = {
+    "multi": True,
+    "includeAll": True,
+    "allValue": ".*",
+    "current": {"text": "All", "value": "$__all"},
+}
 _DASHBOARD_LINKS = {
     "type": "dashboards",
     "tags": ["lorakeet"],
@@ -30,17 +37,29 @@ class Panel:
     """PromQL by legend."""
 
 
-def dashboard(name: str, title: str, panels: list[Panel]) -> str:
+@dataclass(frozen=True)
+class Dashboard:
+    title: str
+    panels: list[Panel]
+    label: str
+    """The label that a variable of the same name chooses values of: one, several or all."""
+    label_source: str
+    """The series whose values of that label are offered."""
+
+
+def dashboard(name: str, board: Dashboard) -> str:
+    chosen = _variable(board.label, f"label_values({board.label_source}, {board.label})")
     variables = [
         {"name": "datasource", "label": "Data source", "type": "datasource", "query": "prometheus"},
         _variable("namespace", f"label_values({_ALWAYS_THERE}, namespace)"),
         _variable(
             "deployment", f'label_values({_ALWAYS_THERE}{{namespace="$namespace"}}, lorakeet_dev_deployment)'
         ),
+        chosen | _SEVERAL,
     ]
     content = {
         "uid": f"lorakeet-{name}",
-        "title": f"Lorakeet / {title}",
+        "title": f"Lorakeet / {board.title}",
         "tags": ["lorakeet"],
         "schemaVersion": 39,
         "graphTooltip": 1,
@@ -48,7 +67,7 @@ def dashboard(name: str, title: str, panels: list[Panel]) -> str:
         "time": {"from": "now-1h", "to": "now"},
         "links": [_DASHBOARD_LINKS],
         "templating": {"list": variables},
-        "panels": [_panel(index, panel) for index, panel in enumerate(panels)],
+        "panels": [_panel(index, panel) for index, panel in enumerate(board.panels)],
     }
     return json.dumps(content, indent=2) + "\n"
 

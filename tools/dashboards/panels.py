@@ -1,39 +1,11 @@
-"""What each dashboard shows."""
+"""What the Serving, Adapters and CPU dashboards show."""
 
-from tools.dashboards.grafana import Panel
+from tools.dashboards.grafana import Dashboard, Panel
+from tools.dashboards.promql import mean, of_operator, operator_rate, percentile, rate, series, total
 
-BASE, ADAPTERS = 'adapter=""', 'adapter!=""'
+CHOSEN = 'adapter=~"$adapter"'
+BASE, ADAPTERS = 'adapter=""', f'adapter!="", {CHOSEN}'
 LORA = {"base": 'lora="false"', "adapters": 'lora="true"'}
-
-
-def series(metric: str, *matchers: str) -> str:
-    chosen = ['namespace="$namespace"', 'lorakeet_dev_deployment="$deployment"', *matchers]
-    return f"{metric}{{{', '.join(chosen)}}}"
-
-
-def of_operator(metric: str) -> str:
-    """The operator's series carry its own pod's `namespace`, so it names resources with other labels."""
-    return f'sum by (state) ({metric}{{resource_namespace="$namespace", deployment="$deployment"}})'
-
-
-def operator_rate(metric: str, by: str = "") -> str:
-    return f"sum by ({by}) (rate({metric}[$__rate_interval]))"
-
-
-def total(metric: str, *matchers: str, by: str = "") -> str:
-    return f"sum by ({by}) ({series(metric, *matchers)})"
-
-
-def rate(metric: str, *matchers: str, by: str = "") -> str:
-    return f"sum by ({by}) (rate({series(metric, *matchers)}[$__rate_interval]))"
-
-
-def mean(metric: str, *matchers: str, by: str = "") -> str:
-    return f"{rate(f'{metric}_sum', *matchers, by=by)} / {rate(f'{metric}_count', *matchers, by=by)}"
-
-
-def percentile(rank: int, metric: str, *matchers: str, by: str = "le") -> str:
-    return f"histogram_quantile({rank / 100}, {rate(f'{metric}_bucket', *matchers, by=by)})"
 
 
 def base_beside_adapters(metric: str, *matchers: str) -> dict[str, str]:
@@ -46,13 +18,14 @@ def base_beside_adapters(metric: str, *matchers: str) -> dict[str, str]:
 
 def of_canaries(expression: str) -> str:
     """Keeps the adapters whose canary has had a request in the time shown."""
-    canaries = series("lorakeet_requests_total", 'track="canary"')
+    canaries = series("lorakeet_requests_total", 'track="canary"', CHOSEN)
     return f"({expression}) and on (adapter) (increase({canaries}[$__range]) > 0)"
 
 
 GENERATED, PROMPTED = "lorakeet_generation_tokens_total", "lorakeet_prompt_tokens_total"
 REQUESTS, LOAD = "lorakeet_requests_total", "lorakeet_adapter_load_seconds"
 LOOKUPS, READY = "lorakeet_adapter_lookups_total", "lorakeet_operator_adapter_ready_seconds"
+ADAPTER_SECONDS = "lorakeet_adapter_request_seconds"
 WHOLE_LOAD, FAILED, ACCEPTED = 'stage="total"', 'result!="success"', 'result!="rejected"'
 
 SERVING = [
@@ -68,7 +41,12 @@ SERVING = [
         "Cached tokens are included.",
         {"base": rate(PROMPTED, BASE), "adapters": rate(PROMPTED, ADAPTERS)},
     ),
-    Panel("Requests", "reqps", "Requests that ended, by how.", {"{{result}}": rate(REQUESTS, by="result")}),
+    Panel(
+        "Requests",
+        "reqps",
+        "Requests that ended, by how.",
+        {"{{result}}": rate(REQUESTS, CHOSEN, by="result")},
+    ),
     Panel(
         "Time to first token",
         "s",
@@ -86,6 +64,12 @@ SERVING = [
         "s",
         "From arrival to the end, of requests that succeeded.",
         base_beside_adapters("lorakeet_request_seconds"),
+    ),
+    Panel(
+        "Request latency by adapter, mean",
+        "s",
+        "The ten slowest of those chosen. The histograms above are not kept by adapter.",
+        {"{{adapter}}": f"topk(10, {mean(ADAPTER_SECONDS, ADAPTERS, by='adapter')} > 0)"},
     ),
     Panel(
         "Queue",
@@ -208,7 +192,7 @@ ADAPTER_PANELS = [
         "Canary beside stable: mean latency",
         "s",
         "Of requests that succeeded.",
-        {"{{adapter}} {{track}}": of_canaries(mean("lorakeet_adapter_request_seconds", by="adapter, track"))},
+        {"{{adapter}} {{track}}": of_canaries(mean(ADAPTER_SECONDS, by="adapter, track"))},
     ),
     Panel(
         "Canary beside stable: answer length",
@@ -263,6 +247,12 @@ CPU = [
         {"{{pod}}": percentile(99, "lorakeet_inter_token_seconds", by="le, pod")},
     ),
     Panel(
+        "Request latency, mean",
+        "s",
+        "Of the adapters chosen. It shows whether they are slower on a throttled pod.",
+        {"{{pod}}": mean(ADAPTER_SECONDS, CHOSEN, by="pod")},
+    ),
+    Panel(
         "Time throttled",
         "short",
         "Seconds a second, summed over cores, spent waiting for the next period.",
@@ -282,4 +272,7 @@ CPU = [
     ),
 ]
 
-DASHBOARDS = {"serving": ("Serving", SERVING), "adapters": ("Adapters", ADAPTER_PANELS), "cpu": ("CPU", CPU)}
+DASHBOARDS = {
+    title.lower(): Dashboard(title, panels, label="adapter", label_source=series(REQUESTS, 'adapter!=""'))
+    for title, panels in {"Serving": SERVING, "Adapters": ADAPTER_PANELS, "CPU": CPU}.items()
+}

@@ -10,6 +10,7 @@ was put there by other means is left alone: Helm would refuse the whole release 
 {{- $marks := dig "metadata" "annotations" dict $present -}}
 {{- $owner := print (get $marks "meta.helm.sh/release-namespace") "/" (get $marks "meta.helm.sh/release-name") -}}
 {{- if or (not $present) (eq $owner (print $root.Release.Namespace "/" $root.Release.Name)) -}}
+{{- with $root.Values.commonLabels }}{{ $_ := merge $crd.metadata (dict "labels" (deepCopy .)) }}{{ end -}}
 {{- merge $crd (dict "metadata" (dict "annotations" (dict "helm.sh/resource-policy" "keep"))) | toYaml -}}
 {{- end -}}
 {{- end -}}

@@ -7,16 +7,21 @@
 {{ include "lorakeet.name" . }}-operator
 {{- end }}
 
-{{- define "lorakeet.labels" -}}
+{{- define "lorakeet.ownLabels" -}}
 app.kubernetes.io/name: lorakeet
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* Takes the root and a user's labels, and gives those with the chart's own. */}}
+{{/* Takes the root and one object's labels. The chart's own win over those, and those over `commonLabels`. */}}
 {{- define "lorakeet.labelsWith" -}}
-{{- merge (include "lorakeet.labels" (first .) | fromYaml) (last . | default dict) | toYaml -}}
+{{- $root := first . -}}
+{{- merge (include "lorakeet.ownLabels" $root | fromYaml) (last . | default dict) ($root.Values.commonLabels | default dict) | toYaml -}}
+{{- end }}
+
+{{- define "lorakeet.labels" -}}
+{{- include "lorakeet.labelsWith" (list . dict) -}}
 {{- end }}
 
 {{- define "lorakeet.operatorSelector" -}}

@@ -1,5 +1,7 @@
 {{- $name := include "lorakeet.name" . }}
 {{- $monitoring := .Values.monitoring }}
+{{- /* Made here, so that a mistyped override is refused in a cluster without the CRD too. */}}
+{{- $alerts := include "lorakeet.alerts" . }}
 
 {{- if and $monitoring.podMonitors.enabled (.Capabilities.APIVersions.Has "monitoring.coreos.com/v1/PodMonitor") }}
 {{- range $component, $port := dict "operator" "metrics" "server" "http" "gateway" "private" }}
@@ -26,6 +28,11 @@ spec:
   podMetricsEndpoints:
     - port: {{ $port }}
       interval: {{ $monitoring.podMonitors.interval }}
+      {{- range $field, $rules := pick $monitoring.podMonitors "relabelings" "metricRelabelings" }}
+      {{- if $rules }}
+      {{ $field }}: {{ toJson $rules }}
+      {{- end }}
+      {{- end }}
 {{- end }}
 {{- end }}
 
@@ -37,7 +44,7 @@ metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "lorakeet.labelsWith" (list . $monitoring.alerts.labels) | nindent 4 }}
-spec: {{- .Files.Get "alerts.yaml" | fromYaml | toYaml | nindent 2 }}
+spec: {{- $alerts | nindent 2 }}
 {{- end }}
 
 {{- if $monitoring.dashboards.enabled }}
