@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import aiohttp
 from kubernetes.aio.client import ApiClient, V1Lease, V1ObjectMeta
-from kubernetes.aio.client.rest import ApiException
+from kubernetes.aio.client.exceptions import ApiException
 from kubernetes.aio.leaderelection import electionconfig, leaderelection
 from kubernetes.aio.leaderelection.leaderelectionrecord import LeaderElectionRecord
 from kubernetes.aio.leaderelection.resourcelock.leaselock import LeaseLock
@@ -46,7 +46,7 @@ class Leadership:
         return False
 
 
-class _Lock(LeaseLock):  # type: ignore[misc]
+class _Lock(LeaseLock):
     async def create(self, name: str, namespace: str, election_record: LeaderElectionRecord) -> bool:
         """In kubernetes 37 the inherited one passes an argument that the client refuses."""
         lease = V1Lease(metadata=V1ObjectMeta(name=name), spec=self.update_lease(election_record))
@@ -87,7 +87,7 @@ class LeaseLeadership(Leadership):
         while True:
             started, seen = time.monotonic(), self._lock.lease_reference
             leads = await self._attempt()
-            record = self._elector.observed_record
+            record = self._elector.observed_record or LeaderElectionRecord(None, None, None, None)
             if self._term and (record.holder_identity, record.acquire_time) != (
                 self._lock.identity,
                 self._term,
@@ -102,8 +102,7 @@ class LeaseLeadership(Leadership):
                 self._standby_until = 0
                 self._renewed.set()
             elif (
-                record
-                and record.holder_identity != self._lock.identity
+                record.holder_identity not in (None, self._lock.identity)
                 and self._lock.lease_reference is not seen
             ):
                 self._standby_until = started + LEASE_SECONDS

@@ -74,7 +74,8 @@ class WorkloadReconciler:
         )
         wait = None
         if fault and _is_waking(deployment, pod_set, fault, now):
-            fault, wait = None, replace(fault, fault=False)
+            wait = replace(fault, fault=False)
+            fault = None
         loading = not fault and any(not server.ready and not server.terminating for server in pod_set.servers)
         replicas = self._desired_replicas(deployment, needs_pod or base_pin is None or loading, now)
         blocked = blocked or await self._apply(deployment, replicas, hold, now)
