@@ -60,13 +60,14 @@ class PagedAttention:
         key_positions = first_keys + np.arange((seq_lens - first_keys).max())
         # Padding repeats a sequence's last token. Unwritten memory may hold a NaN, which survives a mask.
         slots = self._block_tables.slots(seq_indices[:, None], np.minimum(key_positions, seq_lens - 1))
-        distances = (context_lens + query_offsets)[:, None, :, None] - key_positions[:, None, None]
+        queries = (context_lens + query_offsets)[:, None, :, None].astype(np.int32)
+        keys = key_positions[:, None, None].astype(np.int32)
         return _Bucket(
             query_rows=torch.from_numpy(batch.query_starts[seq_indices, None] + query_offsets).to(
                 self._device
             ),
             cache_rows=self._cache_rows(slots).flatten(),
-            mask=torch.from_numpy((distances >= 0) & (distances < self._window)).to(self._device),
+            mask=torch.from_numpy((keys <= queries) & (keys > queries - self._window)).to(self._device),
         )
 
     def store(self, cache: Tensor, *keys_and_values: Tensor) -> None:
