@@ -52,6 +52,7 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_the_pages_that_messages_and_comments_name_exist():
-    search = ["git", "grep", "--only-matching", "-hE", r"docs/[a-z-]+\.md(#[a-z0-9-]+)?", "--", ":!tests"]
-    named = set(output(search, cwd=ROOT).split())
+    search = ["git", "grep", "--only-matching", "-hE", r"/?docs/[a-z-]+\.md(#[a-z0-9-]+)?", "--", ":!tests"]
+    # One that follows a slash is part of another project's URL.
+    named = {link for link in output(search, cwd=ROOT).split() if not link.startswith("/")}
     assert [link for link in named if not arrives(link, ROOT / "README.md")] == []
