@@ -6,6 +6,7 @@ CHECK_PYTHON := import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11
 # Packages are installed without bytecode, so each of the tests' many processes would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
+JOBS ?= 2
 DOCKER ?= docker
 REGISTRY ?=
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/lorakeet/Chart.yaml)
@@ -35,7 +36,7 @@ demo: programs $(VENV) ## Serve a model and two adapters on a local cluster, the
 	@$(BIN)/python -m tools.demo
 
 test: programs lint ## Lint, types, and every test that this machine can run
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
 
 lint: $(VENV) ## Format, lint, import rules, types and the Dockerfile
 	$(BIN)/ruff format --check
