@@ -106,6 +106,7 @@ class GatedDelta:
             self._gpu.launch(
                 delta_norm,
                 (num_rows - first_row) * triton.cdiv(spec.num_value_heads, _NORM_HEADS),
+                config=None,
                 first_row=first_row,
                 BLOCK_HEADS=_NORM_HEADS,
                 **common,
