@@ -25,7 +25,8 @@ CASES = {"decode, 32 rows of 32 adapters": (32, 1), "prefill, 16 adapters of 512
 
 def run(session: Session) -> None:
     session.stop()
-    layout = Layout(replace(read_spec(session.model), num_layers=LAYERS))
+    spec = read_spec(session.model)
+    layout = Layout(replace(spec, layers=spec.layers[:LAYERS]))
     row = session.table("LoRA for one layer, µs", "case", "rank", "Triton", "floor", "PyTorch")
     packed = {
         rank: random_adapter(layout, rank, torch.bfloat16).cuda() for rank in (1, 4, 8, 16, 32, 64, 128, 256)

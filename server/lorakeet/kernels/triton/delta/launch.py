@@ -74,7 +74,7 @@ class GatedDelta:
             projected.new_empty(num_rows, spec.num_value_heads * spec.value_dim),
             tables.get("delta_decodes"),
         )
-        common = {
+        common: dict[str, Any] = {
             "projected_ptr": projected,
             "out_ptr": out,
             "norm_weight_ptr": weights.norm.weight,
@@ -166,5 +166,5 @@ class GatedDelta:
             **self._sizes_for(delta_scan) | {"BLOCK_V": block_v},
         )
 
-    def _sizes_for(self, kernel: Any) -> dict[str, int]:
+    def _sizes_for(self, kernel: Any) -> dict[str, Any]:
         return {name: size for name, size in self._sizes.items() if name in kernel.arg_names}
