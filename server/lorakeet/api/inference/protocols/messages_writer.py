@@ -23,6 +23,8 @@ class MessagesWriter(BlockWriter):
         self._max_tokens = request.options.max_tokens
         self._head = {"id": id, "type": "message", "role": "assistant", "model": answerer.name}
         self._content: list[Json] = []
+        self._before_text = self._after_text = b""
+        """What all the delta events of the open block share."""
 
     def error(self, failure: ApiError) -> bytes:
         return named_event(failure.anthropic_body())
@@ -38,13 +40,13 @@ class MessagesWriter(BlockWriter):
     def _open(self, block: Block) -> None:
         content = _content_block(block, signature="", complete=False)
         self._emit({"type": "content_block_start", "index": block.index, "content_block": content})
+        type, key = _DELTAS[block.kind]
+        empty = {"type": "content_block_delta", "index": block.index, "delta": {"type": type, key: ""}}
+        self._before_text, _, self._after_text = named_event(empty).rpartition(b'""')
 
     def _extend(self, block: Block, text: str) -> None:
         if self._stream:
-            type, key = _DELTAS[block.kind]
-            self._emit(
-                {"type": "content_block_delta", "index": block.index, "delta": {"type": type, key: text}}
-            )
+            self._events += self._before_text, encode(text), self._after_text
         else:
             block.parts.append(text)
 

@@ -43,8 +43,8 @@ class ResponsesWriter(BlockWriter):
         self._item_id_stem = uuid.uuid4().hex
         self._sequence_number = 0
         self._items: list[Json] = []
-        self._delta_event: Json = {}
-        """The open item's, which is filled in for each piece."""
+        self._delta_start = b""
+        """What all the delta events of the open item start with."""
         self._formatter = LogprobsFormatter(answerer.pieces, request.logprobs)
         self._scored: list[Scored] = []
         """Those that no text has taken yet."""
@@ -79,25 +79,27 @@ class ResponsesWriter(BlockWriter):
         place = self._place(block)
         if block.kind != "call":
             self._emit({"type": "response.content_part.added", **place, "part": self._part(block, "")})
-        self._delta_event = {"type": f"{_EVENT_PREFIXES[block.kind]}.delta", **place}
+        shared = {"type": f"{_EVENT_PREFIXES[block.kind]}.delta", **place}
+        self._delta_start = named_event(shared).removesuffix(b"}\n\n")
 
     def _extend(self, block: Block, text: str) -> None:
         block.parts.append(text)
-        event = self._delta_event
+        logprobs = b""
         if block.kind == "text":
             self._text_length += len(text)
-            event["logprobs"] = self._take_logprobs() if self._scored else ()
+            logprobs = b',"logprobs":[%b]' % (self._take_logprobs() if self._scored else b"")
         if self._stream:
-            event["delta"] = text
-            self._emit(event)
+            rest = b',"delta":%b,"sequence_number":%d}\n\n' % (encode(text), self._sequence_number)
+            self._events += self._delta_start, logprobs, rest
+            self._sequence_number += 1
 
-    def _take_logprobs(self) -> msgspec.Raw:
+    def _take_logprobs(self) -> bytes:
         """Those of the tokens that start within the text so far."""
         count = bisect.bisect_left(self._scored, self._text_length, key=lambda scored: scored.offset)
         taken, self._scored = self._scored[:count], self._scored[count:]
         if entries := encode_items(self._formatter.entry, taken):
             self._logprobs.append(entries)
-        return msgspec.Raw(b"[%b]" % entries)
+        return entries
 
     def _close(self, block: Block, complete: bool) -> None:
         text, block.parts = "".join(block.parts), []
