@@ -189,3 +189,10 @@ def test_a_missing_model_or_route_is_anthropics_404(server):
         server.anthropic.messages.batches.list()
     for caught in model, route:
         assert ErrorResponse.model_validate(caught.value.body, strict=True).error.type == "not_found_error"
+
+
+def test_the_tool_runner_goes_on_without_the_thread_that_it_asks_for(server):
+    runner = server.anthropic.beta.messages.tool_runner(
+        model="parrot", max_tokens=2, messages=user("greet"), tools=[]
+    )
+    assert runner.until_done().content[0].text == "Hi"

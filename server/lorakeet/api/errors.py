@@ -40,7 +40,10 @@ class ApiError(HTTPException):
         """`code` is our addition, which the gateway reads."""
         default = "api_error" if self.status_code >= 500 else "invalid_request_error"
         kind = _ANTHROPIC_TYPES.get(self.status_code, default)
-        return {"type": "error", "error": {"type": kind, "message": self.detail, "code": self.code}}
+        error: dict[str, object] = {"type": kind, "message": self.detail, "code": self.code}
+        if self.param == "thread":  # With this, Anthropic's tool runner asks again, without a thread.
+            error["details"] = {"error_code": "thread_unsupported_request"}
+        return {"type": "error", "error": error}
 
 
 def as_api_error(error: BaseException) -> ApiError:
