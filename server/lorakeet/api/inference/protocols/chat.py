@@ -34,14 +34,17 @@ class AllowedToolChoice(Body):
     allowed_tools: AllowedTools
 
 
+ChatToolChoice = Annotated[
+    ToolChoice | AllowedToolChoice,
+    expecting('none, auto, required, {"type": "function", "function": {"name": ...}} or allowed_tools'),
+]
+
+
 class Chat(ChoicesRequest, Conversation):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Count = 0
-    tool_choice: Annotated[  # type: ignore[assignment]
-        ToolChoice | AllowedToolChoice,
-        expecting('none, auto, required, {"type": "function", "function": {"name": ...}} or allowed_tools'),
-    ] = "auto"
+    tool_choice: ChatToolChoice = "auto"  # type: ignore[assignment]
 
     no_effect = ChoicesRequest.no_effect | OPENAI_NO_EFFECT | {"prediction", "verbosity"}
     refused = {

@@ -94,7 +94,7 @@ class ChoicesWriter(Writer):
         if not self._stream:
             body = self._body(sorted(deltas, key=lambda delta: delta.index))
             return encode(self._head | (body or {}) | {"usage": _usage(usage)})
-        events = []
+        events: list[bytes] = []
         for delta in deltas:
             text_only = self._is_plain and len(delta.pieces) == 1 and not (delta.prompt or delta.finish)
             if text_only and isinstance(piece := delta.pieces[0], Text):  # nearly every chunk

@@ -34,7 +34,7 @@ class MessagesWriter(BlockWriter):
 
     def _begin(self, usage: Usage) -> None:
         unused = Usage(usage.prompt_tokens, usage.cached_tokens)
-        message = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(unused)}
+        message: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(unused)}
         self._emit({"type": "message_start", "message": self._head | message})
 
     def _open(self, block: Block) -> None:
