@@ -35,7 +35,8 @@ programs: python ## Install the local cluster's programs from conda-forge, in .t
 demo: programs $(VENV) ## Serve a model and two adapters on a local cluster, then clean up
 	@$(BIN)/python -m tools.demo
 
-test: programs lint ## Lint, types, and every test that this machine can run
+test: ## Lint, types, and every test that this machine can run
+	$(MAKE) --jobs 2 programs lint
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
 
 lint: $(VENV) ## Format, lint, import rules, types and the Dockerfile

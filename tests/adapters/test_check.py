@@ -35,7 +35,8 @@ def test_it_says_what_is_skipped_and_gives_each_warning(tmp_path):
     saved = tiny.save_adapter(tmp_path / "saved", model, target_modules=["q_proj", "v_proj"])
     adapter = edited(saved, tmp_path / "adapter", config(base_model_name_or_path="org/other", mystery=1))
     output = subprocess.check_output([LORAKEET, "adapter", "check", adapter, "--model", model], text=True)
-    *_, skipped, base, unknown = (line.split(maxsplit=1) for line in output.splitlines())
+    rows = [line.split(maxsplit=1) for line in output.splitlines()]
+    *_, skipped, base, unknown = (row for row in rows if row[0] != "revision")
     assert skipped == ["skipped", "4 tensors of vision_tower, which text never runs"]
     assert (base[0], unknown[0]) == ("warning", "warning")
     assert "'org/other'" in base[1]

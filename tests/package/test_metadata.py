@@ -33,6 +33,8 @@ def distributions_imported_by(package):
     outside = {module.split(".")[0] for module in graph.find_upstream_modules(package, as_package=True)}
     outside -= {"lorakeet", "lorakeet_operator", *sys.stdlib_module_names}
     providers = packages_distributions()
+    # Several distributions share this namespace, and the SDK brings the others.
+    providers["opentelemetry"] = ["opentelemetry-sdk"]
     return {canonicalize_name(providers[module][0]) for module in outside}
 
 

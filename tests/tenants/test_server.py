@@ -151,6 +151,11 @@ def test_a_request_id_is_taken_or_made_and_comes_back_with_errors_too(server, gi
 
 
 def test_a_tenant_at_its_concurrency_is_refused_and_others_are_not(server):
+    def limited():
+        return server.metric("lorakeet_tenant_limited_total", tenant="narrow", limit="concurrent_requests")
+
+    wait_until(lambda: not server.metric("lorakeet_tenant_requests_in_flight", tenant="narrow"))
+    before = limited()
     with endless(server, "narrow") as first, endless(server, "narrow"):
         assert first.headers["x-ratelimit-remaining-requests"] == "1"
         refusal = complete(server, "narrow")
@@ -158,7 +163,7 @@ def test_a_tenant_at_its_concurrency_is_refused_and_others_are_not(server):
     assert (refusal.status_code, refusal.json()["error"]["code"]) == (429, "rate_limit_exceeded")
     expected = {"retry-after": "1", "x-ratelimit-limit-requests": "2", "x-ratelimit-remaining-requests": "0"}
     assert expected.items() <= dict(refusal.headers).items()
-    assert server.metric("lorakeet_tenant_limited_total", tenant="narrow", limit="concurrent_requests") == 1
+    assert limited() == before + 1
     wait_until(lambda: not server.metric("lorakeet_tenant_requests_in_flight", tenant="narrow"))
     assert complete(server, "narrow").status_code == 200
 
