@@ -13,7 +13,7 @@ TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/lorakeet/Chart.yaml)
 IMAGES ?= operator server-cpu server-cuda
 image = $(REGISTRY:%=%/)lorakeet-$(1):$(TAG)
 
-.PHONY: help python install programs demo test lint cluster-up cluster-down images push kind generate lock
+.PHONY: help python install programs test-programs demo test lint cluster-up cluster-down images push kind generate lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -32,11 +32,15 @@ $(VENV): pyproject.toml constraints.txt | python
 programs: python ## Install the local cluster's programs from conda-forge, in .tools/
 	@$(PYTHON) -m tools.programs
 
+# Fetched while the Python environment is installed, so that no test waits for them.
+test-programs: python
+	@$(PYTHON) -m tools.programs --for-tests
+
 demo: programs $(VENV) ## Serve a model and two adapters on a local cluster, then clean up
 	@$(BIN)/python -m tools.demo
 
 test: ## Lint, types, and every test that this machine can run
-	$(MAKE) --jobs 2 programs lint
+	$(MAKE) --jobs 2 test-programs lint
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
 
 lint: $(VENV) ## Format, lint, import rules, types and the Dockerfile

@@ -1,5 +1,6 @@
 """`make demo`: the whole path on a cluster of its own, from `kubectl apply` to answers and metrics."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -34,7 +35,9 @@ def deploy(cluster: Cluster) -> None:
 
     step("Training two adapters (about a minute)")
     claim = cluster.layout.claim("default", "adapters")
-    subprocess.run([sys.executable, EXAMPLES / "train_adapters.py", claim], check=True)
+    # The cluster shares the cores, and threads that spin would wait for one that is not running.
+    environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+    subprocess.run([sys.executable, EXAMPLES / "train_adapters.py", claim], env=environment, check=True)
 
     step("kubectl apply -f examples/")
     print(cluster.kubectl("apply", "--filename", EXAMPLES), flush=True)

@@ -127,5 +127,8 @@ if __name__ == "__main__":
     try:
         for name in PACKAGES:
             program(name)
+        if "--for-tests" in sys.argv:
+            for install in promtool, docker_registry, azurite:
+                install()
     except ToolError as error:
         sys.exit(str(error))
