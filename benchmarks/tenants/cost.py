@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.tenants.pods import Pods, tenant
 from lorakeet.common.catalog import Entry
 
-TENANTS, ADAPTERS, CLIENTS, ROUNDS = 100, 2000, 32, 10
+TENANTS, ADAPTERS, CLIENTS, ROUNDS = 100, 2000, 32, 5
 
 
 async def measure(pods: Pods, scale: float) -> None:
