@@ -30,7 +30,7 @@ def check(folder: Path, spec: ModelSpec, dtype: torch.dtype, base_name: str = ""
     report = {
         "rank": " to ".join(map(str, sorted({*ranks[:1], *ranks[-1:]}))) or "none",
         "targets": ", ".join(f"{name} ({count})" for name, count in targets.items()) or "none",
-        "features": ", ".join(_features(adapter, spec)) or "plain LoRA",
+        "features": ", ".join(_features(adapter, spec, packer.metadata.num_labels)) or "plain LoRA",
         "memory": memory,
         "skipped": "\n".join(f"{count} tensors of {kind}" for kind, count in adapter.skipped.items()),
         "warning": "\n".join(adapter.warnings),
@@ -43,11 +43,10 @@ def _vocab_layers(adapter: Adapter) -> dict[str, VocabLayer]:
     return {EMBEDDING: vocabulary.embedding, HEAD: vocabulary.head} if vocabulary else {}
 
 
-def _features(adapter: Adapter, spec: ModelSpec) -> list[str]:
+def _features(adapter: Adapter, spec: ModelSpec, labels: int) -> list[str]:
     config, vocab_layers = adapter.config, _vocab_layers(adapter)
     added = adapter.vocabulary.size - spec.vocab_size if adapter.vocabulary else 0
     trained = max((len(layer.trainable_tokens) for layer in vocab_layers.values()), default=0)
-    labels = adapter.vocabulary.score.shape[0] if adapter.vocabulary and adapter.vocabulary.score else 0
     present = {
         "a reward head" if labels == 1 else f"a classification head of {labels:,} labels": labels,
         "DoRA": config.use_dora,

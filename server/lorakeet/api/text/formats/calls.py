@@ -16,6 +16,19 @@ TOOL_NAME = re.compile(r"[\w.-]*")
 _NOT_A_BARE_CALL = r"(\s*[^\s{\[,;\]](?s:.*))?"
 
 
+def start_named_call(scanner: Scanner, out: Collector, *delimiters: str) -> Reading[str]:
+    """Starts a call if a tool's name and a delimiter come next, and returns the name, or else "".
+
+    Only the name is consumed.
+    """
+    name, after = yield from scanner.peek(TOOL_NAME)
+    if name not in out.tools or after not in delimiters:
+        return ""
+    scanner.skip(len(name))
+    out.start_call(name)
+    return name
+
+
 @dataclass(frozen=True)
 class ToolSchema:
     name: str

@@ -5,7 +5,7 @@ from typing import Any
 
 from lorakeet.api.text import schemas
 from lorakeet.api.text.formats import literals
-from lorakeet.api.text.formats.calls import TOOL_NAME, CallFormat, ToolSchema
+from lorakeet.api.text.formats.calls import CallFormat, ToolSchema, start_named_call
 from lorakeet.api.text.formats.collector import Collector
 from lorakeet.api.text.formats.json_calls import as_json
 from lorakeet.api.text.formats.lark import Lark, either, literal
@@ -29,11 +29,8 @@ class GemmaCalls(CallFormat):
         word = yield from scanner.accept(_CALL)
         if not word:
             return ""
-        name, after = yield from scanner.peek(TOOL_NAME)
-        if name not in out.tools or after != "{":
+        if not (yield from start_named_call(scanner, out, "{")):
             return word
-        scanner.skip(len(name))
-        out.start_call(name)
         yield from literals.read_value(scanner, out.arguments)
         return None
 

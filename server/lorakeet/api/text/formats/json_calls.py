@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from lorakeet.api.text.formats.calls import TOOL_NAME, CallFormat, ToolSchema
+from lorakeet.api.text.formats.calls import TOOL_NAME, CallFormat, ToolSchema, start_named_call
 from lorakeet.api.text.formats.collector import Collector
 from lorakeet.api.text.formats.lark import Lark, literal
 from lorakeet.api.text.formats.scanner import MalformedError, Reading, Scanner, Sink, discard
@@ -122,11 +122,8 @@ class MistralCalls(JsonCalls):
         return super().example() if self.listed else CallFormat.example(self)
 
     def read_call(self, scanner: Scanner, out: Collector, before: str) -> Reading[str | None]:
-        name, after = yield from scanner.peek(TOOL_NAME)
-        if name not in out.tools or after not in ("[", "{"):
+        if not (yield from start_named_call(scanner, out, "[", "{")):
             return (yield from super().read_call(scanner, out, before))
-        scanner.skip(len(name))
-        out.start_call(name)
         if (yield from scanner.accept(_CALL_ID)):
             yield from scanner.take(TOOL_NAME)
         yield from scanner.accept(_ARGS)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lorakeet.api.text.formats import literals
-from lorakeet.api.text.formats.calls import TOOL_NAME, CallFormat, ToolSchema
+from lorakeet.api.text.formats.calls import CallFormat, ToolSchema, start_named_call
 from lorakeet.api.text.formats.collector import Collector
 from lorakeet.api.text.formats.json_calls import as_json
 from lorakeet.api.text.formats.lark import Lark, literal
@@ -27,11 +27,9 @@ class PythonicCalls(CallFormat):
     def read_call(self, scanner: Scanner, out: Collector, before: str) -> Reading[str | None]:
         if "[" not in before and self.opening not in before:  # An answer may well start with print(x).
             return ""
-        name, after = yield from scanner.peek(TOOL_NAME)
-        if name not in out.tools or after != "(":
+        if not (yield from start_named_call(scanner, out, "(")):
             return ""
-        scanner.skip(len(name) + 1)
-        out.start_call(name)
+        scanner.skip(1)
         if (yield from scanner.accept("**{")):
             yield from literals.read_members(scanner, out.arguments, "}", keyed=True)
             yield from scanner.expect(")")

@@ -15,7 +15,7 @@ from typing import Any
 
 from lorakeet.api.text import schemas
 from lorakeet.api.text.formats import literals
-from lorakeet.api.text.formats.calls import TOOL_NAME, CallFormat, ToolSchema
+from lorakeet.api.text.formats.calls import CallFormat, ToolSchema, start_named_call
 from lorakeet.api.text.formats.collector import Collector, ParameterTypes
 from lorakeet.api.text.formats.json_calls import as_json, read_json_arguments
 from lorakeet.api.text.formats.lark import Lark, either, literal
@@ -52,11 +52,10 @@ class XmlCalls(CallFormat):
         tag = yield from scanner.accept(_FUNCTION)
         if not tag:
             return ""
-        name, after = yield from scanner.peek(TOOL_NAME)
-        if name not in out.tools or after != ">":
+        name = yield from start_named_call(scanner, out, ">")
+        if not name:
             return tag
-        scanner.skip(len(name) + 1)
-        out.start_call(name)
+        scanner.skip(1)
         if (yield from scanner.peek(SPACE))[1] == "{":
             yield from read_json_arguments(scanner, out)
             yield from scanner.expect(_FUNCTION_END)
