@@ -60,9 +60,12 @@ class Cluster:
         shutil.rmtree(self.layout.pods, ignore_errors=True)
         self._reservation.close()
 
-    @property
+    @functools.cached_property
     def environment(self) -> dict[str, str]:
-        """This process's, pointed at the cluster and away from the developer's own Helm settings."""
+        """This process's, pointed at the cluster and away from the developer's own Helm settings.
+
+        Read once, as the cluster starts: threads run kubectl while pytest changes `os.environ`.
+        """
         homes = {f"HELM_{kind}_HOME": str(self.layout.state / "helm") for kind in ("CACHE", "CONFIG", "DATA")}
         ours = {"KUBECONFIG": str(self.layout.kubeconfig), "KUBECACHEDIR": str(self.layout.state / "cache")}
         return {k: v for k, v in os.environ.items() if not k.startswith("HELM_")} | homes | ours
