@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lorakeet.kernels.batch import Batch
 from lorakeet.kernels.kv_cache import CacheSpec, StateSpec
+from lorakeet.kernels.quantized import Weight
 from lorakeet.kernels.sampling import SamplingMetadata
 
 Partials = Tensor
@@ -23,7 +24,7 @@ The partials are those of split-K, and one more for LoRA. Neither then needs a r
 class Linear:
     """Up to six linear modules that share an input, merged into one matrix, such as q, k and v."""
 
-    weight: Tensor
+    weight: Weight
     """[outputs, inputs]; or [groups, outputs, inputs] for a grouped matmul, with modules for each group."""
     bias: Tensor | None
     """[outputs], or [groups, outputs]."""

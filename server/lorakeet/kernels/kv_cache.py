@@ -48,6 +48,7 @@ class CacheSpec:
 
     heads: AttentionHeads
     dtype: "torch.dtype"
+    """The model's, or float8_e4m3fn. FP8 has no scale: keys and values are stored by `quantized.to_fp8`."""
     window: int = 0
     """A token attends to the last `window` tokens, itself included. 0 is full attention."""
 

@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from lorakeet.kernels.batch import Batch, Ints
 from lorakeet.kernels.kv_cache import BLOCK_SIZE, CacheSpec
+from lorakeet.kernels.quantized import FP8, from_fp8, to_fp8
 
 
 def apply_rope(x: Tensor, cos_sin: Tensor) -> Tensor:
@@ -72,6 +73,8 @@ class PagedAttention:
 
     def store(self, cache: Tensor, *keys_and_values: Tensor) -> None:
         for half, new in zip(cache, keys_and_values, strict=True):
+            if cache.dtype == FP8:  # torch cannot index FP8 on a CPU.
+                half, new = half.view(torch.uint8), to_fp8(new).view(torch.uint8)
             half.view(-1, self.heads.head_dim).index_copy_(0, self._written_rows, new.flatten(0, 1))
 
     def forward(self, queries: Tensor, cache: Tensor, sinks: Tensor | None = None) -> Tensor:
@@ -82,6 +85,8 @@ class PagedAttention:
             halves = [
                 half.view(-1, heads.head_dim).index_select(0, cache_rows).view(kv_shape) for half in cache
             ]
+            if cache.dtype == FP8:
+                halves = [from_fp8(half, queries.dtype) for half in halves]
             keys, values = halves[0], halves[-1][..., : heads.v_head_dim]
             q = queries[query_rows].transpose(1, 2)
             out_shape = (*q.shape[:-1], heads.v_head_dim)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lorakeet.kernels.quantized import Weight, dequantize
+
 _MKL_ON_AMD = (
     torch.backends.mkl.is_available()
     and torch.backends.mkldnn.is_available()
@@ -22,13 +24,24 @@ _ROW_MULTIPLE = 8
 """oneDNN compiles and keeps a kernel for each shape, which takes 1 ms and 0.6 MB. So rows are padded."""
 _MIN_WEIGHT_SIZE = 1 << 19
 """For fewer elements, a call to oneDNN costs more than it saves."""
+_DEQUANTIZED_SIZE = 1 << 20
+"""A quantized weight is multiplied this many elements at a time, so that they stay in the CPU's cache."""
 
 
-def matmul(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, for x of [rows, inputs]."""
+    if not isinstance(weight, Tensor):
+        return _quantized_matmul(x, weight, bias)
     if _MKL_ON_AMD and x.is_cpu and x.dtype == torch.float32 and (out := _few_rows(x, weight)) is not None:
         return out if bias is None else out.add_(bias)
     return functional.linear(x, weight, bias)
+
+
+def _quantized_matmul(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    step = max(_DEQUANTIZED_SIZE // x.shape[1], 1)
+    chunks = (dequantize(weight, x.dtype, slice(row, row + step)) for row in range(0, len(weight), step))
+    out = torch.cat([matmul(x, chunk.contiguous()) for chunk in chunks], dim=1)
+    return out if bias is None else out.add_(bias)
 
 
 def _few_rows(x: Tensor, weight: Tensor) -> Tensor | None:

@@ -29,6 +29,7 @@ from lorakeet.kernels.pytorch.gated_delta import GatedDelta
 from lorakeet.kernels.pytorch.lora import BatchAdapters
 from lorakeet.kernels.pytorch.matmul import matmul
 from lorakeet.kernels.pytorch.tokens import look_up, resolve_token_ids
+from lorakeet.kernels.quantized import MixedWeight
 
 _ACTIVATIONS = {
     "silu": partial(functional.silu),
@@ -77,6 +78,7 @@ class TorchOps:
         self, x: Tensor, linear: Linear, groups: Groups, bias_weights: Tensor | None = None
     ) -> Tensor:
         assert groups.sorted_pairs is not None and groups.group_starts is not None
+        assert not isinstance(linear.weight, MixedWeight)
         x = x.repeat_interleave(len(groups.group_ids) // len(x), dim=0)
         out = x.new_empty(len(x), linear.weight.shape[1])
         with record_function("matmul"):
