@@ -179,6 +179,45 @@ def test_weights_divide_the_prefills_beside_a_third_flows_stream():
     assert simulation.served["heavy"] / simulation.served["light"] == pytest.approx(3, rel=0.1)
 
 
+def decoding(weights_and_counts):
+    simulation = Simulation(decodes_per_flow=16, overlap=False)
+    for flow, (weight, count) in weights_and_counts.items():
+        for _ in range(count):
+            simulation.add(2, 1000, flow, weight=weight)
+    simulation.run(2)
+    simulation.served.clear()
+    return simulation
+
+
+@pytest.mark.parametrize(
+    ("flows", "decodes"),
+    [
+        ({"lone": (1, 128)}, {"lone": 128}),
+        ({"busy": (1, 128), "quiet": (1, 2)}, {"busy": 16, "quiet": 2}),
+        ({"busy": (1, 128), "half": (1, 64)}, {"busy": 128, "half": 64}),
+        ({"light": (1, 60), "heavy": (4, 60), "quiet": (1, 1)}, {"light": 4, "heavy": 16, "quiet": 1}),
+    ],
+)
+def test_where_decodes_lengthen_a_step_a_busy_flow_runs_few_beside_a_quiet_one(flows, decodes):
+    simulation = decoding(flows)
+    simulation.step()
+    assert simulation.served == decodes
+
+
+def test_tiny_prompts_are_held_back_as_decodes_are():
+    simulation = decoding({"quiet": (1, 1)})
+    for _ in range(128):
+        simulation.add(1, flow="busy")
+    assert len(simulation.step()) == 1 + 16
+
+
+def test_the_sequences_of_a_flow_that_is_held_back_take_turns():
+    simulation = decoding({"busy": (1, 64), "quiet": (1, 1)})
+    for _ in range(3):
+        ran = {chunk.sequence for _ in range(4) for chunk in simulation.step()}
+        assert ran == set(simulation.unfinished.values())
+
+
 def test_busy_flows_that_take_turns_in_adapter_memory_keep_large_batches():
     simulation = Simulation(max_num_seqs=32, max_num_batched_tokens=256, device_units=1)
     for _ in range(200):

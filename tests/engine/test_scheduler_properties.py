@@ -39,6 +39,7 @@ def random_simulation(rng, recurrent):
         overlap=rng.random() < 0.5,
         check_reads=True,
         state_slots=max_num_seqs + rng.choice([1, 2, 6, 40]) if recurrent else 0,
+        decodes_per_flow=rng.choice([0, 1]),
     )
 
 

@@ -127,6 +127,7 @@ class Simulation:
         overlap=True,
         check_reads=False,
         state_slots=0,
+        decodes_per_flow=0,
     ):
         self.store, self.events = FakeStore(), []
         self.adapters = adapter_cache(self.store, self.events, host_units, device_units)
@@ -138,6 +139,7 @@ class Simulation:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             long_rope_threshold=long_rope_threshold,
+            decodes_per_flow=decodes_per_flow,
         )
         self.max_num_seqs, self.max_num_batched_tokens = max_num_seqs, max_num_batched_tokens
         self.device_units, self.long_rope_threshold = device_units, long_rope_threshold

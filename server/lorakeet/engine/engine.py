@@ -32,6 +32,8 @@ from lorakeet.models.layout import Layout
 
 _IDLE_SECONDS = 0.001
 """How long an idle step waits for an adapter or a grammar, before the engine takes commands again."""
+_CPU_DECODES_PER_FLOW = 16
+"""On a CPU a step's time grows with its sequences, so one flow's many would slow another's few."""
 _NOT_A_CLASSIFIER = (
     "this model has no classification head. /classify takes an adapter that saved a `score` layer"
 )
@@ -64,6 +66,7 @@ class Engine:
             max_num_seqs=budget.max_num_seqs,
             max_num_batched_tokens=budget.max_num_batched_tokens,
             long_rope_threshold=spec.rotaries[0].long_rope_threshold,
+            decodes_per_flow=_CPU_DECODES_PER_FLOW if self.executor.runner.device.type == "cpu" else 0,
         )
         grammars = GrammarManager(
             Path(config.model), spec.vocab_size, spec.config.eos_token_id, torch.get_num_threads()

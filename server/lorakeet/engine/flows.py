@@ -5,10 +5,15 @@ the tokens that it has been served divided by its weight, and the flow that is f
 flow that had nothing waiting starts level with those that have, so idle time earns no credit.
 """
 
+import heapq
+import math
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 
 from lorakeet.engine.sequence import Sequence
+
+_BUSY_FACTOR = 4
+"""A flow is busy beside one that, for its weight, runs under a quarter as many sequences."""
 
 
 def _order(sequence: Sequence) -> tuple[int, float, int]:
@@ -82,3 +87,23 @@ class Flows:
         if backlogged := self.backlogged():
             return min(flow.virtual_time for flow in backlogged)
         return max((flow.virtual_time for flow in self.by_name.values()), default=0.0)
+
+
+def take_turns(decodes: list[Sequence], flows: list[Flow], per_flow: int, step: int) -> list[Sequence]:
+    """Those of the decodes that run in this step, on a device where each one lengthens it.
+
+    A busy flow is held to about `per_flow`, and those of its sequences go first that have waited longest. The
+    limits are in proportion to the weights. They do not bind a lone flow, nor flows that are equally busy.
+    """
+    per_weight = max(
+        per_flow / max(flow.weight for flow in flows),
+        _BUSY_FACTOR * min(len(flow.running) / flow.weight for flow in flows),
+    )
+    ready = set(decodes)
+    chosen: set[Sequence] = set()
+    for flow in flows:
+        own = (sequence for sequence in flow.running if sequence in ready)
+        chosen.update(heapq.nsmallest(math.ceil(per_weight * flow.weight), own, lambda one: one.last_turn))
+    for sequence in chosen:
+        sequence.last_turn = step
+    return [sequence for sequence in decodes if sequence in chosen]

@@ -1,6 +1,6 @@
 """Decides what each step computes: continuous batching, chunked prefill, fair queuing and preemption.
 
-Every running sequence that is decoding gets one token. The rest of the step's token budget goes to prefills,
+Running sequences that are decoding get one token each. The rest of the step's token budget goes to prefills,
 flow by flow in the order of `flows`. Importing this loads no torch.
 """
 
@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from lorakeet.engine import preemption
 from lorakeet.engine.block_manager import BlockManager
-from lorakeet.engine.flows import Flow, Flows
+from lorakeet.engine.flows import Flow, Flows, take_turns
 from lorakeet.engine.sequence import Sequence, SequenceStatus
 
 PATIENCE_STEPS = 4
@@ -71,12 +71,14 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         long_rope_threshold: int = 0,
+        decodes_per_flow: int = 0,
     ) -> None:
         """A sequence that grows past `long_rope_threshold` is prefilled again, with LongRoPE's long
-        frequencies. 0 disables that."""
+        frequencies. Beside a quiet flow, a busy one decodes `decodes_per_flow` sequences in a step. 0
+        disables either."""
         self.block_manager, self._adapters = block_manager, adapters
         self._max_num_seqs, self._max_num_batched_tokens = max_num_seqs, max_num_batched_tokens
-        self._long_rope_threshold = long_rope_threshold
+        self._long_rope_threshold, self._decodes_per_flow = long_rope_threshold, decodes_per_flow
         self._flows = Flows()
         self.running: dict[Sequence, Flow] = {}
         """The RUNNING and the PAUSED, in the order of their admission."""
@@ -86,6 +88,10 @@ class Scheduler:
         self._budget = 0
         self._allowances: dict[Flow, int] = {}
         """The prompt tokens that each flow may still add to this step, if it has a limit of its own."""
+        self._min_chunk_cost = decodes_per_flow and math.ceil(
+            PREFILL_SHARE * max_num_batched_tokens / decodes_per_flow
+        )
+        """What a tiny prompt takes of that limit. It is sampled too, so it costs as much as a decode."""
         self._room_is_short = False
         """In the last step a sequence could not be admitted, for lack of a slot, blocks or adapter memory."""
 
@@ -118,13 +124,7 @@ class Scheduler:
         cache_is_full = self._extend_running()
         if self._room_is_short or cache_is_full:
             self._admit_starved_flows()
-        for sequence, flow in self.running.items():
-            if (
-                sequence.status is SequenceStatus.RUNNING
-                and sequence.num_uncomputed_tokens == 1
-                and not _is_done(sequence)
-            ):
-                self._schedule_chunk(sequence, flow)
+        self._schedule_decodes()
         self._room_is_short = self._schedule_prefills(may_admit=not cache_is_full)
         # Time passes also while every running sequence is paused, or those could keep their room for ever.
         self._step += bool(self.running)
@@ -141,6 +141,19 @@ class Scheduler:
             ):
                 self._preempt(preemption.victim_for_decode(self._running_flows()))
         return self.num_preemptions > before
+
+    def _schedule_decodes(self) -> None:
+        decodes = [
+            sequence
+            for sequence in self.running
+            if sequence.status is SequenceStatus.RUNNING
+            and sequence.num_uncomputed_tokens == 1
+            and not _is_done(sequence)
+        ]
+        if 0 < self._decodes_per_flow < len(decodes):
+            decodes = take_turns(decodes, self._running_flows(), self._decodes_per_flow, self._step)
+        for sequence in decodes:
+            self._schedule_chunk(sequence, self.running[sequence])
 
     def _running_flows(self) -> list[Flow]:
         return list(dict.fromkeys(self.running.values()))
@@ -303,7 +316,7 @@ class Scheduler:
         self._chunks[sequence] = ScheduledChunk(sequence, sequence.num_computed_tokens, size)
         self._budget -= size
         if flow in self._allowances:
-            self._allowances[flow] -= size
+            self._allowances[flow] = max(self._allowances[flow] - max(size, self._min_chunk_cost), 0)
         flow.charge(size)
         sequence.num_computed_tokens += size
         self.block_manager.advance(sequence)

@@ -90,6 +90,8 @@ class Sequence:
     """If its last token has been sampled but not yet read by the host: its index in that step's output."""
     rope_offset: int = 0
     """Nonzero once it uses LongRoPE's long frequencies."""
+    last_turn: int = 0
+    """The last step in which it decoded while its flow's sequences took turns."""
 
     first_scheduled_time: float | None = None
     num_cached_tokens: int = 0
