@@ -6,13 +6,14 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks.control_plane import fleet, serving, tenants, updates
+from benchmarks.control_plane import failover, fleet, serving, tenants, updates
 from tests.operator.tenant import Tenant, install
 from tests.support.cluster import LocalCluster
 
 PARTS: dict[str, Callable[[Tenant], None]] = {
     "first-answer": serving.first_answer,
     "roll": serving.roll,
+    "failover": failover.measure,
     "200": lambda tenant: fleet.measure(tenant, 200),
     "2000": lambda tenant: fleet.measure(tenant, 2000),
     "tenants": lambda tenant: tenants.measure(tenant, 100, 2000),

@@ -86,11 +86,8 @@ class PacedEngine:
             events.append(Token(each.id, token, "length" if generated == each.sampling.max_tokens else None))
             if generated == each.sampling.max_tokens:
                 del self._generations[each.id], self._generated[each.id]
-        adapters = sorted({each.adapter.revision for each in running if each.adapter})
-        events.append(
-            SchedulerStats(len(running), len(self._generations) - len(running), 0.5, adapters, [], 0, 1)
-        )
-        events.append(StepStats("decode", bool(adapters), STEP_SECONDS))
+        events.append(SchedulerStats(len(running), len(self._generations) - len(running), 0.5, [], 0, 1))
+        events.append(StepStats("decode", any(each.adapter for each in running), STEP_SECONDS))
         self._due += STEP_SECONDS
         time.sleep(max(0.0, self._due - time.monotonic()))
         return events

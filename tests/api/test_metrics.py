@@ -73,14 +73,17 @@ def test_a_request_is_counted_under_its_adapter(server):
     assert "stranger" not in server.http.get("/metrics").text
 
 
-def test_the_pickers_gauges_follow_what_runs(server):
-    started = time.time()
+def test_the_pickers_gauges_follow_what_runs_and_an_idle_adapter_stays_warm(server):
     with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"model": "small", "n": 34}):
         wait_until(lambda: server.metric("vllm:num_requests_running") == 32)
         assert server.metric("vllm:num_requests_waiting") == 2
         assert 0 < server.metric("vllm:kv_cache_usage_perc") <= 1
-        assert server.metric("vllm:lora_requests_info", running_lora_adapters="small") >= started
-    wait_until(lambda: server.metric("vllm:lora_requests_info", running_lora_adapters=""))
+    wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+    (info,) = [sample for sample in server.samples() if sample.name == "vllm:lora_requests_info"]
+    resident = info.labels["running_lora_adapters"].split(",")
+    assert "small" in resident and len(resident) == server.metric("lorakeet_adapters", tier="device")
+    assert info.labels["waiting_lora_adapters"] == ""
+    assert server.metric("vllm:lora_requests_info") == info.value <= time.time()
 
 
 def test_adapters_past_the_limit_share_a_label_until_one_is_unloaded():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from http import HTTPStatus
 
 import aiohttp
@@ -14,6 +15,7 @@ from lorakeet_operator.reconcile.context import Context
 from lorakeet_operator.reconcile.kube import ApiError, KubeClient
 from lorakeet_operator.reconcile.scopes import Scopes
 from lorakeet_operator.reconcile.status_writer import StatusWriter
+from lorakeet_operator.reconcile.watch_monitor import WatchMonitor
 from lorakeet_operator.reconcile.worker import Worker
 from lorakeet_operator.resources.fields import Json
 from lorakeet_operator.settings import Settings
@@ -40,25 +42,29 @@ class Controller:
         self._tasks = asyncio.TaskGroup()
         self._errors: dict[str | None, str] = dict.fromkeys(self._scopes.all, "no list has succeeded yet")
         """Of each scope whose last list failed."""
+        self._watches = WatchMonitor()
 
     @property
     def problem(self) -> str | None:
-        """Why the operator sees no change at all. One namespace that cannot be read is not enough."""
-        return (
-            "; ".join(sorted(set(self._errors.values())))
-            if len(self._errors) == len(self._scopes.all)
-            else None
-        )
+        """Why the operator does not see changes. One namespace that cannot be read is not enough."""
+        problems = {self._errors.get(scope) or self._watch_problem(scope) for scope in self._scopes.all}
+        return "; ".join(sorted(problems)) if all(problems) else None
+
+    def _watch_problem(self, scope: str | None) -> str:
+        stalled = " and ".join(kind.name for kind in self._watches.stalled(scope))
+        return stalled and f"the watch of {stalled} has stalled, so changes are seen only once a minute"
 
     def on_watch_event(self, kind: kinds.Kind, change: str | None, body: Json) -> None:
         """`change` is the event's type, or None for an object that kopf listed while restarting its watch."""
+        scope = self._scopes.of(key_of(body).namespace)
+        self._watches.delivered(kind, scope, version_of(body))
         if change == "DELETED":
             self._context.cache.remove(kind, key_of(body), version_of(body))
         else:
             self._context.cache.put(kind, body)
         if change is None:
             # kopf does not say what was deleted while its watch was broken.
-            self._resync_requested[self._scopes.of(key_of(body).namespace)].set()
+            self._resync_requested[scope].set()
 
     async def run(self) -> None:
         async with self._tasks:
@@ -91,12 +97,18 @@ class Controller:
     async def _list(self, scope: str | None) -> None:
         for kind in kinds.LISTED:
             try:
-                self._context.cache.replace(kind, scope, *await self._context.kube.list(kind, scope))
+                bodies, version = await self._context.kube.list(kind, scope)
             except ApiError as error:
                 if error.status != HTTPStatus.NOT_FOUND:
                     raise
                 if kind is not kinds.INFERENCE_POOL:
                     raise ApiError(error.status, f"there is no CRD for {kind.name}. Apply crds/") from None
+                continue
+            self._context.cache.replace(kind, scope, bodies, version)
+            if kind in kinds.WATCHED:
+                self._watches.listed(kind, scope, map(version_of, bodies), time.monotonic())
+        if problem := self._watch_problem(scope):
+            logger.error("in %s, %s", scope or "the cluster", problem)
         self._errors.pop(scope, None)
         self._scopes.synced.add(scope)
         self._scopes.forbidden.discard(scope)

@@ -219,14 +219,12 @@ class Engine:
 
     def _report_stats(self) -> None:
         running = self._scheduler.running
-        running_adapters = {sequence.adapter for sequence in running}
         stats = SchedulerStats(
             running=len(running),
             waiting=len(self._sequences) - len(running),
             kv_usage=self._scheduler.block_manager.usage,
-            running_adapters=sorted(adapter.revision for adapter in running_adapters if adapter),
             waiting_adapters=sorted(
-                adapter.revision for adapter in self._adapters.requested - running_adapters
+                adapter.revision for adapter in self._adapters.requested if not adapter.on_device
             ),
             preemptions=self._scheduler.num_preemptions,
             threads=torch.get_num_threads(),

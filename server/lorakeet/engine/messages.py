@@ -215,13 +215,13 @@ class StepStats(Message):
 
 
 class SchedulerStats(Message):
-    """Sent whenever one of these has changed. The lists hold revisions."""
+    """Sent whenever one of these has changed."""
 
     running: int
     waiting: int
     kv_usage: float
-    running_adapters: list[str]
     waiting_adapters: list[str]
+    """The revisions that requests need, and that are not on the device."""
     preemptions: int
     threads: int
 

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterable
 
 from lorakeet.api.metrics.exposition import labels, single
 from lorakeet.api.registry.registry import Registry
@@ -16,24 +17,25 @@ class SchedulerGauges:
         self._info = info
         self._registry = registry
         self._max_sequences = max_sequences
-        self._stats = SchedulerStats(0, 0, 0.0, [], [], 0, info.threads)
-        self._adapters_changed_at = time.time()
+        self._stats = SchedulerStats(0, 0, 0.0, [], 0, info.threads)
+        self._adapters, self._adapters_changed_at = "", 0.0
         self.has_trainer = False
         """TRL finds a gauge only if braces follow its name. To Prometheus, empty ones change nothing."""
 
     def update(self, stats: SchedulerStats) -> None:
-        old, self._stats = self._stats, stats
-        if (old.running_adapters, old.waiting_adapters) != (stats.running_adapters, stats.waiting_adapters):
-            self._adapters_changed_at = time.time()
+        self._stats = stats
 
     def text(self) -> str:
         stats, info, registry = self._stats, self._info, self._registry
         mean = registry.mean_adapter_bytes
         adapters = labels(
             max_lora=max(1, int(info.adapter_device_bytes // mean)) if mean else self._max_sequences,
-            running_lora_adapters=self._names(stats.running_adapters),
+            # The picker takes these to be the ones that need no load, so idle ones count too.
+            running_lora_adapters=self._names(registry.tiers.sizes["device"]),
             waiting_lora_adapters=self._names(stats.waiting_adapters),
         )
+        if adapters != self._adapters:
+            self._adapters, self._adapters_changed_at = adapters, time.time()
         cache = labels(
             block_size=info.block_size,
             num_gpu_blocks=info.num_blocks,
@@ -60,7 +62,7 @@ class SchedulerGauges:
             (
                 "vllm:lora_requests_info",
                 "gauge",
-                "When the adapters in use last changed.",
+                "When these labels last changed.",
                 self._adapters_changed_at,
                 adapters,
             ),
@@ -75,7 +77,7 @@ class SchedulerGauges:
         text = "".join(single(*each) for each in series)
         return _UNLABELLED.sub(r"\1{} ", text) if self.has_trainer else text
 
-    def _names(self, revisions: list[str]) -> str:
+    def _names(self, revisions: Iterable[str]) -> str:
         return ",".join(
             sorted({name for revision in revisions for name in self._registry.names_of(revision)})
         )
