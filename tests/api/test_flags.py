@@ -62,6 +62,9 @@ def test_a_service_named_lorakeet_does_not_set_the_port(monkeypatch):
     ("line", "name", "value"),
     [
         ("--dtype half", "dtype", "float16"),
+        ("-q fp8", "quantization", "fp8"),
+        ("--quantization None", "quantization", None),
+        ("--kv-cache-dtype fp8_e4m3", "kv_cache_dtype", "fp8"),
         ("--max-model-len 8k", "max_model_len", 8000),
         ("--max_model_len=1.5K", "max_model_len", 1536),
         ("--adapter-disk 500M", "adapter_disk", 500_000_000),
@@ -84,6 +87,7 @@ def test_values_are_read_as_people_write_them(line, name, value):
         ("--gpu-memory-utilization nan", None, "between"),
         ("--api-key=", None, "empty"),
         ("--quantization awq", None, "--quantization"),
+        ("--kv-cache-dtype fp8_e5m2", None, "--kv-cache-dtype"),
         ("", "DEVICE", "LORAKEET_DEVICE: choose from"),
         ("", "ENFORCE_EAGER", "true or false"),
         ("", "PORT", "LORAKEET_PORT"),

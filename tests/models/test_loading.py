@@ -55,7 +55,11 @@ def test_a_model_is_refused_from_its_config_alone(tmp_path, fields, settings, re
 
 @pytest.mark.parametrize(
     ("norm", "reason"),
-    [(None, "have no model.norm.weight"), (torch.ones(9), r"is \[9\]"), (torch.ones(72).char(), "Quantized")],
+    [
+        (None, "have no model.norm.weight"),
+        (torch.ones(9), r"is \[9\]"),
+        (torch.ones(72).char(), "unquantized"),
+    ],
 )
 def test_weights_that_do_not_fit_their_config_are_named(tmp_path, norm, reason):
     weights = load_file(file := tiny.save_model(tmp_path) / "model.safetensors") | {"model.norm.weight": norm}

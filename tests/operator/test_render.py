@@ -71,13 +71,19 @@ def test_the_server_takes_every_flag_that_a_spec_can_give():
             "source": "s3://bucket/base",
             "secretRef": {"name": "bucket"},
             "dtype": "float16",
+            "quantization": "fp8",
             "maxLength": 8192,
             "servedNames": ["acme/base"],
             "cacheClaim": "models",
         },
         gpus=2,
         threads=3,
-        engine={"gpuMemoryUtilization": 0.8, "maxSequences": 64, "extraArgs": ["--enforce-eager"]},
+        engine={
+            "gpuMemoryUtilization": 0.8,
+            "maxSequences": 64,
+            "kvCacheDtype": "fp8",
+            "extraArgs": ["--enforce-eager"],
+        },
         adapters={"deviceMemory": "1.5Gi", "hostMemory": "2G", "disk": "4096"},
         apiKeysSecretRef={"name": "keys"},
         drainSeconds=0,
@@ -85,6 +91,8 @@ def test_the_server_takes_every_flag_that_a_spec_can_give():
     expected = {
         "served_model_name": ["base", "acme/base"],
         "dtype": "float16",
+        "quantization": "fp8",
+        "kv_cache_dtype": "fp8",
         "max_model_len": 8192,
         "tensor_parallel_size": 2,
         "threads": 3,
@@ -98,6 +106,10 @@ def test_the_server_takes_every_flag_that_a_spec_can_give():
     }
     parsed = vars(build_parser().parse_args(["serve", *arguments]))
     assert {name: parsed[name] for name in expected} == expected
+
+
+def test_a_spec_that_asks_for_no_quantization_gives_flags_that_older_images_know():
+    assert [flag for flag in container()["args"] if "quantization" in flag or "kv-cache" in flag] == []
 
 
 def test_a_template_merges_by_name_and_cannot_change_the_selector():

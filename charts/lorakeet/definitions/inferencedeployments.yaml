@@ -91,7 +91,7 @@ spec:
                     type: object
                     description: A Secret with the source's credentials.
                   dtype:
-                    description: The type of the weights in memory.
+                    description: The type of the activations, the adapters, and the weights that are not quantized.
                     enum:
                     - auto
                     - bfloat16
@@ -99,6 +99,12 @@ spec:
                     - float32
                     type: string
                     default: auto
+                  quantization:
+                    type: string
+                    description: Quantizes a 16-bit checkpoint as it loads. A checkpoint that is already quantized
+                      needs no setting.
+                    enum:
+                    - fp8
                   maxLength:
                     minimum: 1
                     type: integer
@@ -237,6 +243,12 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'The most requests in one batch. Default: the server''s.'
+                  kvCacheDtype:
+                    enum:
+                    - auto
+                    - fp8
+                    type: string
+                    description: '`fp8` halves a 16-bit KV cache. Default: `auto`, which is `model.dtype`.'
                   extraArgs:
                     description: More arguments for `lorakeet serve`, passed as they are written.
                     items:

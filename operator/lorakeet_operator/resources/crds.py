@@ -112,6 +112,8 @@ def _structural(schema: Json, shared: Json) -> Json:
     if reference := schema.get("$ref"):
         return _structural(shared[reference.rpartition("/")[2]] | _without(schema, "$ref"), shared)
     result = _without(schema, "title", "$defs", "default")
+    if "const" in result:
+        result["enum"] = [result.pop("const")]
     if "description" in result:
         result["description"] = " ".join(result["description"].split())
     if "items" in result:

@@ -31,7 +31,9 @@ class BaseModelSpec(Model):
     secret_ref: Reference | None = None
     """A Secret with the source's credentials."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of the weights in memory."""
+    """The type of the activations, the adapters, and the weights that are not quantized."""
+    quantization: Literal["fp8"] | None = None
+    """Quantizes a 16-bit checkpoint as it loads. A checkpoint that is already quantized needs no setting."""
     max_length: int | None = Field(default=None, ge=1)
     """The most tokens in a prompt and its answer. Default: the model's own limit."""
     served_names: list[ServedName] = Field(default=[], max_length=16)
@@ -54,6 +56,8 @@ class Engine(Model):
     """The share of each GPU's memory to use. Default: the server's."""
     max_sequences: int | None = Field(default=None, ge=1)
     """The most requests in one batch. Default: the server's."""
+    kv_cache_dtype: Literal["auto", "fp8"] | None = None
+    """`fp8` halves a 16-bit KV cache. Default: `auto`, which is `model.dtype`."""
     extra_args: list[str] = Field(default=[], max_length=128)
     """More arguments for `lorakeet serve`, passed as they are written."""
 

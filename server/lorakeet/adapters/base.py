@@ -9,8 +9,12 @@ from torch import Tensor
 from lorakeet.adapters.factors import LoraWeights
 from lorakeet.common.errors import AdapterError, ModelError
 from lorakeet.kernels.backend import Linear
+from lorakeet.kernels.quantized import MixedWeight, dequantize
 from lorakeet.models.shards import Stack
 from lorakeet.models.weights import Weights, slice_tensor
+
+_CHUNK_SIZE = 1 << 22
+"""Quantized weights that are dequantized at once: the server runs meanwhile, with little memory to spare."""
 
 
 @dataclass(frozen=True)
@@ -24,18 +28,31 @@ class BaseModelView:
     def squared_row_norms(self, stack: Stack, modules: dict[str, LoraWeights]) -> Tensor:
         """DoRA's squared row norms of W + scaling * B @ A, on this rank's shard. 1 for rows with no LoRA."""
         weight = self.linears[stack.entry].weight
+        if stack.transposed:
+            assert isinstance(weight, Tensor)
+            weight = weight.mT
+        squared_norms, first_row = [], 0
         with self._on_side_stream():
-            rows = (weight.mT if stack.transposed else weight).flatten(0, -2)
-            shards = rows.split([len(part.rows) for part in stack.parts])
-            squared_norms = []
-            for part, shard in zip(stack.parts, shards, strict=True):
-                if lora := modules.get(part.module):
-                    lora_a = slice_tensor(lora.lora_a.load().T, part.columns).T
-                    lora_b = slice_tensor(lora.lora_b.load(), part.rows)
-                    squared_norms.append(squared_row_norms(shard, lora_a, lora_b, lora.scaling))
-                else:
-                    squared_norms.append(shard.new_ones(len(shard), dtype=torch.float32))
-            return torch.cat(squared_norms).cpu()
+            for part in stack.parts:
+                group, start = divmod(first_row, weight.shape[-2])
+                first_row += len(part.rows)
+                if not (lora := modules.get(part.module)):
+                    squared_norms.append(torch.ones(len(part.rows)))
+                    continue
+                matrix = weight[group] if stack.groups and not isinstance(weight, MixedWeight) else weight
+                lora_a = slice_tensor(lora.lora_a.load().T, part.columns).T
+                step = (
+                    len(part.rows) if isinstance(matrix, Tensor) else max(_CHUNK_SIZE // len(part.columns), 1)
+                )
+                for lora_b in slice_tensor(lora.lora_b.load(), part.rows).split(step):
+                    rows = slice(start, start := start + len(lora_b))
+                    shard = (
+                        matrix[rows]
+                        if isinstance(matrix, Tensor)
+                        else dequantize(matrix, torch.float32, rows)
+                    )
+                    squared_norms.append(squared_row_norms(shard, lora_a, lora_b, lora.scaling).cpu())
+        return torch.cat(squared_norms)
 
     def bias(self, stack: Stack) -> Tensor | None:
         bias = self.linears[stack.entry].bias

@@ -48,6 +48,18 @@ def _dtype(text: str) -> str:
     return _DTYPE_NAMES.get(text, text)
 
 
+def _quantization(text: str) -> str | None:
+    if text not in ("fp8", "None", "none"):
+        raise argparse.ArgumentTypeError(
+            f"only fp8 is made at load, not {text!r}. A quantized checkpoint needs no flag"
+        )
+    return text if text == "fp8" else None
+
+
+def _kv_cache_dtype(text: str) -> str:
+    return "fp8" if text == "fp8_e4m3" else text
+
+
 def _model_len(text: str) -> int | None:
     return None if text in ("auto", "-1") else token_count(text)
 
@@ -84,6 +96,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         choices=["auto", "bfloat16", "float16", "float32"],
         default="auto",
         help="of weights and activations",
+    )
+    add(
+        "--quantization",
+        "-q",
+        type=_quantization,
+        metavar="fp8",
+        help="quantize a 16-bit checkpoint as it loads; a quantized one needs no flag",
     )
     add("--revision", help="a branch, tag or commit of a model on the hub")
     add(
@@ -130,6 +149,13 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         help="of each GPU's memory",
     )
     add("--kv-cache-memory-bytes", type=size, metavar="SIZE", help="for each rank's KV cache")
+    add(
+        "--kv-cache-dtype",
+        type=_kv_cache_dtype,
+        choices=["auto", "fp8"],
+        default="auto",
+        help="fp8 halves a 16-bit cache; auto is --dtype",
+    )
     add("--max-num-seqs", type=positive, default=256, metavar="N", help="the most sequences in a batch")
     add("--max-num-batched-tokens", type=token_count, metavar="N", help="the most tokens in a step")
     add("--enforce-eager", action="store_true", help="use no CUDA graphs")

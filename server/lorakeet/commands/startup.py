@@ -290,6 +290,8 @@ def _engine_config(args: argparse.Namespace, folder: Path, threads: ThreadManage
         model_name=sources.model_name(args.model),
         device=args.device,
         dtype=args.dtype,
+        quantization=args.quantization,
+        kv_cache_dtype=args.kv_cache_dtype,
         max_model_len=args.max_model_len,
         tensor_parallel_size=args.tensor_parallel_size,
         gpu_memory_utilization=args.gpu_memory_utilization,

@@ -46,8 +46,6 @@ _NEUTRAL_VALUES = {
     "--data-parallel-size": (("1",), "run more replicas"),
     "--api-server-count": (("1",), "run more replicas"),
     "--cpu-offload-gb": (("0", "0.0"), "weights stay on the GPU"),
-    "--quantization": (("None", "none"), "only 16-bit and 32-bit weights are served"),
-    "--kv-cache-dtype": (("auto",), "the cache has the model's type"),
     "--tokenizer-mode": (("auto", "hf"), "tokenizers are read as transformers reads them"),
     "--config-format": (("auto", "hf"), "models are read as transformers saves them"),
     "--model-impl": (("auto", "vllm"), "models run on Lorakeet's own code"),
@@ -62,7 +60,6 @@ _NEUTRAL_VALUES = {
 _SHORT_NAMES = {
     "--pipeline-parallel-size": ["-pp"],
     "--data-parallel-size": ["-dp"],
-    "--quantization": ["-q"],
 }
 
 

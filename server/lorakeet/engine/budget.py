@@ -18,6 +18,7 @@ from lorakeet.kernels.kv_cache import CacheSpec, StateSpec, blocks_for
 from lorakeet.kernels.packed import ENTRY, UNIT, units
 from lorakeet.models.layout import Layout
 from lorakeet.models.spec import read_spec
+from lorakeet.models.weights import unquantized_modules
 from lorakeet.workers.fork_server import TOTAL_MEMORY_BYTES as TEXT_WORKERS_BYTES
 
 logger = logging.getLogger(__name__)
@@ -59,10 +60,13 @@ class Budget:
 
 
 def plan(config: EngineConfig) -> tuple[Layout, Budget]:
-    """Needs only the model's `config.json`. The layout is rank 0's."""
+    """Needs only the model's `config.json`, but sizes quantized weights by their files once it has those.
+
+    The layout is rank 0's.
+    """
     tp_size = config.tensor_parallel_size
-    layout = Layout(read_spec(Path(config.model)), 0, tp_size)
-    spec, cuda = layout.spec, _use_cuda(config)
+    spec, cuda = read_spec(Path(config.model), config.quantization), _use_cuda(config)
+    layout = Layout(spec, 0, tp_size, fp8_cache=config.kv_cache_dtype == "fp8")
     dtype = _choose_dtype(config, layout, cuda)
     model_len = config.max_model_len or spec.max_positions
     if model_len > spec.max_positions:
@@ -73,10 +77,15 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
     max_num_seqs = min(config.max_num_seqs, max_num_batched_tokens)
 
     host = (config.memory_limit_bytes or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) // tp_size
-    weights = layout.parameters * dtype.itemsize
+    has_quantized_files = spec.quantization and not config.random_weights
+    weights = layout.weight_bytes(
+        dtype, unquantized_modules(Path(config.model), spec) if has_quantized_files else None
+    )
     activations = 2 * max_num_batched_tokens * _activations_per_token(layout) * dtype.itemsize
     activations += _BYTES_PER_LOGIT * max(max_num_seqs, 256) * spec.vocab_size
     activations += max(sum(rotary.table_bytes(model_len) for rotary in spec.rotaries) - _ROPE_ALLOWANCE, 0)
+    if spec.quantization:
+        activations += _quantized_workspace(layout, dtype, max_num_batched_tokens)
     if cuda:
         free, memory = torch.cuda.mem_get_info(0)
         # 1 GiB is left for CUDA graphs, the libraries' workspaces and NCCL's buffers.
@@ -126,9 +135,12 @@ def plan(config: EngineConfig) -> tuple[Layout, Budget]:
         way_out = (
             "Use more GPUs (--tensor-parallel-size)" if cuda else "Give it more memory, or --dtype bfloat16"
         )
+        weight_format = spec.quantization or dtype
+        if not spec.quantization:
+            way_out += ", or --quantization fp8"
         raise ModelError(
-            f"the model does not fit: on each rank its weights take {weights / GIB:.1f} GiB in {dtype}, "
-            f"a step {activations / GIB:.1f} GiB and adapters {adapters / GIB:.1f} GiB, and "
+            f"the model does not fit: on each rank its weights take {weights / GIB:.1f} GiB in "
+            f"{weight_format}, a step {activations / GIB:.1f} GiB and adapters {adapters / GIB:.1f} GiB, and "
             f"{usable / GIB:.1f} GiB of {memory / GIB:.1f} GiB can be used. {way_out}"
         )
     if kv.max_model_len < model_len:
@@ -180,6 +192,13 @@ def _activations_per_token(layout: Layout) -> int:
             attention = (3 + spec.family.gated_attention) * heads.num_heads * heads.head_dim
         sizes += [mlp, attention]
     return max(sizes) + 6 * spec.hidden_size + 3 * spec.num_layers * spec.per_layer_input_size
+
+
+def _quantized_workspace(layout: Layout, dtype: torch.dtype, num_tokens: int) -> int:
+    """A prefill dequantizes one matrix at a time, and copies its input to quantize or to reorder it."""
+    dense = [stack.parts for stack in layout.stacks.values() if not stack.groups]
+    sizes = ((sum(len(part.rows) for part in parts) + num_tokens) * len(parts[0].columns) for parts in dense)
+    return max(sizes) * dtype.itemsize
 
 
 def _use_cuda(config: EngineConfig) -> bool:

@@ -19,6 +19,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     """Its repository on the hub, or its bucket or claim. Adapters that declare another base get a warning."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantization: Literal["fp8"] | None = None
+    """Quantizes a 16-bit checkpoint as it loads."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     max_model_len: int | None = None
     tensor_parallel_size: int = 1
     gpu_memory_utilization: float = 0.9

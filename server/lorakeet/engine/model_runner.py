@@ -83,6 +83,8 @@ class ModelRunner:
             layout, budget.dtype, self.backend.pool, budget.adapter_host_bytes, config.model_name
         )
         weights = RandomWeights() if config.random_weights else Checkpoint(Path(config.model), layout.spec)
+        if layout.spec.quantization and layout.tp_rank == 0:
+            logger.info("The weights are %s", layout.spec.quantization)
         with _timed("Loading weights"):
             self.model = load_decoder(layout, weights, budget.requested_model_len, budget.dtype, self.device)
         self.store.base = BaseModelView(weights, self.model.linears, torch.cuda.Stream() if is_cuda else None)

@@ -40,7 +40,7 @@ def pack_nibbles(codes: Tensor) -> Tensor:
     """
     runs = functional.pad(codes, (0, -codes.shape[-1] % RUN)).short().unflatten(-1, (-1, 4, 8))
     first, second, third, fourth = runs.unbind(-2)
-    return (first | second << 4 | third << 8 | fourth << 12).flatten(-2)
+    return torch.flatten(first | second << 4 | third << 8 | fourth << 12, -2)
 
 
 def unpack_nibbles(words: Tensor) -> Tensor:
@@ -85,6 +85,12 @@ class QuantizedWeight(ABC):
         """By field."""
         found = {field.name: getattr(self, field.name) for field in fields(self)}
         return {name: value for name, value in found.items() if isinstance(value, Tensor)}
+
+    @property
+    def format(self) -> tuple[object, ...]:
+        """Everything but its sizes and values. Weights of one format can be merged, and share kernels."""
+        own = (getattr(self, field.name) for field in fields(self) if field.name != "shape")
+        return type(self), *(value.dtype if isinstance(value, Tensor) else value for value in own)
 
     @property
     def nbytes(self) -> int:
@@ -203,6 +209,12 @@ class MixedWeight:
 
 Weight = Tensor | QuantizedWeight | MixedWeight
 """A tensor is an unquantized weight, in the model's dtype."""
+
+
+def format_of(weight: Weight) -> tuple[object, ...]:
+    if isinstance(weight, MixedWeight):
+        return tuple(map(format_of, weight.pieces))
+    return () if isinstance(weight, Tensor) else weight.format
 
 
 def dequantize(weight: Weight, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, distributed
 
 from lorakeet.kernels.backend import ForwardOps, KVCache, Linear, Norm, Partials, StateCache
 from lorakeet.kernels.kv_cache import CacheSpec, StateSpec
+from lorakeet.kernels.quantized import format_of
 from lorakeet.models.layers import Attention, DecoderLayer, GatedDeltaNet, PerLayerEmbedding
 from lorakeet.models.layout import Layout
 
@@ -78,8 +79,12 @@ class Decoder:
         """The fewest first layers that launch every kernel that the whole model launches.
 
         A layer's first kernel sums the previous layer's output, so every pair of adjacent kinds must occur.
+        The formats of a layer's weights count towards its kind.
         """
-        pairs = list(pairwise(layer.kind for layer in self.layers))
+        formats: list[list[object]] = [[] for _ in range(self.layout.spec.num_layers + 1)]
+        for (index, _), stack in self.layout.stacks.items():
+            formats[index].append(format_of(self.linears[stack.entry].weight))
+        pairs = list(pairwise((layer.kind, own) for layer, own in zip(self.layers, formats, strict=False)))
         return replace(self, layers=self.layers[: max(map(pairs.index, pairs), default=0) + 2])
 
     def without_collectives(self) -> Self:
@@ -91,7 +96,12 @@ class Decoder:
             for layer in self.layers
         ]
         embedding = self.per_layer_embedding and replace(self.per_layer_embedding, is_sharded=False)
-        return replace(self, layout=Layout(self.layout.spec), layers=layers, per_layer_embedding=embedding)
+        return replace(
+            self,
+            layout=replace(self.layout, tp_rank=0, tp_size=1),
+            layers=layers,
+            per_layer_embedding=embedding,
+        )
 
     @cached_property
     def _last_cache_writer(self) -> DecoderLayer:

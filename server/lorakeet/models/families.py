@@ -212,3 +212,12 @@ _SPELLING = re.compile("|".join(map(re.escape, _SPELLINGS)))
 def canonical_name(name: str) -> str:
     """Rewrites Mixtral's tensor names, and those of a multimodal model's text part, to Llama's."""
     return _SPELLING.sub(lambda found: _SPELLINGS[found[0]], name)
+
+
+def other_spellings(module: str) -> list[str]:
+    """The names that a checkpoint may have for a module with this canonical name."""
+    mixtral = f"{module}."
+    for spelling in "block_sparse_moe.", ".w1.", ".w3.", ".w2.":
+        mixtral = mixtral.replace(_SPELLINGS[spelling], spelling)
+    multimodal = [module.replace("model.", "model.language_model.", 1), f"language_model.{module}"]
+    return [*multimodal, mixtral.rstrip(".")] if ".experts." in module else multimodal

@@ -3,6 +3,7 @@
 Loading the base and packing an adapter both follow this, so they cannot disagree.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,6 +11,7 @@ import torch
 
 from lorakeet.common.errors import ModelError
 from lorakeet.kernels.kv_cache import AttentionHeads, CacheSpec, StateSpec
+from lorakeet.kernels.quantized import FP8
 from lorakeet.models.layer_spec import AttentionSpec
 from lorakeet.models.shards import NormEntry, Shard, Sharder, Stack, whole
 from lorakeet.models.spec import ModelSpec
@@ -22,6 +24,7 @@ class Layout:
     spec: ModelSpec
     tp_rank: int = 0
     tp_size: int = 1
+    fp8_cache: bool = False
 
     def __post_init__(self) -> None:
         if not self._divides(self.tp_size):
@@ -62,7 +65,7 @@ class Layout:
     def cache_spec(self, attention: AttentionSpec, dtype: torch.dtype, max_model_len: int) -> CacheSpec:
         """A window of at least max_model_len is full attention."""
         window = attention.window if attention.window < max_model_len else 0
-        return CacheSpec(self.heads_of(attention), dtype, window)
+        return CacheSpec(self.heads_of(attention), FP8 if self.fp8_cache else dtype, window)
 
     def cache_specs(self, dtype: torch.dtype, max_model_len: int) -> list[CacheSpec]:
         """One for each layer that has a KV cache of its own."""
@@ -156,3 +159,18 @@ class Layout:
         widths = (1 if spec.tie_word_embeddings else 2) * spec.hidden_size
         widths += spec.num_layers * spec.per_layer_input_size
         return self.vocab_shard_size * widths + sum(len(part.rows) * len(part.columns) for part in self.parts)
+
+    def weight_bytes(self, dtype: torch.dtype, unquantized: Container[str] | None = None) -> int:
+        """`unquantized` has the modules that the files hold so. Without it, the config's word is taken."""
+        total, quantization = self.parameters * dtype.itemsize, self.spec.quantization
+        if quantization is None:
+            return total
+        for stack in self.stacks.values():
+            schemes = [quantization.stored_scheme_of(part.module, unquantized) for part in stack.parts]
+            if stack.quantizable and not (stack.groups and len(set(schemes)) > 1):
+                total += sum(
+                    scheme.nbytes(part, dtype) - len(part.rows) * len(part.columns) * dtype.itemsize
+                    for part, scheme in zip(stack.parts, schemes, strict=True)
+                    if scheme
+                )
+        return total

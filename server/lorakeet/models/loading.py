@@ -1,6 +1,9 @@
 """Builds one rank's decoder from a model's weights."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +12,7 @@ from tqdm import tqdm
 
 from lorakeet.kernels.backend import AttentionOptions, DeltaWeights, Linear, Norm
 from lorakeet.kernels.kv_cache import StateSpec
+from lorakeet.kernels.quantized import Weight, dequantize
 from lorakeet.models.decoder import Decoder
 from lorakeet.models.layer_spec import AttentionSpec, ExpertsSpec
 from lorakeet.models.layers import (
@@ -23,7 +27,9 @@ from lorakeet.models.layers import (
     SideExperts,
 )
 from lorakeet.models.layout import EMBEDDING, HEAD, Layout
-from lorakeet.models.shards import NormEntry, Stack
+from lorakeet.models.quantization.formats import StoredMatrix
+from lorakeet.models.quantization.repack import Piece, cut_shard, merge, quantize_shard
+from lorakeet.models.shards import NormEntry, Shard, Stack
 from lorakeet.models.weights import Weights
 
 _LATENT_EPS = 1e-6
@@ -67,23 +73,53 @@ class _Reader:
 
     def linear(self, stack: Stack) -> Linear:
         parts, sizes = stack.parts, [len(part.rows) for part in stack.parts]
-        weight = torch.empty(sum(sizes), len(parts[0].columns), dtype=self.dtype, device=self.device)
-        bias = weight.new_zeros(len(weight))
-        for part, rows, bias_rows in zip(parts, weight.split(sizes), bias.split(sizes), strict=True):
-            self.weights.read(f"{part.module}.weight", part.shape, (part.rows, part.columns), rows)
-            if part.bias:
-                self.weights.read(f"{part.module}.bias", part.shape[:1], (part.rows,), bias_rows)
-        if parts[0].columns.start:  # A row-parallel module's bias is added on the first rank alone.
-            bias.zero_()
-        has_bias = any(part.bias for part in parts)
-        if not stack.groups:
-            return Linear(weight, bias if has_bias else None, tuple(sizes), stack.entry)
-        weight, bias = weight.unflatten(0, (stack.groups, -1)), bias.view(stack.groups, -1)
+        weight, bias = self._weight(stack), None
         if stack.transposed:
-            return Linear(weight.mT.contiguous(), None, (weight.shape[2],), stack.entry)
-        return Linear(
-            weight, bias if has_bias else None, tuple(sizes[: len(parts) // stack.groups]), stack.entry
-        )
+            transposed = dequantize(weight, self.dtype).mT.contiguous()
+            return Linear(transposed, None, (transposed.shape[1],), stack.entry)
+        if any(part.bias for part in parts):
+            bias = torch.zeros(sum(sizes), dtype=self.dtype, device=self.device)
+            for part, bias_rows in zip(parts, bias.split(sizes), strict=True):
+                if part.bias:
+                    self.weights.read(f"{part.module}.bias", part.shape[:1], (part.rows,), bias_rows)
+            if parts[0].columns.start:  # A row-parallel module's bias is added on the first rank alone.
+                bias.zero_()
+            bias = bias.view(weight.shape[:-1])
+        return Linear(weight, bias, tuple(sizes[: len(parts) // (stack.groups or 1)]), stack.entry)
+
+    def _weight(self, stack: Stack) -> Weight:
+        quantization, parts = self.layout.spec.quantization, stack.parts
+        if quantization and quantization.method == "on load":
+            if stack.quantizable:
+                shards = [quantize_shard(part, partial(self._whole_rows, part)) for part in parts]
+                return merge(stack, shards, 1, self.dtype)
+        elif quantization:
+            stored = [self.weights.quantized(part.module, part.shape, quantization) for part in parts]
+            if any(stored):
+                return self._repacked(stack, stored)
+        weight = self._unquantized(parts)
+        return weight.unflatten(0, (stack.groups, -1)) if stack.groups else weight
+
+    def _repacked(self, stack: Stack, stored: list[StoredMatrix | None]) -> Weight:
+        shards: list[Piece] = []
+        rows_per_scale = 0
+        for part, matrix in zip(stack.parts, stored, strict=True):
+            if matrix:
+                shards.append(cut_shard(matrix, part, bool(stack.groups), self.dtype, self.device))
+                rows_per_scale = math.gcd(rows_per_scale, matrix.scheme.shard_rows_per_scale(part))
+            else:
+                shards.append(self._unquantized([part]))
+        return merge(stack, shards, rows_per_scale, self.dtype)
+
+    def _unquantized(self, parts: Sequence[Shard]) -> Tensor:
+        sizes = [len(part.rows) for part in parts]
+        weight = torch.empty(sum(sizes), len(parts[0].columns), dtype=self.dtype, device=self.device)
+        for part, rows in zip(parts, weight.split(sizes), strict=True):
+            self.weights.read(f"{part.module}.weight", part.shape, (part.rows, part.columns), rows)
+        return weight
+
+    def _whole_rows(self, part: Shard, rows: range) -> Tensor:
+        return self._unquantized([replace(part, rows=rows, columns=range(part.shape[1]))])
 
 
 class _Builder:

@@ -39,6 +39,8 @@ class Stack(NamedTuple):
     groups: int = 0
     transposed: bool = False
     """The matrix is applied transposed, as MLA's absorbed up-projection of the keys is."""
+    quantizable: bool = True
+    """Routers and MLA's up-projections are small, and are held unquantized whatever the checkpoint has."""
     entry: int = 0
     """Its first shard's index in an adapter's table."""
 
@@ -144,8 +146,8 @@ class Sharder:
             "qkv": self.column_parallel(
                 {"query": modules["q"], "k": "self_attn.kv_a_proj_with_mqa"}, outputs
             ),
-            "keys": Stack(by_head(0, latent.key), len(heads), transposed=True),
-            "values": Stack(by_head(latent.key, latent.value), len(heads)),
+            "keys": Stack(by_head(0, latent.key), len(heads), transposed=True, quantizable=False),
+            "values": Stack(by_head(latent.key, latent.value), len(heads), quantizable=False),
             "out": self._row_parallel(modules, "o", self.shard(num_heads * latent.value)),
         }
 
@@ -174,7 +176,7 @@ class Sharder:
         outputs = {"router": whole(count)} | (
             {"shared_gate": whole(1)} if experts.routing.shared_gate else {}
         )
-        stacks = {"router": self.column_parallel(modules, outputs)}
+        stacks = {"router": self.column_parallel(modules, outputs)._replace(quantizable=False)}
         each = [
             self._mlp(_mlp_names(f"{modules['experts']}.{index}"), experts.width) for index in range(count)
         ]

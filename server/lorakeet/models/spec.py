@@ -13,6 +13,8 @@ from lorakeet.kernels.backend import Activation
 from lorakeet.models.config_fields import DeclaredFields
 from lorakeet.models.families import FAMILIES, MODULES, Family
 from lorakeet.models.layer_spec import AttentionSpec, ExpertsSpec, LayerSpec, read_layers
+from lorakeet.models.quantization.config import read_quantization
+from lorakeet.models.quantization.schemes import Quantization
 from lorakeet.models.rotary import Rotary
 
 _ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
@@ -45,6 +47,7 @@ class ModelSpec:
     """Gemma 4's second embedding gives each layer an input of this size. 0 is none."""
     folder: Path | None = None
     """Where `config.json` was read from."""
+    quantization: Quantization | None = None
 
     @property
     def num_layers(self) -> int:
@@ -80,8 +83,11 @@ class ModelSpec:
         )
 
 
-def read_spec(folder: Path) -> ModelSpec:
-    """Needs `config.json` alone, so a model can be refused before its weights are fetched."""
+def read_spec(folder: Path, quantization: str | None = None) -> ModelSpec:
+    """Needs `config.json` alone, so a model can be refused before its weights are fetched.
+
+    `quantization` is the value of --quantization.
+    """
     try:
         fields = json.loads((folder / "config.json").read_bytes(), object_hook=_decode_float)
         kind = str(fields.pop("model_type", None))
@@ -91,8 +97,7 @@ def read_spec(folder: Path) -> ModelSpec:
         kind = "ministral"  # As AutoConfig.from_pretrained does: Mistral's own code ignores layer_types.
     if kind not in FAMILIES:
         raise ModelError(f"model type {kind!r} is not supported. These are: {', '.join(FAMILIES)}")
-    if fields.get("quantization_config") or fields.get("quantization"):
-        raise ModelError("the model is quantized, which is not supported. Serve its 16-bit original")
+    quantized = read_quantization(fields, quantization)
     try:
         whole = AutoConfig.for_model(kind, **fields)
         text = whole.get_text_config()
@@ -101,7 +106,9 @@ def read_spec(folder: Path) -> ModelSpec:
         spec = _build_spec(field)
         # A multimodal model's LM head belongs to the outer model, whose config can untie it.
         tied = spec.tie_word_embeddings and bool(whole.tie_word_embeddings)
-        return replace(spec, tie_word_embeddings=tied, folder=folder.absolute())
+        if quantized and quantized.quantizes_head and not tied:
+            raise ModelError("the model's lm_head is quantized too, which is not supported")
+        return replace(spec, tie_word_embeddings=tied, folder=folder.absolute(), quantization=quantized)
     except ModelError:
         raise
     except Exception as error:  # transformers raises whatever its validators do

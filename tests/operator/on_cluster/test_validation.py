@@ -50,6 +50,7 @@ def submit(cluster):
         (deployment(cpu="-1"), "write a quantity above zero"),
         (deployment(cpu="2Gi"), "write a quantity above zero"),
         (deployment(cpu="1", cpuRequest="1500m"), "at most cpu"),
+        (deployment(model={"source": "hf://a/b", "quantization": "awq"}), 'supported values: "fp8"'),
         (deployment(memory="4GB"), "such as 512Mi"),
         (deployment(memory="512m"), "such as 512Mi"),
         (deployment(adapters={"disk": "lots"}), "such as 512Mi"),
