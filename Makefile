@@ -13,7 +13,7 @@ TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/lorakeet/Chart.yaml)
 IMAGES ?= operator server-cpu server-cuda
 image = $(REGISTRY:%=%/)lorakeet-$(1):$(TAG)
 
-.PHONY: help python install programs test-programs demo test lint cluster-up cluster-down images push kind generate lock
+.PHONY: help python install programs test-programs demo test pytest lint cluster-up cluster-down images push kind generate lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -40,7 +40,10 @@ demo: programs $(VENV) ## Serve a model and two adapters on a local cluster, the
 	@$(BIN)/python -m tools.demo
 
 test: ## Lint, types, and every test that this machine can run
-	$(MAKE) --jobs 2 test-programs lint
+	$(MAKE) --jobs 2 test-programs install
+	$(MAKE) --jobs 2 lint pytest
+
+pytest: $(VENV)
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
 
 lint: $(VENV) ## Format, lint, import rules, types and the Dockerfile

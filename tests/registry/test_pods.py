@@ -172,6 +172,9 @@ def test_a_warm_adapter_shows_in_the_report_and_to_gateways(pod):
     wait_until(lambda: pod.http.get("/ready").is_success)
     occupancy = Occupancy.model_validate(pod.http.get("/admin/occupancy", headers=ADMIN).json())
     assert (occupancy.url, occupancy.ready, occupancy.models) == (pod.url, True, ["base", "warm"])
+    assert pod.http.get("/admin/occupancy?address-only", headers=ADMIN).json()["models"] == ["base"]
+    pod.put(Entry(name="renamed", stable=version))
+    assert pod.http.get("/admin/occupancy", headers=ADMIN).json()["models"] == ["base", "renamed"]
 
 
 def test_replacing_under_traffic_gives_one_revisions_answer_and_frees_the_other(pod, expected):

@@ -18,7 +18,7 @@ import aiohttp
 from pydantic import ValidationError
 
 from lorakeet.common.admin_token import AdminToken
-from lorakeet.common.routing import PEER_HEADER, Occupancy
+from lorakeet.common.routing import ADDRESS_ONLY, PEER_HEADER, Occupancy
 from lorakeet_operator.gateway.routing import Pod
 
 logger = logging.getLogger(__name__)
@@ -142,7 +142,7 @@ class PodPool:
 
     async def _discover(self) -> None:
         try:
-            url = (await self._get_occupancy(self._discovery_session, self._service)).url
+            url = (await self._get_occupancy(self._discovery_session, self._service, ADDRESS_ONLY)).url
         except _PROBE_ERRORS as error:
             # Connection errors are normal with zero pods. An HTTP error means a misconfiguration, so log it
             # once.
@@ -157,11 +157,12 @@ class PodPool:
         if url not in self.pods:
             await self.probe(self._pod(url))
 
-    async def _get_occupancy(self, session: aiohttp.ClientSession, url: str) -> Occupancy:
+    async def _get_occupancy(self, session: aiohttp.ClientSession, url: str, query: str = "") -> Occupancy:
         headers = self._token.headers()
         if others := [pod.url for pod in self.pods.values() if pod.has_tenants and pod.url != url]:
             headers[PEER_HEADER] = random.choice(others)
-        async with session.get(f"{url}/admin/occupancy", headers=headers, raise_for_status=True) as response:
+        route = f"{url}/admin/occupancy"
+        async with session.get(route, params=query, headers=headers, raise_for_status=True) as response:
             return Occupancy.model_validate_json(await response.read())
 
     def _spawn(self, job: Coroutine[Any, Any, object]) -> asyncio.Task[object]:

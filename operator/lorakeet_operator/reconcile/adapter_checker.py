@@ -22,6 +22,8 @@ _SLOW_SECONDS = 2
 _MAX_RUNNING_PER_POD = 32
 _MAX_RUNNING_PER_TENANT = 8
 """In each pod, so that one tenant's slow sources leave room for the others' checks."""
+_LOOKAHEAD = 32
+"""How far into the queue a successor is looked for when a check passes. A reconcile looks at all of it."""
 _TIMEOUT_SECONDS = 1800
 _INITIAL_BACKOFF_SECONDS = 2
 _MAX_BACKOFF_SECONDS = 300
@@ -57,6 +59,11 @@ class AdapterChecker:
         """By the adapter's UID."""
         self._assigned = Counter[str]()
         """How many checks each pod has been given so far, by instance id."""
+        self._pods: list[ServerPod] = []
+        self._tenancy_since = 0
+        self._queue: list[tuple[CheckRequest, CheckState]] = []
+        """These three are from the last `dispatch`."""
+        self._running: list[tuple[CheckRequest, CheckState]] = []
 
     @property
     def has_first_attempts(self) -> bool:
@@ -84,7 +91,7 @@ class AdapterChecker:
 
     def set_desired(self, desired: Mapping[str, Sequence[CheckRequest]]) -> None:
         """Takes the checks that each adapter (by UID) needs. Any other is cancelled and forgotten."""
-        previous, self._states = self._states, {}
+        previous, self._states, self._queue = self._states, {}, []
         for uid, checks in desired.items():
             known = previous.get(uid, {})
             self._states[uid] = {check: known.pop(check, CheckState()) for check in dict.fromkeys(checks)}
@@ -98,16 +105,28 @@ class AdapterChecker:
         A tenant's check needs a pod with catalog `tenancy_since` or a later one. An earlier catalog may still
         give the tenant a revision by a right that it has lost, and the pod would not ask the source.
         """
+        self._pods, self._tenancy_since = pods, tenancy_since
         self._assigned = Counter({pod.instance_id: self._assigned[pod.instance_id] for pod in pods})
+        for _, state in self._running:
+            if state.pod and state.pod.instance_id not in self._assigned:
+                state.cancel()  # its pod is no longer eligible
+        self._queue = self._waiting() if pods else []
+        for pod in self._start_checks(now, len(self._queue)):
+            # If the pod has just hung, this poll detects it, and the next reconcile moves its checks.
+            self._pod_set.poll_now(pod)
+        due = (state.retry_at if now < state.retry_at else now + _SLOW_SECONDS for _, state in self._queue)
+        return min(due, default=math.inf)
+
+    def _start_checks(self, now: float, lookahead: int) -> list[ServerPod]:
+        """Starts those of the queue's first `lookahead` checks that can start. Returns their pods."""
+        self._running = [(check, state) for check, state in self._running if state.running]
         running, recent, by_tenant = Counter[str](), Counter[str](), Counter[tuple[str, str]]()
-        for check, state in self._all():
-            if state.running and state.pod:
-                if state.pod.instance_id in self._assigned:
-                    running[state.pod.instance_id] += 1
-                    by_tenant[check.tenant, state.pod.instance_id] += 1
-                    recent[state.pod.instance_id] += now - state.started < _SLOW_SECONDS
-                else:
-                    state.cancel()  # its pod is no longer eligible
+
+        def count(check: CheckRequest, state: CheckState) -> None:
+            assert state.pod
+            running[state.pod.instance_id] += 1
+            recent[state.pod.instance_id] += now - state.started < _SLOW_SECONDS
+            by_tenant[check.tenant, state.pod.instance_id] += 1
 
         def has_capacity(pod: ServerPod) -> bool:
             key = pod.instance_id
@@ -118,29 +137,32 @@ class AdapterChecker:
                 return False
             return not check.tenant or (
                 pod.knows("tenants")
-                and pod.catalog_number >= tenancy_since
+                and pod.catalog_number >= self._tenancy_since
                 and by_tenant[check.tenant, pod.instance_id] < _MAX_RUNNING_PER_TENANT
             )
 
-        requeue_at = math.inf
-        available = [pod for pod in pods if has_capacity(pod)]
-        for check, state in self._waiting() if pods else ():
+        for check, state in self._running:
+            count(check, state)
+        available, used, left = [pod for pod in self._pods if has_capacity(pod)], [], []
+        for check, state in self._queue[:lookahead]:
             eligible = [pod for pod in available if can_run(pod, check)]
             if now < state.retry_at or not eligible:
-                requeue_at = min(requeue_at, state.retry_at if now < state.retry_at else now + _SLOW_SECONDS)
+                left.append((check, state))
                 continue
             if check.pinned:
                 eligible = [pod for pod in eligible if pod.holds(check.pinned[0])] or eligible
             # Round robin spreads the adapters, since the pod that checks one is the first to keep it warm.
             pod = min(eligible, key=lambda pod: (running[pod.instance_id], self._assigned[pod.instance_id]))
-            for counter in (running, recent, self._assigned):
-                counter[pod.instance_id] += 1
-            by_tenant[check.tenant, pod.instance_id] += 1
-            if not has_capacity(pod):
-                available.remove(pod)
             state.pod, state.started = pod, now
             state.task = asyncio.create_task(self._run_check(pod, check, state))
-        return requeue_at
+            self._running.append((check, state))
+            self._assigned[pod.instance_id] += 1
+            count(check, state)
+            used.append(pod)
+            if not has_capacity(pod):
+                available.remove(pod)
+        self._queue[:lookahead] = left
+        return used
 
     def _waiting(self) -> list[tuple[CheckRequest, CheckState]]:
         """First attempts before retries. Among equals, tenants take turns."""
@@ -155,16 +177,15 @@ class AdapterChecker:
         return (pair for checks in self._states.values() for pair in checks.items())
 
     async def _run_check(self, pod: ServerPod, check: CheckRequest, state: CheckState) -> None:
-        # If the pod has just hung, this poll detects it, and the next reconcile moves the check elsewhere.
-        if check.new_base is None:
-            self._pod_set.poll_now(pod)
         outcome = await run_check(self._pod_set.client, pod, check)
         if isinstance(outcome, Cause):
             backoff = _INITIAL_BACKOFF_SECONDS * 2 ** min(state.failures, 10)
             state.refusal, state.retry_at = outcome, time.time() + min(backoff, _MAX_BACKOFF_SECONDS)
             state.failures += 1
         else:
-            state.passed, state.refusal = outcome, None
+            state.passed, state.refusal, state.task = outcome, None, None
+            # A reconcile takes time for every adapter, so thousands of checks must not need one each.
+            self._start_checks(time.time(), _LOOKAHEAD)
         self._enqueue()
 
 

@@ -17,7 +17,7 @@ from lorakeet.api.threads import ThreadManager
 from lorakeet.common.admin_token import AdminToken
 from lorakeet.common.catalog import Admission, Candidate, Catalog, Pin, Report
 from lorakeet.common.errors import LorakeetError
-from lorakeet.common.routing import PEER_HEADER, Occupancy
+from lorakeet.common.routing import ADDRESS_ONLY, PEER_HEADER, Occupancy
 from lorakeet.engine.client import EngineClient
 from lorakeet.engine.messages import SchedulerStats
 from lorakeet.storage.disk import file_stats
@@ -91,14 +91,14 @@ def admin_router(
     async def occupancy(request: Request) -> Response:
         url = _own_url(request)
         peers.introduce(url, request.headers.get(PEER_HEADER, ""))
-        revisions = {*registry.tiers.sizes["host"], *registry.tiers.sizes["device"], *registry.preloader.warm}
+        names = () if ADDRESS_ONLY in request.query_params else registry.residents().warm
         return _json(
             Occupancy(
                 url=url,
                 ready=ready(),
                 catalog_number=registry.catalog_number,
                 requests=load["running"] + load["waiting"] + registry.waiting,
-                models=[*registry.base_names, *(name for r in revisions for name in registry.names_of(r))],
+                models=[*registry.base_names, *names],
                 has_tenants=callers.tenancy is not None,
             )
         )

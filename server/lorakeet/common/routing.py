@@ -12,6 +12,8 @@ VIA_GATEWAY = "1.1 lorakeet-gateway"
 """In the `Via` header of every request that a gateway forwards."""
 PEER_HEADER = "X-Lorakeet-Peer"
 """In a gateway's probe: the URL of another pod, so that pods which share limits find each other."""
+ADDRESS_ONLY = "address-only"
+"""A query parameter of a gateway that is only looking for pods. The answer leaves out the adapters."""
 
 
 class Occupancy(BaseModel):

@@ -122,7 +122,7 @@ class AdapterCache:
 
     @property
     def requested(self) -> set[CachedAdapter]:
-        return {adapter for adapter in self._adapters.values() if adapter.requests}
+        return set(self._by_request.values())
 
     def vocab_size(self, adapter: CachedAdapter | None) -> int:
         return (

@@ -116,6 +116,7 @@ def run(check: Callable[[EngineConfig], object], build: Build) -> None:
 
 
 def _main() -> None:
+    gc.disable()  # Imports make little garbage, and looking for it takes half a second.
     try:
         from lorakeet.engine.budget import plan
         from lorakeet.engine.engine import Engine
@@ -127,6 +128,8 @@ def _main() -> None:
 
         run(check=fail, build=fail)
     else:
+        gc.freeze()
+        gc.enable()
         logs.adopt("transformers")
         run(check=plan, build=Engine)
 

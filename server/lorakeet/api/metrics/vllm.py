@@ -2,7 +2,6 @@
 
 import re
 import time
-from collections.abc import Iterable
 
 from lorakeet.api.metrics.exposition import labels, single
 from lorakeet.api.registry.registry import Registry
@@ -31,7 +30,7 @@ class SchedulerGauges:
         adapters = labels(
             max_lora=max(1, int(info.adapter_device_bytes // mean)) if mean else self._max_sequences,
             # The picker takes these to be the ones that need no load, so idle ones count too.
-            running_lora_adapters=self._names(registry.tiers.sizes["device"]),
+            running_lora_adapters=",".join(registry.residents().on_device),
             waiting_lora_adapters=self._names(stats.waiting_adapters),
         )
         if adapters != self._adapters:
@@ -77,7 +76,7 @@ class SchedulerGauges:
         text = "".join(single(*each) for each in series)
         return _UNLABELLED.sub(r"\1{} ", text) if self.has_trainer else text
 
-    def _names(self, revisions: Iterable[str]) -> str:
+    def _names(self, revisions: list[str]) -> str:
         return ",".join(
             sorted({name for revision in revisions for name in self._registry.names_of(revision)})
         )

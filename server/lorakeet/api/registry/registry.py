@@ -5,7 +5,9 @@ revision is freed when its last request ends.
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 from lorakeet.api.registry.errors import NameTakenError, refusal
 from lorakeet.api.registry.loader import Inspect, Key, Loader
@@ -26,6 +28,14 @@ ADMITTED_SECONDS = 120.0
 """How long a revision stays loaded after its check, waiting for a catalog that names it."""
 PEER_COPY_SECONDS = 30.0
 """The longest that a new pod stays unready while it copies overwritten revisions from its peers."""
+
+
+class Residents(NamedTuple):
+    """Served names."""
+
+    warm: list[str]
+    """In memory, or to be kept there."""
+    on_device: list[str]
 
 
 class Registry:
@@ -57,6 +67,7 @@ class Registry:
         """A catalog has been applied, and the initial copy from peers has finished or timed out."""
         self._catalog_names: Collection[str] = ()
         self._admitted: dict[str, asyncio.TimerHandle] = {}
+        self._residents: tuple[object, Residents] = None, Residents([], [])
         self._tasks = [
             asyncio.create_task(loop) for loop in (self.preloader.keep_warm(), self.preloader.retry_failed())
         ]
@@ -90,6 +101,18 @@ class Registry:
 
     def names_of(self, revision: str) -> Collection[str]:
         return self._names.of(revision)
+
+    def residents(self) -> Residents:
+        """Gateways and endpoint pickers ask many times a second, so the lists are kept until they change."""
+        state = self.updates, self.tiers.updates, self.catalog_number
+        if state != self._residents[0]:
+
+            def names(*revisions: Iterable[str]) -> list[str]:
+                return sorted({name for revision in chain(*revisions) for name in self._names.of(revision)})
+
+            host, device = self.tiers.sizes["host"], self.tiers.sizes["device"]
+            self._residents = state, Residents(names(host, device, self.preloader.warm), names(device))
+        return self._residents[1]
 
     def info(self, revision: str) -> AdapterInfo:
         """The caller must have a lease on the revision."""

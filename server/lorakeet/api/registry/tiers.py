@@ -13,6 +13,8 @@ class Tiers:
     def __init__(self, engine: EngineClient, disk: DiskCache) -> None:
         self.sizes: dict[Tier, dict[str, int]] = {"disk": disk.sizes, "host": {}, "device": {}}
         """Bytes by revision, the slowest tier first."""
+        self.updates = 0
+        """Rises whenever a tier of the engine changes."""
         engine.subscribe(Residency, self._on_residency)
 
     def in_memory(self, revision: str) -> bool:
@@ -25,6 +27,7 @@ class Tiers:
         return {revision: tier for tier, sizes in self.sizes.items() for revision in sizes}
 
     def _on_residency(self, event: Residency) -> None:
+        self.updates += 1
         if event.size_bytes:
             self.sizes[event.tier][event.revision] = event.size_bytes
         else:
