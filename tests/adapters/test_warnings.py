@@ -54,6 +54,15 @@ def test_a_declared_base_is_a_warning_unless_it_is_this_models_name(
     assert [warning in text for text in warnings] == ([True] if warning else [])
 
 
+@pytest.mark.parametrize(
+    ("served", "warns"),
+    [("a/Model-FP8-dynamic", False), ("a/model-quantized.w4a16", False), ("a/model-Instruct-AWQ", True)],
+)
+def test_a_quantized_model_stands_in_for_its_original(tiny_model, clean, tmp_path, served, warns):
+    folder = edited(clean, tmp_path / "adapter", config(base_model_name_or_path="org/model"))
+    assert bool(read_adapter(folder, Layout(read_spec(tiny_model, "fp8")), served).warnings) == warns
+
+
 def test_a_base_in_a_folder_is_known_by_the_name_in_its_config(tiny_model, clean, tmp_path):
     fields = json.loads((tiny_model / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(fields | {"_name_or_path": "org/model"}))

@@ -12,6 +12,7 @@ from tests.support.checkpoints import FORMATS, MXFP4, save_quantized
 from tests.support.engine import cache_tensors, errors, generate, mixed, running
 from tests.support.families import FAMILIES
 from tests.support.forms import FORMS
+from tests.support.server import Server
 
 DORA = {"rank": 3, "use_dora": True}
 EXPERTS = {"rank": 3, "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -101,3 +102,16 @@ def test_an_fp8_cache_holds_twice_the_tokens(tiny_model):
     settings = {"model": str(tiny_model), "device": "cpu", "dtype": "bfloat16", "kv_cache_bytes": 3 << 20}
     plain, fp8 = (plan(EngineConfig(**settings, kv_cache_dtype=one))[1] for one in ("auto", "fp8"))
     assert [2 * count for count in plain.num_blocks.values()] == list(fp8.num_blocks.values())
+
+
+def test_the_server_gives_its_engine_both_flags(tiny_model, tmp_path):
+    with running(tiny_model, quantization="fp8", kv_cache_dtype="fp8") as engine:
+        (answer,) = generate(engine, mixed([None], max_tokens=1))
+    with Server(tiny_model, "--quantization=fp8", "--kv-cache-dtype=fp8", folder=tmp_path) as server:
+        asked = {"model": "base", "prompt": answer.request.prompt, "max_tokens": 1}
+        (choice,) = server.openai.completions.create(**asked, echo=True, logprobs=0).choices
+    served = torch.tensor(choice.logprobs.token_logprobs[1:-1])
+    assert (
+        served - torch.tensor([one.chosen for one in answer.started.prompt_logprobs])
+    ).abs().median() < 1e-4
+    assert "The weights are FP8 by channel" in server.log

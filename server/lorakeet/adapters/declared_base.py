@@ -9,6 +9,9 @@ from pathlib import PureWindowsPath
 from lorakeet.models.spec import ModelSpec
 
 _QUANTIZED = re.compile("bnb|[48][-_]?bit|gptq|awq|gguf|int[48]|fp8|nf4", re.IGNORECASE)
+_QUANTIZED_SUFFIX = re.compile(
+    r"([-_.](unsloth|bnb|[48]-?bit|gptq|awq|int4|fp8|nf4|w[48]a(8|16)|quantized|dynamic|static|block|g\d+))+$"
+)
 _HUB_NAME = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)(?:@\S+)?/?")
 _HUB_CACHE_FOLDER = re.compile(r"models--([^/]+?)--([^/]+)")
 _MAX_NAME_LENGTH = 1000
@@ -19,7 +22,10 @@ def declared_base_warning(declared: str, spec: ModelSpec, source: str) -> str | 
     declared = declared.strip()[:_MAX_NAME_LENGTH]
     served = [source, str(spec.folder or ""), spec.config.name_or_path or ""]
     # The owner does not count, since mirrors keep a model's name.
-    if not declared or _last_name(declared) in set(map(_last_name, served)) - {""}:
+    names = set(map(_last_name, served))
+    if spec.quantization:  # It is chosen to stand in for its original, on which adapters are mostly trained.
+        names |= {_QUANTIZED_SUFFIX.sub("", name) for name in names}
+    if not declared or _last_name(declared) in names - {""}:
         return None
     subject = f"The adapter names {declared!r:.200} as its base"
     if _QUANTIZED.search(_last_name(declared)):

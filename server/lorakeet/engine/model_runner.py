@@ -87,6 +87,8 @@ class ModelRunner:
             logger.info("The weights are %s", layout.spec.quantization)
         with _timed("Loading weights"):
             self.model = load_decoder(layout, weights, budget.requested_model_len, budget.dtype, self.device)
+        if is_cuda and layout.spec.quantization:
+            torch.cuda.empty_cache()  # Of the copies that repacking made.
         self.store.base = BaseModelView(weights, self.model.linears, torch.cuda.Stream() if is_cuda else None)
         self.caches = self.model.allocate_caches(budget.num_blocks, budget.num_state_slots)
         self._embedding_head = EmbeddingAndHead(self.model, self.backend)
