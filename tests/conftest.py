@@ -12,6 +12,7 @@ from tests.support import interpreter, tiny
 from tests.support.buckets import no_cloud_identity  # noqa: F401
 
 interpreter.speed_up()
+interpreter.complete()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -9,7 +9,7 @@ from lorakeet.engine.config import EngineConfig
 from lorakeet.kernels.quantized import FP8, from_fp8, to_fp8
 from tests.support import checkpoints, tiny
 from tests.support.checkpoints import FORMATS, MXFP4, save_quantized
-from tests.support.engine import cache_tensors, errors, generate, mixed, running
+from tests.support.engine import TRITON, cache_tensors, errors, generate, mixed, running
 from tests.support.families import FAMILIES
 from tests.support.forms import FORMS
 from tests.support.server import Server
@@ -69,6 +69,29 @@ def test_adapters_give_pefts_answers_on_other_families(tmp_path, family, changes
 def test_activation_order_and_dora_give_pefts_answers_on_two_ranks(tmp_path, llama):
     saved = save_quantized(tmp_path, llama[0], checkpoints.gptq(16, sym=False, desc_act=True))
     assert_serves(*saved, llama[1][:3], tensor_parallel_size=2, threads=1)
+
+
+@pytest.mark.parametrize("name", ["fp8 block", "gptq in activation order"])
+def test_triton_kernels_give_pefts_answers_on_a_checkpoint(tmp_path, name):
+    """Few enough tokens for the interpreter."""
+    model = tiny.save_model(tmp_path / "original", num_hidden_layers=1)
+    quantized, dequantized = save_quantized(tmp_path, model, FORMATS[name])
+    adapter = tiny.save_adapter(tmp_path / "adapter", model, **DORA)
+    with running(quantized, **TRITON) as engine:
+        tiny.assert_matches(generate(engine, mixed([adapter], (2,), max_tokens=2)), dequantized)
+
+
+@pytest.mark.parametrize("family", ["llama-3", "deepseek"])
+def test_both_back_ends_store_the_same_fp8_cache(tmp_path, family):
+    model = tiny.save_model(tmp_path, FAMILIES[family][0], **FAMILIES[family][1] | {"num_hidden_layers": 1})
+    caches = []
+    for settings in {}, TRITON:
+        with running(model, kv_cache_dtype="fp8", **settings) as engine:
+            (cache,) = (tensor.view(torch.uint8).zero_() for tensor in cache_tensors(engine))
+            generate(engine, mixed([None], (5,), max_tokens=1))
+            caches.append(cache[cache != 0].cpu().sort().values)
+    assert len(caches[0]) > 100
+    assert torch.equal(*caches)
 
 
 def test_fp8_conversions_are_exact_and_saturate():

@@ -25,5 +25,6 @@ def test_every_kernel_compiles_for_each_gpu_and_fits_its_shared_memory():
     needs = json.loads(done.stdout)
     assert set(needs) == {"75", "80", "86", "89", "90", "100", "120"}
     for gpu, sizes in needs.items():
-        assert launched() - set(sizes) <= (set() if gpu == "90" else ONLY_WHERE_TUNED)
+        missing = launched() - set(sizes) - ({"input_to_fp8"} if int(gpu) < 89 else set())
+        assert missing <= (set() if gpu == "90" else ONLY_WHERE_TUNED)
         assert sizes["attention_prefill"] > 0

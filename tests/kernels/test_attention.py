@@ -20,18 +20,24 @@ LENGTHS = (
 )
 
 
-def inputs(batch, spec):
+def inputs(batch, spec, dtype):
     """The cache is NaN wherever no sequence has written, so that reading there shows."""
     heads, (table,) = spec.heads, batch.block_tables
     torch.manual_seed(heads.head_dim)
-    cache = torch.full(spec.shape(2 * len(table.blocks)), torch.nan, dtype=spec.dtype, device=DEVICE)
+    cache = torch.full(spec.shape(2 * len(table.blocks)), torch.nan, dtype=dtype, device=DEVICE)
     kvs = []
     for index, (context_len, seq_len) in enumerate(zip(batch.context_lens, batch.seq_lens, strict=True)):
-        kvs.append(torch.randn(seq_len, len(cache), heads.num_kv_heads, heads.head_dim).to(cache))
+        kvs.append(
+            torch.randn(seq_len, len(cache), heads.num_kv_heads, heads.head_dim).to(spec.dtype).to(cache)
+        )
         first = first_visible_block(context_len, spec.window) * BLOCK_SIZE
         slots = torch.from_numpy(table.slots(index, np.arange(first, seq_len))).long()
         cache[:, slots // BLOCK_SIZE, :, slots % BLOCK_SIZE] = kvs[-1][first:]
-    return torch.randn(len(batch.token_ids), heads.num_heads, heads.head_dim).to(cache), cache, kvs
+    return (
+        torch.randn(len(batch.token_ids), heads.num_heads, heads.head_dim).to(cache),
+        cache.to(spec.dtype),
+        kvs,
+    )
 
 
 def exact(batch, spec, queries, kvs, sinks):
@@ -51,17 +57,17 @@ def exact(batch, spec, queries, kvs, sinks):
     return torch.cat(outputs)
 
 
-def errors(heads, dtype, window=0, hopper=True, num_sms=None, sinks=None, gated=False):
+def errors(heads, dtype, window=0, hopper=True, num_sms=None, sinks=None, gated=False, cache_dtype=None):
     """Of the Triton kernels, and of the PyTorch back end."""
-    batch, spec = ragged_batch(*LENGTHS, window=window), CacheSpec(heads, dtype, window)
-    queries, cache, kvs = inputs(batch, spec)
+    batch, spec = ragged_batch(*LENGTHS, window=window), CacheSpec(heads, cache_dtype or dtype, window)
+    queries, cache, kvs = inputs(batch, spec, dtype)
     gpu = Gpu.of(DEVICE, dtype)
     # In the interpreter, three SMs make decode split one sequence.
     configs = {name: config for name, config in gpu.configs.items() if hopper or "hopper" not in name}
     if hopper and num_sms:
         configs["prefill_hopper/64"] = configs.get("prefill_hopper/128")  # `lorakeet tune` may choose it.
     gpu = dataclasses.replace(gpu, num_sms=num_sms or max(gpu.num_sms, 3), configs=configs)
-    ops = TritonBackend(backend_config(heads, dtype, window), gpu).prepare(batch)
+    ops = TritonBackend(backend_config(heads, dtype, window, cache_dtype=cache_dtype), gpu).prepare(batch)
     q, q_rope = (part.contiguous() for part in queries.tensor_split([heads.v_head_dim], dim=2))
     gates = torch.rand_like(q) if gated else torch.ones_like(q)
     triton = ops.attention_groups[0].forward(
@@ -90,6 +96,12 @@ def test_any_head_size_is_right_in_float16(size, record_property):
 @pytest.mark.parametrize(("window", "softcap"), [(0, 0), (40, 0), (7, 1.5)])
 def test_windows_softcaps_and_shared_heads_are_right_in_float32(window, softcap):
     assert max(errors(AttentionHeads(6, 2, 24, 0.3, float(softcap)), torch.float32, window)) < 1e-5
+
+
+@pytest.mark.parametrize("size", [80, 576])
+def test_an_fp8_cache_adds_no_error_to_its_own_rounding(size):
+    heads = AttentionHeads(2, 1, size, size**-0.5, latent_dim=512 * (size == 576))
+    assert max(errors(heads, torch.float16, cache_dtype=torch.float8_e4m3fn)) < 2e-3
 
 
 def test_more_heads_than_a_tile_holds_can_share_one_kv_head():
@@ -125,7 +137,7 @@ def test_decode_splits_cover_each_sequence_once_and_fit_a_graphs_table(seed):
     context_lens = rng.lognormal(rng.uniform(3, 8), rng.uniform(0, 2), count).clip(0, 100_000).astype(int)
     batch = ragged_batch([1] * count, context_lens, window=window)
     spec = CacheSpec(AttentionHeads(32, 8, 128, 1.0), torch.bfloat16, window)
-    decode = DecodeAttention(Gpu(90, 132, table_for(90)), spec, count, torch.device("meta"))
+    decode = DecodeAttention(Gpu(90, 132, table_for(90)), spec, torch.bfloat16, count, torch.device("meta"))
     splits = decode.plan(batch, batch.block_tables[0].offsets)
     assert len(splits) <= decode.max_splits(count)
     for row, seq_len in enumerate(batch.seq_lens):

@@ -1,24 +1,20 @@
 """Every way in which the Triton back end multiplies and applies LoRA, against the PyTorch back end."""
 
 import dataclasses
-import json
 
 import pytest
 import torch
 
 from lorakeet.common.errors import ModelError
-from lorakeet.engine.tuning.step_bench import random_adapter
 from lorakeet.kernels.backend import Activation, GraphKey, Linear, Routing
 from lorakeet.kernels.batch import NO_ADAPTER
-from lorakeet.kernels.packed import UNIT
 from lorakeet.kernels.pytorch.ops import TorchOps
 from lorakeet.kernels.triton import lora_plan
 from lorakeet.kernels.triton.backend import TritonBackend
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.launch_config import LaunchConfig
 from lorakeet.kernels.triton.matmul import config_name
-from lorakeet.models.layout import Layout
-from lorakeet.models.spec import read_spec
+from tests.support import kernels
 from tests.support.kernels import DEVICE, backend_config, ragged_batch
 
 GPU = DEVICE.type == "cuda"
@@ -43,19 +39,11 @@ GATED_DELTA = {
 
 
 def layout_of(folder, **config):
-    shape = {"hidden_size": HIDDEN, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24}
-    fields = {"model_type": "llama", "num_hidden_layers": 1, "intermediate_size": 1000 if GPU else 72} | shape
-    (folder / "config.json").write_text(json.dumps(fields | config))
-    return Layout(read_spec(folder))
+    return kernels.layout_of(folder, HIDDEN, **config)
 
 
 def pool_of(layout, ranks):
-    """The pool, and each adapter's address and rank."""
-    torch.manual_seed(0)
-    packed = [random_adapter(layout, rank, DTYPE) for rank in ranks]
-    return torch.cat(packed).to(DEVICE), [
-        (sum(map(len, packed[:n])) // UNIT, rank) for n, rank in enumerate(ranks)
-    ]
+    return kernels.pool_of(layout, ranks, DTYPE)
 
 
 def linear_of(stack):

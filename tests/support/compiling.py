@@ -53,13 +53,18 @@ def _reasons(variant):
     source, target, options = variant
     constants = _constants(source)
     # Ampere and Ada have the same matmul instructions and the same passes, but for FP8.
-    has_fp8 = any("fp8" in str(kind) for kind in source.signature.values())
+    has_fp8 = any("fp8e" in str(kind) for kind in source.signature.values())
     group = 86 if target.arch in (80, 89) and not has_fp8 else target.arch
     tiles = {key: value for key, value in constants.items() if _TILE_SIZE.search(key[0])}
-    tiling = (group, tiles, options["num_warps"], options["num_stages"]) if _multiplies(source) else ()
+    formats = [value for value in constants.values() if value in ("fp8", "int4", "mxfp4", "nf4")]
+    tiling = (
+        (group, tiles, formats, has_fp8, options["num_warps"], options["num_stages"])
+        if _multiplies(source)
+        else ()
+    )
     switches = {key: value for key, value in constants.items() if key not in tiles and key != ("PDL",)}
-    # Decode attention has a dot, atomics, and our inline PTX.
-    instructions = target.arch if source.name == "attention_decode" else None
+    # Decode attention has a dot, atomics, and our inline PTX. Each quantized format has PTX of its own.
+    instructions = (target.arch if source.name == "attention_decode" else None, formats, has_fp8)
     return {
         Depth.FRONT_END: repr((source.name, switches)),
         Depth.SHARED_MEMORY: repr((source.name, tiling)),

@@ -1,8 +1,13 @@
-"""Triton's interpreter spends most of its time on work that these tests do not need."""
+"""Changes to Triton's interpreter: it does work that these tests do not need, and lacks some that they do."""
 
 import dataclasses
 
+import numpy as np
+import torch
 from triton.runtime import interpreter
+
+from lorakeet.kernels.quantized import FP8, to_fp8
+from tests.support.ptx import run_inline_asm
 
 
 def speed_up():
@@ -26,3 +31,18 @@ def speed_up():
 
     interpreter._patch_lang = patch_once
     interpreter.GridExecutor.__call__ = launch_afresh
+
+
+def complete():
+    """Adds inline PTX, and torch's conversions of FP8: its own neither round to even nor saturate."""
+    interpreter.interpreter_builder.create_inline_asm = run_inline_asm
+    convert = interpreter._convert_float
+
+    def convert_fp8(data, source, target, rounding):
+        if source.is_fp8e4nv() and target.is_fp16():
+            return torch.from_numpy(np.ascontiguousarray(data)).view(FP8).half().numpy()
+        if source.is_fp32() and target.is_fp8e4nv():
+            return to_fp8(torch.from_numpy(data)).view(torch.uint8).numpy()
+        return convert(data, source, target, rounding)
+
+    interpreter._convert_float = convert_fp8

@@ -1,23 +1,29 @@
 """Made-up batches, for running the two back ends side by side."""
 
 import dataclasses
+import json
 
 import numpy as np
 import torch
 
+from lorakeet.engine.tuning.step_bench import random_adapter
 from lorakeet.kernels.backend import BackendConfig
 from lorakeet.kernels.batch import NO_ADAPTER, Batch, BlockTables, exclusive_cumsum
 from lorakeet.kernels.kv_cache import BLOCK_SIZE, CacheSpec, first_visible_block
 from lorakeet.kernels.packed import ENTRY, UNIT, units
+from lorakeet.models.layout import Layout
+from lorakeet.models.spec import read_spec
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def backend_config(heads, dtype, window=0, num_modules=1, max_num_seqs=128, state_spec=None):
+def backend_config(
+    heads, dtype, window=0, num_modules=1, max_num_seqs=128, state_spec=None, cache_dtype=None
+):
     return BackendConfig(
         device=DEVICE,
         dtype=dtype,
-        cache_specs=(CacheSpec(heads, dtype, window),),
+        cache_specs=(CacheSpec(heads, cache_dtype or dtype, window),),
         max_num_seqs=max_num_seqs,
         max_model_len=512,
         num_modules=num_modules,
@@ -44,6 +50,23 @@ def ragged_batch(query_lens, context_lens, adapters=None, lora_ranks=None, windo
 
 def random(*shape, dtype=torch.float32):
     return torch.randn(shape).to(DEVICE, dtype)
+
+
+def layout_of(folder, hidden_size, **config):
+    """Of one Llama layer with small heads, unless `config` says otherwise."""
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 24}
+    sizes = {"hidden_size": hidden_size, "intermediate_size": 1000 if DEVICE.type == "cuda" else 72}
+    fields = {"model_type": "llama", "num_hidden_layers": 1} | heads | sizes
+    (folder / "config.json").write_text(json.dumps(fields | config))
+    return Layout(read_spec(folder))
+
+
+def pool_of(layout, ranks, dtype):
+    """A pool of random adapters, and each one's address and rank."""
+    torch.manual_seed(0)
+    packed = [random_adapter(layout, rank, dtype) for rank in ranks]
+    places = [(sum(map(len, packed[:n])) // UNIT, rank) for n, rank in enumerate(ranks)]
+    return torch.cat(packed).to(DEVICE), places
 
 
 def with_saved_norms(batch, num_modules, size):

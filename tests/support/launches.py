@@ -52,6 +52,17 @@ GEMMA_4_EXPERTS = {
     "top_k_experts": 8,
     "moe_intermediate_size": 704,
 }
+QUANTIZED = [
+    *(Step((1,), GraphKey(size, "many", False)) for size in (32, 64, 256)),
+    Step((2,)),
+    Step((2048,)),
+]
+FP8 = {"quantization_config": {"quant_method": "fp8"}}
+FP8_BLOCKS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": True}
+NF4 = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+FP8_CACHE = {"fp8_cache": True}
+SLIDING = {"layer_types": ["sliding_attention"] * 2}
 FULL_ATTENTION = {"layer_types": ["full_attention"] * 2}
 
 # Each is a shape, changes to its config, and steps. After the first two, matmuls and LoRA are the same again,
@@ -63,8 +74,17 @@ MODELS = [
     ("gemma-2b", {}, MIXED),
     ("qwen3.5-35b-a3b", {"layer_types": ["linear_attention", "full_attention"]}, MIXED),
     ("gemma-4-31b", FULL_ATTENTION | GEMMA_4_EXPERTS | {"hidden_size_per_layer_input": 256}, MIXED),
-    ("gpt-oss-20b", {"layer_types": ["sliding_attention"] * 2}, MIXED),
+    ("gpt-oss-20b", SLIDING, MIXED),
     ("llama-8b", FULL_ATTENTION | {"model_type": "olmo3"}, MIXED),
+    ("llama-8b", FP8 | FP8_CACHE, QUANTIZED),
+    ("llama-8b", {"quantization_config": GPTQ}, QUANTIZED),
+    ("llama-8b", {"quantization_config": NF4}, [Step((2,))]),
+    ("qwen3-30b-a3b", FP8_BLOCKS, [Step((1,)), Step((2048,))]),
+    (
+        "gpt-oss-20b",
+        SLIDING | {"quantization_config": {"quant_method": "mxfp4"}},
+        [Step((1,)), Step((2048,))],
+    ),
 ]
 
 
@@ -96,7 +116,8 @@ class AbsentGpu:
 def _load(index, dtype):
     shape, changes, _ = MODELS[index]
     with tempfile.TemporaryDirectory() as folder:
-        layout = Layout(read_spec(write_model(Path(folder, shape), shape, num_hidden_layers=2, **changes)))
+        spec = read_spec(write_model(Path(folder, shape), shape, num_hidden_layers=2, **changes))
+    layout = Layout(spec, fp8_cache="fp8_cache" in changes)
     return layout, load_decoder(layout, RandomWeights(), 8192, dtype, META)
 
 
@@ -138,7 +159,9 @@ def list_variants(architecture):
     triton.runtime.driver.set_active(AbsentGpu(architecture))
     gpu = Gpu(architecture, 132, table_for(architecture), compiled=[])
     dtype = torch.bfloat16 if architecture >= 80 else torch.float16
-    with mock.patch("triton.compiler.compile", record):
+    # Without torch's FP8 matmul, our own takes its place.
+    no_library = mock.patch("lorakeet.kernels.triton.quantized.library.has_scaled_mm", return_value=False)
+    with mock.patch("triton.compiler.compile", record), no_library:
         for index, (_, _, steps) in enumerate(MODELS):
             _run(gpu, *_load(index, dtype), steps, dtype)
     return variants

@@ -18,6 +18,7 @@ def add_parser(commands: Commands) -> None:
         "--tensor-parallel-size", "-tp", type=positive, default=1, metavar="N", help="tune for one of N ranks"
     )
     add("--quantization", "-q", choices=["fp8"], help="as the server will be given it")
+    add("--kv-cache-dtype", choices=["auto", "fp8"], default="auto", help="likewise")
     add("--only", nargs="+", default=[], metavar="PREFIX", help="only the configs whose names start so")
     add("--shapes-dir", type=Path, metavar="DIR", help="where the table goes. The server reads the variable")
 
@@ -40,7 +41,9 @@ def run(args: argparse.Namespace) -> None:
     from lorakeet.engine.tuning.step_bench import StepBench
 
     folder = asyncio.run(open_model(args.model, StoragePaths())).folder
-    layout = Layout(read_spec(folder, args.quantization), 0, args.tensor_parallel_size)
+    layout = Layout(
+        read_spec(folder, args.quantization), 0, args.tensor_parallel_size, args.kv_cache_dtype == "fp8"
+    )
     device, name = torch.device("cuda"), torch.cuda.get_device_name()
     dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     table = read_table(path := tuned_file(name, args.shapes_dir))

@@ -158,11 +158,13 @@ class ForwardOps(Protocol):
         norm: Norm | None,
         update_norm: Norm | None = None,
         scale: float | None = None,
+        feeds: Linear | None = None,
     ) -> Tensor:
         """Adds up to two updates to the residual, in place, and returns the normalized residual.
 
         `update_norm` is applied to the updates' sum first, as in Gemma's post-attention norm. `scale`
         multiplies the residual after the addition, in place too. With no `norm`, the result is `residual`.
+        `feeds` is the linear that will read the result. A back end may also write that in the form it takes.
         """
 
     def sum_normed(self, updates: tuple[Partials, Partials], norms: tuple[Norm, Norm]) -> Partials:

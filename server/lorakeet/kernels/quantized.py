@@ -28,24 +28,26 @@ NF4_VALUES = (
 )  # fmt: skip
 
 
-RUN = 32
+RUN = 64
 """4-bit codes are packed in runs of this many columns."""
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
     """From [..., K] of 0 to 15, to int16 [..., K / 4], with K padded to a whole run.
 
-    A run is 8 words, and nibble p of word j holds column 8p + j. One shift and mask of the words then gives
-    consecutive columns, in the order that the tensor cores take them.
+    A run is 16 words, and nibble p of each holds one of the columns 16p to 16p + 15, in the order
+    0, 1, 8, 9, 2, 3, 10, 11 and so on. One shift and mask of a thread's 8 bytes then gives the columns
+    that the tensor cores take from that thread.
     """
-    runs = functional.pad(codes, (0, -codes.shape[-1] % RUN)).short().unflatten(-1, (-1, 4, 8))
+    runs = functional.pad(codes, (0, -codes.shape[-1] % RUN)).short().unflatten(-1, (-1, 4, 16))
     first, second, third, fourth = runs.unbind(-2)
-    return torch.flatten(first | second << 4 | third << 8 | fourth << 12, -2)
+    words = torch.unflatten(first | second << 4 | third << 8 | fourth << 12, -1, (2, 4, 2))
+    return words.transpose(-3, -2).flatten(-4)
 
 
 def unpack_nibbles(words: Tensor) -> Tensor:
     """int16, with the padding."""
-    runs = words.unflatten(-1, (-1, 8))
+    runs = words.unflatten(-1, (-1, 4, 2, 2)).transpose(-3, -2).flatten(-3)
     return torch.stack([runs, runs >> 4, runs >> 8, runs >> 12], dim=-2).bitwise_and_(15).flatten(-3)
 
 

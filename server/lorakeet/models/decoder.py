@@ -118,7 +118,9 @@ class Decoder:
         update_norm = scale = None
         inputs = self.per_layer_embedding(ops, residual) if self.per_layer_embedding else None
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=False)):
-            x = ops.add_norm(updates, residual, layer.attention_norm, update_norm, scale)
+            x = ops.add_norm(
+                updates, residual, layer.attention_norm, update_norm, scale, layer.attention_input
+            )
             updates = [layer.attention(ops, x, cache)]  # type: ignore[arg-type]  # Each has its own kind.
             if outputs and layer is self._last_cache_writer:
                 rows, ops = outputs
@@ -126,7 +128,11 @@ class Decoder:
                 inputs = None if inputs is None else inputs[rows]
             if not layer.is_parallel:
                 x = ops.add_norm(
-                    self._all_reduce(updates), residual, layer.mlp_norm, layer.post_attention_norm
+                    self._all_reduce(updates),
+                    residual,
+                    layer.mlp_norm,
+                    layer.post_attention_norm,
+                    feeds=layer.mlp_input,
                 )
                 updates = []
             updates = self._all_reduce(updates + layer.mlp(ops, x))

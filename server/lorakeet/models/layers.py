@@ -191,6 +191,18 @@ class DecoderLayer:
         return isinstance(self.attention, Attention) and self.attention.options.kv == "shared"
 
     @property
+    def attention_input(self) -> Linear:
+        """The first linear to read the result of `attention_norm`."""
+        return (
+            self.attention.in_proj if isinstance(self.attention, GatedDeltaNet) else self.attention.qkv_proj
+        )
+
+    @property
+    def mlp_input(self) -> Linear | None:
+        """The same for `mlp_norm`. Experts prepare their own input."""
+        return self.mlp.gate_up_proj if isinstance(self.mlp, Mlp) else None
+
+    @property
     def kind(self) -> tuple[object, ...]:
         """Layers of one kind launch the same kernels."""
         attention = self.attention

@@ -1,6 +1,7 @@
 """The launch configs that are tried for each name."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,9 @@ _FUSED_MATMULS = [
     (128, 128, 3, 232),
     (128, 64, 4, 160),
 ]
+# A tile has a half or a quarter of the bytes, so it takes deeper tiles or more stages to fill the memory bus.
+_QUANTIZED_MATMULS = [(64, 128, 4), (64, 128, 6), (64, 256, 3), (64, 256, 4), (128, 128, 4), (128, 256, 3)]
+_FUSED_QUANTIZED_MATMULS = [(*tile, 160 if tile[0] == 64 else 232) for tile in _QUANTIZED_MATMULS]
 _HOPPER_PREFILL = [None, *_grid("block_n num_stages", [(128, 2), (128, 3), (64, 3)])]
 _EXPAND_ACTIVATION = _grid(
     _DECODE, [(64, 4, 3), (64, 4, 2), (32, 4, 4), (128, 4, 2)], programs_per_sm=[4, 8], maxnreg=[None, 168]
@@ -120,11 +124,23 @@ _CANDIDATES = {
 }
 
 
+def _unfused(rows: int) -> list[LaunchConfig | None]:
+    if rows == 128:
+        tiles = [(128, 128, 64, 8, 3), (128, 128, 128, 8, 3), (128, 64, 128, 4, 3), (64, 128, 128, 4, 3)]
+        return _grid(_GROUPED, tiles, programs_per_sm=[1, 2])
+    return _grid("block_n block_k num_stages", _QUANTIZED_MATMULS, block_m=[rows], programs_per_sm=[2, 3, 4])
+
+
 def candidates(name: str) -> list[LaunchConfig | None]:
     """None, where it is among them, turns an optional kernel off."""
-    if not name.startswith("matmul/"):
-        return _CANDIDATES[name.replace("/96", "/128")]
+    plain, is_quantized = re.subn("_(fp8|4bit|w8a8)/", "/", name)
+    if plain.startswith("unfused/"):
+        return _unfused(int(plain.removeprefix("unfused/")))
+    if not plain.startswith("matmul/"):
+        return _CANDIDATES[plain.replace("/96", "/128")]
     programs = [1] if "/wide/" in name else [1, 2, 3]
     if name.endswith("/base"):
-        return [None, *_grid("block_n block_k num_stages", _MATMULS, programs_per_sm=programs)]
-    return [None, *_grid("block_n block_k num_stages maxnreg", _FUSED_MATMULS, programs_per_sm=programs)]
+        tiles = _QUANTIZED_MATMULS if is_quantized else _MATMULS
+        return [None, *_grid("block_n block_k num_stages", tiles, programs_per_sm=programs)]
+    capped = _FUSED_QUANTIZED_MATMULS if is_quantized else _FUSED_MATMULS
+    return [None, *_grid("block_n block_k num_stages maxnreg", capped, programs_per_sm=programs)]

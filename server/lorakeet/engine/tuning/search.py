@@ -21,12 +21,12 @@ _NOISE = 0.002
 """A candidate must win by this share of the step."""
 
 _WORKLOADS = [
-    (Workload(32), "decode|delta/decode|matmul|grouped/"),
-    (Workload(8, query_len=1024), "prefill|delta/(scan|solve|conv)|grouped/"),
+    (Workload(32), "decode|delta/decode|matmul|grouped(?!_lora)"),
+    (Workload(8, query_len=1024), "prefill|delta/(scan|solve|conv)|grouped(?!_lora)|unfused"),
     (Workload(16, 16, query_len=512), "shrink|expand|grouped_lora"),
     *((Workload(16, 16, query_len=512, lora_rank=rank), "shrink|expand") for rank in (64, 256)),
-    *((Workload(num_seqs), "matmul|grouped/") for num_seqs in (8, 64, 128, 256)),
-    (Workload(1), "grouped/"),
+    *((Workload(num_seqs), "matmul|grouped(?!_lora)|unfused") for num_seqs in (8, 64, 128, 256)),
+    (Workload(1), "grouped(?!_lora)"),
     (Workload(128, 128), "shrink|expand|grouped_lora"),
     *(
         (Workload(num_seqs, with_adapter), "matmul|fused_lora")

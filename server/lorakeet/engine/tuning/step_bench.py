@@ -93,11 +93,12 @@ def _kinds_of_layer(spec: ModelSpec) -> list[LayerSpec]:
 class StepBench:
     def __init__(self, full_layout: Layout, dtype: torch.dtype, device: torch.device) -> None:
         spec = replace(full_layout.spec, vocab_size=256)
-        layer_bytes = Layout(spec, 0, full_layout.tp_size).parameters * dtype.itemsize // spec.num_layers
+        weight_size = 1 if spec.quantization else dtype.itemsize
+        layer_bytes = replace(full_layout, spec=spec).parameters * weight_size // spec.num_layers
         num_layers = min(max(-(-_WEIGHT_BYTES // layer_bytes), 2), spec.num_layers)
         kinds = _kinds_of_layer(spec)
         spec = replace(spec, layers=tuple(islice(cycle(kinds), max(num_layers, len(kinds)))))
-        self._layout = layout = Layout(spec, 0, full_layout.tp_size)
+        self._layout = layout = replace(full_layout, spec=spec)
         model = load_decoder(layout, RandomWeights(), MAX_TOKENS, dtype, device)
         self._model = model.without_collectives()
         num_blocks = dict.fromkeys(
@@ -106,7 +107,7 @@ class StepBench:
         self._caches = model.allocate_caches(num_blocks, MAX_NUM_SEQS)
         for cache in self._caches:
             for tensor in [cache.tensor] if isinstance(cache, KVCache) else cache:
-                tensor.normal_()
+                tensor.copy_(torch.randn_like(tensor, dtype=dtype))
         self._config = BackendConfig(
             device=device,
             dtype=dtype,

@@ -111,6 +111,7 @@ class TorchOps:
         norm: Norm | None,
         update_norm: Norm | None = None,
         scale: float | None = None,
+        feeds: Linear | None = None,
     ) -> Tensor:
         if updates:
             update = sum(map(_sum, updates[1:]), _sum(updates[0]))

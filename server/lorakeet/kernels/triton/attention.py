@@ -11,18 +11,26 @@ from lorakeet.kernels.triton.attention_decode import DecodeAttention
 from lorakeet.kernels.triton.attention_prefill import PagedPrefill
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.hopper.attention import HopperPrefill, config_name
+from lorakeet.kernels.triton.quantized.fp8 import as_bytes
 from lorakeet.kernels.triton.transfer import padded
 
 
 class PagedAttention:
     def __init__(
-        self, gpu: Gpu, group: int, spec: CacheSpec, max_num_seqs: int, device: torch.device
+        self,
+        gpu: Gpu,
+        group: int,
+        spec: CacheSpec,
+        dtype: torch.dtype,
+        max_num_seqs: int,
+        device: torch.device,
     ) -> None:
+        """`dtype` is the queries'."""
         self.heads, self._group = spec.heads, group
-        self.decode = DecodeAttention(gpu, spec, max_num_seqs, device)
+        self.decode = DecodeAttention(gpu, spec, dtype, max_num_seqs, device)
         name = config_name(spec)
         config = gpu.configs.get(name) if name and gpu.architecture == 90 else None
-        self.prefill = HopperPrefill(gpu, spec, config) if config else PagedPrefill(gpu, spec)
+        self.prefill = HopperPrefill(gpu, spec, config) if config else PagedPrefill(gpu, spec, dtype)
 
     def plan(self, batch: Batch, first_entry: int, graph_size: int | None) -> dict[str, Ints]:
         """The tables that `forward` needs.
@@ -58,7 +66,7 @@ class PagedAttention:
             "block_tables": tables["block_tables"],
             "q": q,
             "q_rope": q_rope,
-            "cache": cache,
+            "cache": as_bytes(cache),
         }
         common |= {"out": out, "sinks": sinks, "gated": gates is not None}
         if (splits := tables.get(f"splits/{self._group}")) is not None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lorakeet.kernels.batch import Batch, Ints, exclusive_cumsum, expand_counts
 from lorakeet.kernels.kv_cache import CacheSpec
+from lorakeet.kernels.quantized import FP8
 from lorakeet.kernels.triton.attention_tiles import (
     BLOCK_SIZE,
     attend_paged,
@@ -74,7 +75,7 @@ def attention_decode(
     start, end = tl.load(split_ptr + START), tl.load(split_ptr + END)
     first_split, num_splits = tl.load(split_ptr + FIRST_SPLIT), tl.load(split_ptr + NUM_SPLITS)
     kv_head_offset = group // (NUM_GROUPS // NUM_KV_HEADS) * BLOCK_SIZE * HEAD_DIM
-    if PDL and HEAD_DIM % 8 == 0:
+    if PDL and HEAD_DIM % (16 if k_cache_ptr.dtype.element_ty == tl.uint8 else 8) == 0:
         if prefetch > 0:
             # The new token is not stored yet, but a prefetch only fills L2, which sees that store later.
             position = start + tl.arange(0, 2 * BLOCK_N)
@@ -155,11 +156,15 @@ def merge_splits(
 class DecodeAttention:
     """For one cache group."""
 
-    def __init__(self, gpu: Gpu, spec: CacheSpec, max_num_seqs: int, device: torch.device) -> None:
+    def __init__(
+        self, gpu: Gpu, spec: CacheSpec, dtype: torch.dtype, max_num_seqs: int, device: torch.device
+    ) -> None:
         heads = spec.heads
         self._gpu, self._window = gpu, spec.window
-        self._config = config = gpu.config(f"decode/{head_size_class(heads)}").for_dtype(
-            spec.dtype.itemsize, "block_m", "block_n"
+        size = head_size_class(heads)
+        tuned = gpu.configs.get(f"decode_fp8/{size}") if spec.dtype == FP8 else None
+        self._config = config = (tuned or gpu.config(f"decode/{size}")).for_dtype(
+            dtype.itemsize, "block_m", "block_n"
         )
         heads_per_kv = heads.num_heads // heads.num_kv_heads
         group_size = max(size for size in range(1, config.block_m + 1) if heads_per_kv % size == 0)

@@ -6,6 +6,7 @@ work on the causal diagonal is masked away.
 """
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -147,10 +148,10 @@ def attention_prefill(
 class PagedPrefill:
     """For one cache group. It serves every head size, on every GPU."""
 
-    def __init__(self, gpu: Gpu, spec: CacheSpec) -> None:
+    def __init__(self, gpu: Gpu, spec: CacheSpec, dtype: torch.dtype) -> None:
         self._gpu, self._heads = gpu, (heads := spec.heads)
         self._config = config = gpu.config(f"prefill/{head_size_class(heads)}").for_dtype(
-            spec.dtype.itemsize, "block_m", "block_n"
+            dtype.itemsize, "block_m", "block_n"
         )
         block_d = triton.next_power_of_2(max(heads.v_head_dim, 16))
         # Prefill is compute-bound and pays for padding, so a head of 80 or 96 is a main tile and a tail.

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from lorakeet.kernels import kv_cache
+from lorakeet.kernels.triton.quantized.fp8 import from_fp8
 
 BLOCK_SIZE = tl.constexpr(kv_cache.BLOCK_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -45,6 +46,14 @@ def load_rows(row_ptrs: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> t
         return tl.load(row_ptrs[:, None] + column)
     else:  # noqa: RET505
         return tl.load(row_ptrs[:, None] + column, column < SIZE, other=0.0)
+
+
+@triton.jit
+def load_cached(
+    row_ptrs: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """`load_rows` of keys or values. Those of an FP8 cache are widened to the queries' dtype."""
+    return from_fp8(load_rows(row_ptrs, SIZE, BLOCK), dtype)
 
 
 @triton.jit
@@ -142,24 +151,25 @@ def attend_paged(
     BLOCK_TAIL: tl.constexpr = q[1].shape[1]
     BLOCK_V: tl.constexpr = acc.shape[1]
     MAIN: tl.constexpr = min(V_DIM, BLOCK_D)
+    dtype: tl.constexpr = q[0].dtype
     for first in range(start, end, BLOCK_N):
         positions = first + tl.arange(0, BLOCK_N)
         # Past the end, the last token is read again: unwritten memory may hold a NaN, and 0 * NaN is NaN.
         read = tl.minimum(positions, end - 1) if MASKED else positions
         blocks = tl.load(block_table_ptr + read // BLOCK_SIZE).to(tl.int64)  # [BLOCK_N]
         offsets = (blocks * (NUM_KV_HEADS * BLOCK_SIZE) + read % BLOCK_SIZE) * HEAD_DIM
-        k = load_rows(k_ptr + offsets, MAIN, BLOCK_D)  # [BLOCK_N, BLOCK_D]
-        v = load_rows(v_ptr + offsets, min(MAIN, BLOCK_V), BLOCK_V) if HEAD_DIM == V_DIM else k
+        k = load_cached(k_ptr + offsets, MAIN, BLOCK_D, dtype)  # [BLOCK_N, BLOCK_D]
+        v = load_cached(v_ptr + offsets, min(MAIN, BLOCK_V), BLOCK_V, dtype) if HEAD_DIM == V_DIM else k
         qk = tl.dot(q[0], tl.trans(k), input_precision="ieee")
         if HEAD_DIM > MAIN:
-            k_tail = load_rows(k_ptr + MAIN + offsets, HEAD_DIM - MAIN, BLOCK_TAIL)
+            k_tail = load_cached(k_ptr + MAIN + offsets, HEAD_DIM - MAIN, BLOCK_TAIL, dtype)
             qk = tl.dot(q[1], tl.trans(k_tail), qk, input_precision="ieee")
         p, alpha, row_max, row_sum = softmax_step(
             qk, row_max, row_sum, scale, positions, query_positions, SOFTCAP, MASKED, WINDOW
         )
         acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None], input_precision="ieee")
         if V_DIM > MAIN:
-            v_tail = load_rows(v_ptr + MAIN + offsets, V_DIM - MAIN, BLOCK_TAIL)
+            v_tail = load_cached(v_ptr + MAIN + offsets, V_DIM - MAIN, BLOCK_TAIL, dtype)
             acc_tail = tl.dot(p.to(v.dtype), v_tail, acc_tail * alpha[:, None], input_precision="ieee")
     return row_max, row_sum, acc, acc_tail
 

@@ -43,7 +43,7 @@ class TritonBackend:
         self.pool = torch.empty(config.pool_bytes, dtype=torch.uint8, device=device) if pool is None else pool
         self._pool_elements = self.pool.view(config.dtype)
         self._attention_groups = [
-            PagedAttention(self.gpu, group, spec, config.max_num_seqs, device)
+            PagedAttention(self.gpu, group, spec, config.dtype, config.max_num_seqs, device)
             for group, spec in enumerate(config.cache_specs)
         ]
         self._delta = GatedDelta(self.gpu, config.state_spec, config.dtype) if config.state_spec else None

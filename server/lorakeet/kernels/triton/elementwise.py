@@ -13,6 +13,7 @@ from lorakeet.kernels.triton.adapter_table import ENTRY_GAIN, ENTRY_SHIFT, RowAd
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.partials import load_partials
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
+from lorakeet.kernels.triton.quantized.inputs import Fp8Input, store_fp8_input
 
 _BLOCK, _ACTIVATION_BLOCK = 1024, 2048
 
@@ -98,6 +99,7 @@ def add_and_norm(
     size: tl.tensor,
     eps: tl.tensor,
     scale: tl.tensor,
+    fp8_out: tl.tuple,
     A_PARTIALS: tl.constexpr,
     B_PARTIALS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -142,6 +144,8 @@ def add_and_norm(
             bias = tl.load(bias_ptr + columns, mask)
             x += load_adapter_vector(bias, adapters_ptr, pool_ptr, row, module, columns, mask, ENTRY_SHIFT)
         tl.store(out_ptr + row * size + columns, x, mask)
+        if fp8_out is not None:
+            store_fp8_input(fp8_out, x, row, 0, size)
 
 
 def add_norm(
@@ -152,7 +156,9 @@ def add_norm(
     norm: Norm | None,
     update_norm: Norm | None,
     scale: float | None,
+    fp8_out: Fp8Input | None = None,
 ) -> Tensor:
+    """`fp8_out` is filled with a copy of the norm's result."""
     if not (updates or norm or scale is not None):
         return residual
     num_rows, size = residual.shape
@@ -179,6 +185,7 @@ def add_norm(
         size=size,
         eps=either_norm.eps if either_norm else 0.0,
         scale=None if scale is None else float(scale),
+        fp8_out=fp8_out,
         A_PARTIALS=0 if a is None else len(a),
         B_PARTIALS=0 if b is None else len(b),
         **row_tiling(size),
@@ -206,6 +213,7 @@ def activation_kernel(
     out_ptr: tl.tensor,
     num_rows: tl.tensor,
     size: tl.tensor,
+    fp8_out: tl.tuple,
     FUNCTION: tl.constexpr,
     GATED: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -237,14 +245,24 @@ def activation_kernel(
     elif weights_ptr is not None:
         x *= tl.load(weights_ptr + row)
     tl.store(out_ptr + row * size + columns, x, mask)
+    if fp8_out is not None:
+        store_fp8_input(fp8_out, x, row, tl.program_id(0) % tl.cdiv(size, BLOCK) * BLOCK, size)
 
 
-def activate(gpu: Gpu, partials: Partials, activation: Activation, weights: Tensor | None) -> Tensor:
+def activate(
+    gpu: Gpu,
+    partials: Partials,
+    activation: Activation,
+    weights: Tensor | None,
+    fp8_out: Fp8Input | None = None,
+) -> Tensor:
+    """`fp8_out` is filled with a copy of the result."""
     num_partials, num_rows, in_size = partials.shape
     out = partials.new_empty(num_rows, size := in_size // (1 + activation.gated))
+    tiling: dict[str, Any] = fp8_out.tiling() if fp8_out else {"BLOCK": _ACTIVATION_BLOCK}
     gpu.launch(
         activation_kernel,
-        num_rows * triton.cdiv(size, _ACTIVATION_BLOCK),
+        num_rows * triton.cdiv(size, tiling["BLOCK"]),
         partials_ptr=partials,
         weights_ptr=weights,
         weights_stride=weights.stride(0) if weights is not None and weights.ndim == 2 else None,
@@ -256,7 +274,8 @@ def activate(gpu: Gpu, partials: Partials, activation: Activation, weights: Tens
         LIMIT=float(activation.limit),
         ALPHA=float(activation.alpha),
         NUM_PARTIALS=num_partials,
-        BLOCK=_ACTIVATION_BLOCK,
+        fp8_out=fp8_out,
+        **tiling,
     )
     return out
 

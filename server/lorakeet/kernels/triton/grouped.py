@@ -1,18 +1,27 @@
 """Grouped matmul over sorted pairs, and its LoRA: each pair has its group's matrix, and its row's adapter."""
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.backend import Groups, Linear
+from lorakeet.kernels.quantized import Fp8Weight, QuantizedWeight
 from lorakeet.kernels.triton.adapter_table import ENTRY_A, ENTRY_B, aligned_ranks, load_entry, remainder_ptr
 from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.kernels.triton.launch_config import LaunchConfig
 from lorakeet.kernels.triton.lora import JOB_RANKS, expand_tile, shrink_tile
 from lorakeet.kernels.triton.lora_plan import PREFILL, LoraWork
 from lorakeet.kernels.triton.matmul import block_m_for, matmul_tile
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
+from lorakeet.kernels.triton.quantized.inputs import Fp8Input, in_stored_order, takes_fp8_input, to_fp8_input
+from lorakeet.kernels.triton.quantized.operands import config_kind, fitted, operands
+from lorakeet.kernels.triton.quantized.tiles import quantized_matmul_tile
 
 NO_KEY = tl.constexpr(1 << 62)
+_MIN_W8A8_ROWS = 64
+"""With fewer rows for each expert, the matmul is bound by memory."""
 
 
 @triton.jit
@@ -28,6 +37,7 @@ def grouped_matmul_kernel(
     out_features: tl.tensor,
     in_features: tl.tensor,
     pairs_per_input: tl.tensor,
+    quantized: tl.tuple,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -35,7 +45,10 @@ def grouped_matmul_kernel(
     EVEN_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program computes BLOCK_N outputs of up to BLOCK_M pairs of one group."""
+    """One program computes BLOCK_N outputs of up to BLOCK_M pairs of one group.
+
+    `quantized` takes the place of x and the weight.
+    """
     num_blocks = tl.cdiv(out_features, BLOCK_N)
     tile, column = (
         tl.program_id(0) // num_blocks,
@@ -54,11 +67,18 @@ def grouped_matmul_kernel(
     index = first + tl.arange(0, BLOCK_M)
     mask = index < tl.load(group_starts_ptr + group + 1)
     pair = tl.load(sorted_pairs_ptr + index, mask, other=0)  # [BLOCK_M]
-    weight_ptrs = (
-        weight_ptr + (group.to(tl.int64) * out_features + tl.minimum(column, out_features - 1)) * in_features
-    )
-    x_ptrs = x_ptr + (pair // pairs_per_input).to(tl.int64) * in_features
-    acc = matmul_tile(weight_ptrs, x_ptrs, mask, in_features, BLOCK_K, EVEN_K, "")
+    if quantized is None:
+        weight_ptrs = (
+            weight_ptr
+            + (group.to(tl.int64) * out_features + tl.minimum(column, out_features - 1)) * in_features
+        )
+        x_ptrs = x_ptr + (pair // pairs_per_input).to(tl.int64) * in_features
+        acc = matmul_tile(weight_ptrs, x_ptrs, mask, in_features, BLOCK_K, EVEN_K, "")
+    else:
+        acc = quantized_matmul_tile(
+            quantized, group, tl.minimum(column, out_features - 1), out_features, pair // pairs_per_input,
+            mask, 0, quantized.num_inputs, BLOCK_K, EVEN_K, "",
+        )  # fmt: skip
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + group * out_features + column, column < out_features)[:, None]
         acc += bias if bias_weights_ptr is None else bias * tl.load(bias_weights_ptr + pair)[None, :]
@@ -134,14 +154,42 @@ def lora_grouped(
         key, key_index = tl.min(keys), key_index + 1
 
 
-def config_name(num_pairs: int, num_groups: int) -> str:
+def tile_rows(num_pairs: int, num_groups: int) -> int:
     """One tile should hold a group that gets somewhat more than the mean number of pairs."""
-    return f"grouped/{min(block_m_for(num_pairs * 5 // (4 * num_groups)), 128)}"
+    return min(block_m_for(num_pairs * 5 // (4 * num_groups)), 128)
+
+
+class Base(NamedTuple):
+    """How a grouped kernel multiplies by the base weight."""
+
+    config: LaunchConfig
+    arguments: dict[str, Any]
+    pairs_per_input: int
+    """For the base weight's own copy of x, if it has one."""
+
+
+def prepare_base(gpu: Gpu, x: Tensor, linear: Linear, groups: Groups, rows: int) -> Base:
+    """`rows` is that of the launch config's name."""
+    weight, num_pairs = linear.weight, len(groups.group_ids)
+    if not isinstance(weight, QuantizedWeight):
+        config = gpu.config(f"grouped/{rows}").for_dtype(x.element_size(), "block_k")
+        arguments = {"weight_ptr": weight, "quantized": None, "EVEN_K": x.shape[1] % config.block_k == 0}
+        return Base(config, arguments, num_pairs // len(x))
+    x = in_stored_order(gpu, x, weight, groups.group_ids)
+    base_x: Tensor | Fp8Input = x
+    kind = config_kind(weight)
+    if rows >= _MIN_W8A8_ROWS and isinstance(weight, Fp8Weight) and takes_fp8_input(gpu, weight, x.dtype):
+        base_x, kind = to_fp8_input(gpu, x, weight), "w8a8"
+    config = fitted(gpu.config(f"grouped_{kind}/{rows}"), weight, x.element_size())
+    quantized = {"weight_ptr": None, "quantized": operands(weight, base_x, config)}
+    return Base(config, quantized | {"EVEN_K": x.shape[1] % config.block_k == 0}, num_pairs // len(x))
 
 
 def matmul(gpu: Gpu, x: Tensor, linear: Linear, groups: Groups, bias_weights: Tensor | None) -> Tensor:
     (num_groups, out_features, in_features), num_pairs = linear.weight.shape, len(groups.group_ids)
-    config = gpu.config(config_name(num_pairs, num_groups)).for_dtype(x.element_size(), "block_k")
+    config, arguments, pairs_per_input = prepare_base(
+        gpu, x, linear, groups, tile_rows(num_pairs, num_groups)
+    )
     out = x.new_empty(num_pairs, out_features)
     most_tiles = num_pairs // config.block_m + min(num_groups, num_pairs)
     gpu.launch(
@@ -149,7 +197,6 @@ def matmul(gpu: Gpu, x: Tensor, linear: Linear, groups: Groups, bias_weights: Te
         most_tiles * triton.cdiv(out_features, config.block_n),
         config,
         x_ptr=x,
-        weight_ptr=linear.weight,
         bias_ptr=linear.bias,
         bias_weights_ptr=bias_weights,
         out_ptr=out,
@@ -158,19 +205,19 @@ def matmul(gpu: Gpu, x: Tensor, linear: Linear, groups: Groups, bias_weights: Te
         num_groups=num_groups,
         out_features=out_features,
         in_features=in_features,
-        pairs_per_input=num_pairs // len(x),
+        pairs_per_input=pairs_per_input,
         BLOCK_GROUPS=triton.next_power_of_2(num_groups),
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
-        EVEN_K=in_features % config.block_k == 0,
+        **arguments,
     )
     return out
 
 
 def add_lora(gpu: Gpu, work: LoraWork, x: Tensor, linear: Linear, groups: Groups, out: Tensor) -> None:
-    tile_rows = min(work.tiling.tile_rows, PREFILL.tile_rows)
-    config = gpu.config(f"grouped_lora/{tile_rows}").for_dtype(x.element_size(), "block_k")
+    rows = min(work.tiling.tile_rows, PREFILL.tile_rows)
+    config = gpu.config(f"grouped_lora/{rows}").for_dtype(x.element_size(), "block_k")
     num_tiles = triton.cdiv(len(out), config.block_m) * len(linear.output_sizes)
     programs_per_tile = min(triton.cdiv(16 * gpu.num_programs(config), num_tiles), config.block_m)
     gpu.launch(

@@ -10,10 +10,12 @@ from torch import Tensor
 from lorakeet.kernels.backend import Groups, Linear
 from lorakeet.kernels.triton.adapter_table import ENTRY_A, ENTRY_B, aligned_ranks, load_entry, remainder_ptr
 from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.kernels.triton.grouped import prepare_base
 from lorakeet.kernels.triton.lora import JOB_RANKS, shrink_tile
 from lorakeet.kernels.triton.lora_plan import LoraWork
 from lorakeet.kernels.triton.matmul import matmul_tile
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
+from lorakeet.kernels.triton.quantized.tiles import quantized_matmul_tile
 
 
 @triton.jit(do_not_specialize=["module", "num_modules"])
@@ -33,13 +35,18 @@ def grouped_gemv_kernel(
     in_features: tl.tensor,
     pairs_per_input: tl.tensor,
     pairs_per_row: tl.tensor,
+    quantized: tl.tuple,
+    pairs_per_quantized_input: tl.tensor,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
     SHRINK_BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """One program computes BLOCK_N of the `size` outputs of one module, for one pair."""
+    """One program computes BLOCK_N of the `size` outputs of one module, for one pair.
+
+    `quantized` takes the place of the weight.
+    """
     num_blocks = tl.cdiv(size, BLOCK_N)
     pair, which = tl.program_id(0) // (num_blocks * num_modules), tl.program_id(0) // num_blocks % num_modules
     column = tl.program_id(0) % num_blocks * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -56,14 +63,23 @@ def grouped_gemv_kernel(
     if adapters_ptr is not None:
         a_ptr, rank, scale = load_entry(pool_ptr, adapter, module + index, ENTRY_A)
         b_ptr = load_entry(pool_ptr, adapter, module + index, ENTRY_B)[0]
-    weight_ptrs = weight_ptr + (index.to(tl.int64) * size + read_column) * in_features
+    if quantized is None:
+        weight_ptrs = weight_ptr + (index.to(tl.int64) * size + read_column) * in_features
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + index * size + read_column).to(tl.float32)
         if bias_weights_ptr is not None:
             bias *= tl.load(bias_weights_ptr + pair)
     # Tensor cores stream the weights faster than FMAs do, even though 15 of their 16 rows are padding.
     row = tl.arange(0, 16)
-    acc = tl.sum(matmul_tile(weight_ptrs, x_ptr + 0 * row, row == 0, in_features, BLOCK_K, EVEN_K, ""), 1)
+    if quantized is None:
+        tile = matmul_tile(weight_ptrs, x_ptr + 0 * row, row == 0, in_features, BLOCK_K, EVEN_K, "")
+    else:
+        tile = quantized_matmul_tile(
+            quantized, group, which * size + read_column, num_modules * size,
+            pair // pairs_per_quantized_input + 0 * row, row == 0,
+            0, quantized.num_inputs, BLOCK_K, EVEN_K, "",
+        )  # fmt: skip
+    acc = tl.sum(tile, 1)
     if bias_ptr is not None:
         acc += bias
     if adapters_ptr is not None:
@@ -89,14 +105,13 @@ def gemv(
 ) -> Tensor:
     (num_groups, out_features, in_features), num_pairs = linear.weight.shape, len(groups.group_ids)
     num_modules, size = len(linear.output_sizes), linear.output_sizes[0]
-    config = gpu.config("grouped/1").for_dtype(x.element_size(), "block_k")
+    config, arguments, pairs_per_input = prepare_base(gpu, x, linear, groups, 1)
     out = x.new_empty(num_pairs, out_features)
     gpu.launch(
         grouped_gemv_kernel,
         num_pairs * num_modules * triton.cdiv(size, config.block_n),
         config,
         x_ptr=x,
-        weight_ptr=linear.weight,
         bias_ptr=linear.bias,
         bias_weights_ptr=bias_weights,
         out_ptr=out,
@@ -112,7 +127,8 @@ def gemv(
         pairs_per_row=groups.per_row,
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
-        EVEN_K=in_features % config.block_k == 0,
         SHRINK_BLOCK_K=min(4 * config.block_k, 512),
+        pairs_per_quantized_input=pairs_per_input if arguments["quantized"] else None,
+        **arguments,
     )
     return out

@@ -16,6 +16,13 @@ an architecture; and the table that `lorakeet tune` saves for one model of GPU.
                                 on a second stream. MATRIX is wide, deep or plain; LOAD is
                                 `GraphKey.lora_load`
     fused_lora/LOAD             the LoRA programs inside such a matmul
+
+For quantized weights, KIND is fp8 or 4bit with a 16-bit input, or w8a8 for FP8 with its input rounded to FP8:
+
+    matmul_KIND/ROWS/MATRIX/LOAD  as matmul/. An entry for w8a8 overrules that for fp8
+    unfused_KIND/ROWS             a base matmul outside a graph, or with no such entry (`base_matmul`)
+    grouped_KIND/ROWS             as grouped/
+    decode_fp8/HEAD               decode attention over an FP8 cache. Without an entry, decode/HEAD applies
 """
 
 import os
@@ -96,6 +103,27 @@ DEFAULTS: Table = {
     "grouped/128": LaunchConfig(block_m=64, block_n=128, block_k=64, num_stages=3),
     "grouped_lora/16": LaunchConfig(block_n=128, block_k=256, num_stages=3),
     "grouped_lora/64": LaunchConfig(block_m=64, block_n=64, block_k=64, num_stages=3),
+    "unfused_fp8/16": LaunchConfig(block_n=64, block_k=256, num_stages=3, programs_per_sm=2),
+    "unfused_fp8/32": LaunchConfig(block_m=32, block_n=64, block_k=128, num_stages=4, programs_per_sm=2),
+    "unfused_fp8/64": LaunchConfig(block_m=64, block_n=64, block_k=128, num_stages=3, programs_per_sm=2),
+    "unfused_fp8/128": LaunchConfig(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=3),
+    "unfused_4bit/16": LaunchConfig(block_n=64, block_k=256, num_stages=4, programs_per_sm=3),
+    "unfused_4bit/32": LaunchConfig(block_m=32, block_n=64, block_k=128, num_stages=4, programs_per_sm=3),
+    "unfused_4bit/64": LaunchConfig(block_m=64, block_n=128, block_k=128, num_stages=3, programs_per_sm=2),
+    "unfused_4bit/128": LaunchConfig(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=3),
+    "unfused_w8a8/128": LaunchConfig(block_m=128, block_n=128, block_k=128, num_warps=8, num_stages=3),
+    "grouped_fp8/1": LaunchConfig(block_n=64, block_k=128, num_stages=5),
+    "grouped_fp8/16": LaunchConfig(block_n=64, block_k=128, num_stages=5),
+    "grouped_fp8/32": LaunchConfig(block_m=32, block_n=64, block_k=128, num_stages=4),
+    "grouped_fp8/64": LaunchConfig(block_m=64, block_n=64, block_k=128, num_stages=3),
+    "grouped_fp8/128": LaunchConfig(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=3),
+    "grouped_4bit/1": LaunchConfig(block_n=64, block_k=256, num_stages=4),
+    "grouped_4bit/16": LaunchConfig(block_n=64, block_k=128, num_stages=5),
+    "grouped_4bit/32": LaunchConfig(block_m=32, block_n=64, block_k=128, num_stages=4),
+    "grouped_4bit/64": LaunchConfig(block_m=64, block_n=128, block_k=64, num_stages=4),
+    "grouped_4bit/128": LaunchConfig(block_m=128, block_n=128, block_k=64, num_warps=8, num_stages=3),
+    "grouped_w8a8/64": LaunchConfig(block_m=64, block_n=64, block_k=128, num_stages=4),
+    "grouped_w8a8/128": LaunchConfig(block_m=128, block_n=128, block_k=128, num_warps=8, num_stages=3),
     "fused_lora/few": LaunchConfig(block_n=256, block_k=256, num_stages=3, programs_per_sm=0.25),
     "fused_lora/many": LaunchConfig(block_n=256, block_k=256, num_stages=4),
 }
@@ -134,4 +162,12 @@ def write_table(path: Path, table: Table) -> None:
 
 
 def table_for(architecture: int) -> Table:
-    return DEFAULTS | read_table(Path(__file__).with_name("tables") / f"sm{architecture}.json")
+    table = read_table(Path(__file__).with_name("tables") / f"sm{architecture}.json")
+    # Until a quantized matmul is tuned, it takes the 16-bit one's tile, and two more of its smaller stages.
+    untuned: Table = {
+        name.replace("/", f"_{kind}/", 1): structs.replace(config, num_stages=config.num_stages + 2)
+        for name, config in table.items()
+        for kind in ("fp8", "4bit")
+        if config and re.match("matmul/(16|32|64)/", name)
+    }
+    return DEFAULTS | untuned | table

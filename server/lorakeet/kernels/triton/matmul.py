@@ -4,11 +4,15 @@ It gains over cuBLAS in two ways. It starts to read weights while the previous k
 fused into the same launch, as extra programs.
 """
 
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.backend import GraphKey, Linear, Partials
+from lorakeet.kernels.quantized import Fp8Weight, MixedWeight, QuantizedWeight
 from lorakeet.kernels.triton.adapter_table import ENTRY_B, aligned_ranks, load_entry
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.launch_config import LaunchConfig
@@ -30,6 +34,9 @@ from lorakeet.kernels.triton.lora_plan import (
     module_arguments,
 )
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait, prefetch_l2
+from lorakeet.kernels.triton.quantized.inputs import Fp8Input, in_stored_order, takes_fp8_input, to_fp8_input
+from lorakeet.kernels.triton.quantized.matmul import matmul_quantized_kernel, quantized_matmul_program
+from lorakeet.kernels.triton.quantized.operands import config_kind, fitted, operands, stored_inputs
 
 PREFETCH_K = tl.constexpr(256)
 """The elements of each weight row that are prefetched before the previous kernel has ended."""
@@ -163,6 +170,7 @@ def matmul_fused_lora_kernel(
     num_modules: tl.tensor,
     sizes: tl.tuple,
     lora_programs: tl.tensor,
+    quantized: tl.tuple,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -175,17 +183,23 @@ def matmul_fused_lora_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """The first `lora_programs` programs shrink, wait at a barrier, and expand into `out`'s last partial.
-    The others are `matmul_program`s.
+    The others are `matmul_program`s; or with `quantized` in place of the weight, `quantized_matmul_program`s.
 
     The barrier cannot deadlock: there is at most one LoRA program for each SM, they are scheduled first, and
     no other program waits for anything.
     """
     program = tl.program_id(0)
     if program >= lora_programs:
-        matmul_program(
-            program - lora_programs, x_ptr, weight_ptr, bias_ptr, out_ptr, num_rows, out_features,
-            in_features, split_k, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, PDL,
-        )  # fmt: skip
+        if quantized is None:
+            matmul_program(
+                program - lora_programs, x_ptr, weight_ptr, bias_ptr, out_ptr, num_rows, out_features,
+                in_features, split_k, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, PDL,
+            )  # fmt: skip
+        else:
+            quantized_matmul_program(
+                program - lora_programs, quantized, bias_ptr, out_ptr, 0, num_rows, out_features,
+                out_features, split_k, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, PDL,
+            )  # fmt: skip
     else:
         num_tiles, num_jobs = tl.load(counts_ptr + NUM_TILES), tl.load(counts_ptr + NUM_JOBS)
         k_splits = count_k_splits(num_jobs * num_modules, lora_programs)
@@ -231,7 +245,7 @@ def block_m_for(num_rows: int) -> int:
     return int(triton.next_power_of_2(max(num_rows, 16)))
 
 
-def config_name(gpu: Gpu, graph: GraphKey, linear: Linear) -> str:
+def config_name(gpu: Gpu, graph: GraphKey, linear: Linear, kind: str = "") -> str:
     """A wide matrix fills the GPU with no split-K.
 
     A deep one has at least twice as many inputs as outputs.
@@ -244,22 +258,83 @@ def config_name(gpu: Gpu, graph: GraphKey, linear: Linear) -> str:
         if in_features >= 2 * out_features
         else "plain"
     )
-    return f"matmul/{block_m_for(graph.batch_size)}/{matrix}/{graph.lora_load}"
+    return f"matmul{kind and '_'}{kind}/{block_m_for(graph.batch_size)}/{matrix}/{graph.lora_load}"
+
+
+class Choice(NamedTuple):
+    config: LaunchConfig
+    is_w8a8: bool = False
+
+
+def choose(gpu: Gpu, graph: GraphKey, linear: Linear, dtype: torch.dtype) -> Choice | None:
+    """None if the GPU's table leaves this matmul to `base_matmul`."""
+    weight = linear.weight
+    if isinstance(weight, MixedWeight):
+        return None
+    kind = "" if isinstance(weight, Tensor) else config_kind(weight)
+    config = gpu.configs.get(config_name(gpu, graph, linear, kind))
+    if takes_fp8_input(gpu, weight, dtype) and (
+        w8a8 := gpu.configs.get(config_name(gpu, graph, linear, "w8a8"))
+    ):
+        return Choice(w8a8, is_w8a8=True)
+    return Choice(config) if config else None
+
+
+def choose_split_k(gpu: Gpu, config: LaunchConfig, shape: tuple[int, ...], num_row_tiles: int = 1) -> int:
+    out_features, in_features = shape
+    num_blocks: int = triton.cdiv(out_features, config.block_n) * num_row_tiles
+    most = min(gpu.num_programs(config) // num_blocks, in_features // (2 * config.block_k), MAX_SPLIT_K)
+    return 1 << (max(most, 1).bit_length() - 1)
+
+
+def launch_quantized(
+    gpu: Gpu,
+    config: LaunchConfig,
+    block_m: int,
+    x: Tensor | Fp8Input,
+    weight: QuantizedWeight,
+    bias: Tensor | None,
+    out: Partials,
+) -> None:
+    """With no LoRA. `out` has a partial for each K split, and may be a range of a wider tensor's columns."""
+    split_k, num_rows, out_features = out.shape
+    gpu.launch(
+        matmul_quantized_kernel,
+        triton.cdiv(num_rows, block_m) * triton.cdiv(out_features, config.block_n) * split_k,
+        config,
+        w=operands(weight, x, config),
+        bias_ptr=bias,
+        out_ptr=out,
+        num_rows=num_rows,
+        out_features=out_features,
+        out_stride=out.stride(1),
+        split_k=split_k,
+        BLOCK_M=block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        EVEN_K=stored_inputs(weight) % config.block_k == 0,
+    )
 
 
 def matmul(
-    gpu: Gpu, config: LaunchConfig, graph: GraphKey, x: Tensor, linear: Linear, work: LoraWork | None
+    gpu: Gpu,
+    choice: Choice,
+    graph: GraphKey,
+    x: Tensor,
+    linear: Linear,
+    work: LoraWork | None,
+    fp8_x: Fp8Input | None = None,
 ) -> Partials:
+    """`fp8_x` is x in FP8, if an earlier kernel has made that."""
     (num_rows, in_features), out_features = x.shape, len(linear.weight)
-    num_blocks = triton.cdiv(out_features, config.block_n)
-    most_splits = min(
-        gpu.num_programs(config) // num_blocks, in_features // (2 * config.block_k), MAX_SPLIT_K
-    )
-    split_k = 1 << (max(most_splits, 1).bit_length() - 1)
+    weight, config = linear.weight, choice.config
+    if isinstance(weight, QuantizedWeight):
+        config = fitted(config, weight, x.element_size())
+    num_blocks, split_k = triton.cdiv(out_features, config.block_n), choose_split_k(gpu, config, weight.shape)
     out = x.new_empty(split_k + bool(work), num_rows, out_features)
-    arguments = {
+    arguments: dict[str, Any] = {
         "x_ptr": x,
-        "weight_ptr": linear.weight,
+        "weight_ptr": weight,
         "bias_ptr": linear.bias,
         "out_ptr": out,
         "num_rows": num_rows,
@@ -271,7 +346,17 @@ def matmul(
         "BLOCK_K": config.block_k,
         "EVEN_K": in_features % config.block_k == 0,
     }
-    if work is None:
+    quantized = None
+    if isinstance(weight, QuantizedWeight):
+        base_x: Tensor | Fp8Input = in_stored_order(gpu, x, weight)
+        if choice.is_w8a8 and isinstance(weight, Fp8Weight):
+            base_x = fp8_x or to_fp8_input(gpu, x, weight)
+        if work is None:
+            launch_quantized(gpu, config, block_m_for(num_rows), base_x, weight, linear.bias, out)
+            return out
+        quantized, arguments["weight_ptr"] = operands(weight, base_x, config), None
+        arguments["EVEN_K"] &= quantized.num_inputs % config.block_k == 0
+    elif work is None:
         gpu.launch(matmul_kernel, num_blocks * split_k, config, **arguments)
         return out
     lora_config = gpu.config(f"fused_lora/{graph.lora_load}")
@@ -289,6 +374,7 @@ def matmul(
         barriers_ptr=work.barriers,
         **module_arguments(linear),
         lora_programs=lora_programs,
+        quantized=quantized,
         TILE_ROWS=work.tiling.tile_rows,
         SHRINK_BLOCK_K=lora_config.block_k,
         EXPAND_BLOCK_N=lora_config.block_n,

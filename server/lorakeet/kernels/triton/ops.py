@@ -21,7 +21,8 @@ from lorakeet.kernels.backend import (
     Routing,
     StateCache,
 )
-from lorakeet.kernels.triton import elementwise, grouped, lora, lora_high_rank, matmul
+from lorakeet.kernels.quantized import Fp8Weight
+from lorakeet.kernels.triton import base_matmul, elementwise, grouped, lora, lora_high_rank, matmul
 from lorakeet.kernels.triton.adapter_table import RowAdapters
 from lorakeet.kernels.triton.attention import PagedAttention
 from lorakeet.kernels.triton.delta.launch import GatedDelta
@@ -30,15 +31,10 @@ from lorakeet.kernels.triton.grouped_gemv import gemv
 from lorakeet.kernels.triton.lora_activation import expand_activate_shrink
 from lorakeet.kernels.triton.lora_plan import HIGH_RANK, MAX_LOW_RANK, MAX_MODULES, PREFILL, LoraWork
 from lorakeet.kernels.triton.norms import per_layer_inputs, qk_mean_squares, sum_normed
+from lorakeet.kernels.triton.quantized.inputs import Fp8Input
 from lorakeet.kernels.triton.rope import rope_and_cache
 from lorakeet.kernels.triton.rope_latent import store_latent
 from lorakeet.kernels.triton.routing import make_groups, route, sigmoid_gate
-
-
-def _cublas_matmul(x: Tensor, linear: Linear, out: Tensor | None = None) -> Tensor:
-    if linear.bias is None:
-        return torch.mm(x, linear.weight.T, out=out)
-    return torch.addmm(linear.bias, x, linear.weight.T, out=out)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +50,8 @@ class TritonOps:
     graph: GraphKey | None
     lora_stream: torch.Stream
     _head_groups: dict[int, Groups] = field(default_factory=dict, init=False)
+    _fp8_inputs: dict[int, tuple[Tensor, Fp8Input]] = field(default_factory=dict, init=False)
+    """By a linear's first module: the input that an earlier kernel has made for it, and its copy in FP8."""
 
     def embed(self, table: Tensor, first_token: int, out: Tensor) -> None:
         elementwise.embed(
@@ -66,53 +64,74 @@ class TritonOps:
         )
 
     def linear(self, x: Tensor, linear: Linear) -> Partials:
-        gpu, graph, work = self.gpu, self.graph, self.lora
+        gpu, graph, work, fp8_x = self.gpu, self.graph, self.lora, self._take_fp8_input(x, linear)
         if len(linear.output_sizes) > MAX_MODULES:
             raise ModelError(
                 f"{len(linear.output_sizes)} linear modules are merged into one matrix, "
                 f"and the Triton back end's LoRA kernels take at most {MAX_MODULES}"
             )
-        if graph and (config := gpu.configs.get(matmul.config_name(gpu, graph, linear))):
-            out = matmul.matmul(gpu, config, graph, x, linear, work)
+        if graph and (choice := matmul.choose(gpu, graph, linear, x.dtype)):
+            out = matmul.matmul(gpu, choice, graph, x, linear, work, fp8_x)
         elif not work:
-            out = _cublas_matmul(x, linear)[None]
+            out = base_matmul.multiply(gpu, x, linear, fp8_x=fp8_x)
         elif graph:
-            out = self._linear_on_two_streams(x, linear, work)
+            out = self._linear_on_two_streams(x, linear, work, fp8_x)
         else:
             # Outside a graph, a second stream would cost the host more than it saves the GPU.
             kernels = lora_high_rank if work.tiling == HIGH_RANK else lora
             kernels.shrink(gpu, work, x, linear)
-            out = _cublas_matmul(x, linear)[None]
+            out = base_matmul.multiply(gpu, x, linear, fp8_x=fp8_x)
             kernels.expand(gpu, work, out, linear)
         return self.rescale(out, linear)
 
-    def _linear_on_two_streams(self, x: Tensor, linear: Linear, work: LoraWork) -> Partials:
-        partials = x.new_empty(2, len(x), len(linear.weight))
+    def _linear_on_two_streams(
+        self, x: Tensor, linear: Linear, work: LoraWork, fp8_x: Fp8Input | None
+    ) -> Partials:
+        num_partials = base_matmul.count_partials(self.gpu, x, linear.weight)
+        partials = x.new_empty(num_partials + 1, len(x), len(linear.weight))
         streams = torch.get_device_module("cuda" if x.is_cuda else "cpu")
         self.lora_stream.wait_stream(main_stream := streams.current_stream())
         with streams.stream(self.lora_stream):
             lora.shrink(self.gpu, work, x, linear)
-            lora.expand(self.gpu, work, partials[1], linear, accumulate=False)
-        _cublas_matmul(x, linear, partials[0])
+            lora.expand(self.gpu, work, partials[-1], linear, accumulate=False)
+        base_matmul.multiply(self.gpu, x, linear, partials[:-1], fp8_x)
         main_stream.wait_stream(self.lora_stream)
         return partials
+
+    def _empty_fp8_input(self, like: Tensor, linear: Linear) -> Fp8Input | None:
+        """For the kernel before `linear` to fill, if that is W8A8 for these rows."""
+        if not isinstance(weight := linear.weight, Fp8Weight):
+            return None
+        choice = self.graph and matmul.choose(self.gpu, self.graph, linear, like.dtype)
+        is_w8a8 = choice.is_w8a8 if choice else base_matmul.is_w8a8(self.gpu, weight, len(like), like.dtype)
+        return Fp8Input.empty(len(like), weight) if is_w8a8 else None
+
+    def _take_fp8_input(self, x: Tensor, linear: Linear) -> Fp8Input | None:
+        source, copy = self._fp8_inputs.pop(linear.module, (None, None))
+        return copy if source is x else None
 
     def mlp(self, x: Tensor, gate_up_proj: Linear, down_proj: Linear, activation: Activation) -> Partials:
         work = self.lora
         is_plain = activation.gated and activation.function != "clamped_silu"
         can_fuse = is_plain and not self.graph and self.row_adapters.addresses is None
         if not (can_fuse and work and work.tiling == PREFILL and work.max_rank <= MAX_LOW_RANK):
-            return self.linear(self.activate(self.linear(x, gate_up_proj), activation), down_proj)
+            fp8_hidden = self._empty_fp8_input(x, down_proj)
+            hidden = elementwise.activate(
+                self.gpu, self.linear(x, gate_up_proj), activation, None, fp8_hidden
+            )
+            if fp8_hidden:
+                self._fp8_inputs[down_proj.module] = hidden, fp8_hidden
+            return self.linear(hidden, down_proj)
         lora.shrink(self.gpu, work, x, gate_up_proj)
         hidden, shrunk = expand_activate_shrink(
             self.gpu,
             work,
-            _cublas_matmul(x, gate_up_proj),
+            base_matmul.multiply(self.gpu, x, gate_up_proj, fp8_x=self._take_fp8_input(x, gate_up_proj))[0],
             gate_up_proj=gate_up_proj,
             down_proj=down_proj,
             activation=activation,
         )
-        out = _cublas_matmul(hidden, down_proj)[None]
+        out = base_matmul.multiply(self.gpu, hidden, down_proj)
         lora.expand(self.gpu, work, out, down_proj, shrunk=shrunk)
         return out
 
@@ -138,8 +157,15 @@ class TritonOps:
         norm: Norm | None,
         update_norm: Norm | None = None,
         scale: float | None = None,
+        feeds: Linear | None = None,
     ) -> Tensor:
-        return elementwise.add_norm(self.gpu, self.row_adapters, updates, residual, norm, update_norm, scale)
+        fp8_out = self._empty_fp8_input(residual, feeds) if feeds and norm else None
+        out = elementwise.add_norm(
+            self.gpu, self.row_adapters, updates, residual, norm, update_norm, scale, fp8_out
+        )
+        if feeds and fp8_out:
+            self._fp8_inputs[feeds.module] = out, fp8_out
+        return out
 
     def sum_normed(self, updates: tuple[Partials, Partials], norms: tuple[Norm, Norm]) -> Partials:
         return sum_normed(self.gpu, self.row_adapters, updates, norms)

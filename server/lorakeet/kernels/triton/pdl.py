@@ -37,3 +37,11 @@ def prefetch_l2(ptrs: tl.tensor, num_elements: tl.tensor) -> None:
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def prefetch_l2_line(ptrs: tl.tensor) -> None:
+    """Starts to load the cache line at each pointer, which needs no alignment."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; // $0", "=r,l", [ptrs.to(tl.int64)], dtype=tl.int32, is_pure=False, pack=1
+    )

@@ -11,6 +11,7 @@ from lorakeet.kernels.triton.attention_tiles import BLOCK_SIZE
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.partials import load_partials
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
+from lorakeet.kernels.triton.quantized.fp8 import as_bytes, to_stored
 
 
 @triton.jit
@@ -51,6 +52,7 @@ def store_heads(x: tl.tensor, column: tl.tensor, mask: tl.tensor, roles: tl.tupl
     is_query, is_value = roles
     q_ptrs, k_ptrs, v_ptrs, is_cached = targets
     tl.store(q_ptrs + column, x, mask & is_query)
+    x = to_stored(x, k_ptrs)
     tl.store(k_ptrs + column, x, mask & is_cached & ~is_query & ~is_value)
     tl.store(v_ptrs + column, x, mask & is_cached & is_value)
 
@@ -194,8 +196,8 @@ def rope_and_cache(
         positions_ptr=positions,
         slot_mapping_ptr=slot_mapping,
         q_ptr=q,
-        k_cache_ptr=cache[0],
-        v_cache_ptr=cache[1],
+        k_cache_ptr=as_bytes(cache[0]),
+        v_cache_ptr=as_bytes(cache[1]),
         gates_ptr=gates,
         query_scales_ptr=options.query_scales,
         mean_squares_ptr=mean_squares,

@@ -10,6 +10,7 @@ from lorakeet.kernels.triton.adapter_table import ENTRY_GAIN, RowAdapters, load_
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.partials import load_partials
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
+from lorakeet.kernels.triton.quantized.fp8 import as_bytes, to_stored
 
 
 @triton.jit
@@ -32,8 +33,12 @@ def rope_interleaved(
     cos, sin = tl.load(cos_sin_ptr + column, mask), tl.load(cos_sin_ptr + ROTARY_DIM // 2 + column, mask)
     first = load_partials(source_ptrs, 2 * column, mask & row_mask, partial_stride, NUM_PARTIALS)
     second = load_partials(source_ptrs, 2 * column + 1, mask & row_mask, partial_stride, NUM_PARTIALS)
-    tl.store(target_ptrs + column, first * cos - second * sin, mask & row_mask)
-    tl.store(target_ptrs + ROTARY_DIM // 2 + column, second * cos + first * sin, mask & row_mask)
+    tl.store(target_ptrs + column, to_stored(first * cos - second * sin, target_ptrs), mask & row_mask)
+    tl.store(
+        target_ptrs + ROTARY_DIM // 2 + column,
+        to_stored(second * cos + first * sin, target_ptrs),
+        mask & row_mask,
+    )
 
 
 @triton.jit(do_not_specialize=["num_rows", "module"])
@@ -88,7 +93,7 @@ def attention_store_latent(
     cache_ptr += slot * (LATENT_DIM + ROTARY_DIM)
     latent = load_partials(key_ptr, latent_column, latent_mask, stride, NUM_PARTIALS)
     latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT_DIM + eps) * weight
-    tl.store(cache_ptr + latent_column, latent, latent_mask & (slot >= 0))
+    tl.store(cache_ptr + latent_column, to_stored(latent, cache_ptr), latent_mask & (slot >= 0))
     rope_interleaved(
         key_ptr + LATENT_DIM, cache_ptr + LATENT_DIM, slot >= 0, cos_sin_ptr, stride,
         ROTARY_DIM, BLOCK_HALF, NUM_PARTIALS,
@@ -119,7 +124,7 @@ def store_latent(
         slot_mapping_ptr=slot_mapping,
         q_nope_ptr=q_nope,
         q_rope_ptr=q_rope,
-        cache_ptr=cache,
+        cache_ptr=as_bytes(cache),
         weight_ptr=norm.weight,
         module=norm.module,
         eps=norm.eps,

@@ -67,7 +67,7 @@ def shard_group_size(group_size: int, part: "Shard") -> int:
 
 def ordered_group_size(group_size: int, part: "Shard") -> int:
     """With activation order, a row-parallel shard has some columns of every group. Each is padded to this."""
-    return min(group_size, RUN) if part.splits_inputs else group_size
+    return min(group_size, 32) if part.splits_inputs else group_size
 
 
 @dataclass(frozen=True)

@@ -79,9 +79,9 @@ def attention_prefill_hopper(
 
 
 def config_name(spec: CacheSpec) -> str | None:
-    """None for heads that this kernel cannot take: MLA's, those above 256, and those not 16-byte aligned."""
+    """None for what this kernel cannot take: MLA, heads above 256 or not 16-byte aligned, an FP8 cache."""
     heads = spec.heads
-    if heads.latent_dim or heads.head_dim > 256 or heads.head_dim % 16:
+    if heads.latent_dim or heads.head_dim > 256 or heads.head_dim % 16 or spec.dtype.itemsize != 2:
         return None
     return f"prefill_hopper/{_block_d(spec)}"
 
