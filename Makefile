@@ -8,12 +8,14 @@ unexport PYTHONDONTWRITEBYTECODE
 
 JOBS ?= 2
 DOCKER ?= docker
+# The nodes', which need not be this machine's.
+PLATFORM ?= linux/amd64
 REGISTRY ?=
 TAG ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' charts/lorakeet/Chart.yaml)
 IMAGES ?= operator server-cpu server-cuda
 image = $(REGISTRY:%=%/)lorakeet-$(1):$(TAG)
 
-.PHONY: help python install programs test-programs demo test pytest lint cluster-up cluster-down images push kind generate lock
+.PHONY: help python install programs test-programs demo test pytest test-node test-e2e lint cluster-up cluster-down images push kind generate lock
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "%-14s%s\n", $$1, $$2}' Makefile
@@ -46,6 +48,12 @@ test: ## Lint, types, and every test that this machine can run
 pytest: $(VENV)
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
 
+test-node: programs $(VENV) ## Build the images, boot a real node in QEMU, and run the end-to-end tests on it
+	$(BIN)/python -m tools.vm --tag $(TAG) -- $(MAKE) test-e2e REGISTRY=
+
+test-e2e: $(VENV) ## Run the end-to-end tests on the empty cluster that KUBECONFIG names
+	E2E_REGISTRY=$(REGISTRY) E2E_TAG=$(TAG) $(BIN)/pytest tests/e2e --verbose -rP --timeout=3600 --durations=0
+
 lint: $(VENV) ## Format, lint, import rules, types and the Dockerfile
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
@@ -62,7 +70,7 @@ cluster-down: $(VENV) ## Stop it
 images: $(IMAGES:%=image-%) ## Build the images (IMAGES="operator server-cuda" for fewer)
 
 image-%:
-	$(DOCKER) build --target $* --tag $(call image,$*) .
+	$(DOCKER) build --target $* --tag $(call image,$*) $(PLATFORM:%=--platform %) .
 
 push: $(IMAGES:%=push-%) ## Build the images and push them to REGISTRY
 
@@ -71,6 +79,7 @@ push-%:
 	$(MAKE) image-$*
 	$(DOCKER) push $(call image,$*)
 
+kind: PLATFORM =
 kind: image-operator image-server-cpu ## Install the chart and the CPU images on a kind cluster (needs kind and helm)
 	kind get clusters | grep -qx lorakeet || kind create cluster --name lorakeet
 	kind load docker-image --name lorakeet $(call image,operator) $(call image,server-cpu)

@@ -26,6 +26,12 @@ PACKAGES = {
     "prometheus": "prometheus>=2.34",
     "weed": "seaweedfs=4",
 }
+# Only `make test-node` needs these, and it runs them only inside its virtual machine.
+NODE_PACKAGES = {
+    "coredns": "coredns>=1.8.4",
+    "kube-proxy": "kubernetes-server=1.34",
+    "kubelet": "kubernetes-server=1.34",
+}
 AZURITE = "azurite@3.35.0"
 
 
@@ -34,8 +40,8 @@ class ToolError(Exception):
 
 
 def program(name: str) -> Path:
-    """The path of one of `PACKAGES`' programs. Safe to call from several processes at once."""
-    package = PACKAGES[name]
+    """The path of a program from conda-forge. Safe to call from several processes at once."""
+    package = (PACKAGES | NODE_PACKAGES)[name]
     prefix = TOOLS / package.replace(">=", "-").replace("=", "-")
     _once(prefix, lambda: _install_from_conda_forge(package, prefix))
     return prefix / "bin" / name

@@ -73,6 +73,7 @@ def test_make_push_builds_and_pushes_the_images_that_the_chart_names():
     }
     targets, built = zip(*re.findall(r"^build --target (\S+) --tag (\S+)", done, re.MULTILINE), strict=True)
     assert set(built) == set(re.findall(r"^push (\S+)", done, re.MULTILINE)) == named
+    assert done.count("--platform linux/amd64") == len(targets)
     assert set(targets) <= set(re.findall(r" AS (\S+)", (ROOT / "Dockerfile").read_text()))
 
 

@@ -180,7 +180,7 @@ class Tenant:
                 try:
                     answer = self.ask(model, url, **request)
                     # A stream that fails has begun with a 200 all the same.
-                    cut = request.get("stream") and answer.is_success and not _is_whole(answer.text)
+                    cut = request.get("stream") and answer.is_success and not is_whole(answer.text)
                     own["cut short" if cut else answer.status_code] += 1
                 except httpx.TransportError as error:
                     own[type(error).__name__] += 1
@@ -229,7 +229,7 @@ class Tenant:
             wait_for(lambda: condition(self.operator())["status"] == "True", "the operator to start")
 
 
-def _is_whole(stream: str) -> bool:
+def is_whole(stream: str) -> bool:
     return stream.endswith("data: [DONE]\n\n") and 'data: {"error"' not in stream
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from lorakeet_operator.plan.conditions import timestamp
-from lorakeet_operator.plan.faults import first_fault, surge_is_blocked
+from lorakeet_operator.plan.faults import first_fault, last_warning, surge_is_blocked
 from tests.operator.objects import server
 
 NO_ROOM = (
@@ -69,3 +69,19 @@ def test_an_eviction_is_the_cause_while_its_replacement_starts_and_not_ever_afte
     fault = first_fault([], [evicted, server("next", ready=False, created=created)], {})
     assert getattr(fault, "reason", None) == reason
     assert fault is None or "ephemeral-storage. For disk, set spec.ephemeralStorage" in fault.message
+
+
+@pytest.mark.parametrize(
+    ("reasons", "expected"),
+    [
+        (["FailedScheduling"], None),
+        (["FailedScheduling", "FailedMount"], "FailedMount"),
+        (["FailedMount", "Unhealthy"], None),
+        (["Unhealthy", "FailedCreatePodSandBox"], "FailedCreatePodSandBox"),
+    ],
+)
+def test_a_pending_pod_that_is_already_probed_waits_for_nothing(reasons, expected):
+    events = [
+        {"reason": one, "message": one, "lastTimestamp": timestamp(at)} for at, one in enumerate(reasons)
+    ]
+    assert last_warning(events[::-1]) == expected

@@ -1,5 +1,8 @@
 import os
 import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from blake3 import blake3
@@ -7,6 +10,7 @@ from blake3 import blake3
 from lorakeet.common.errors import AdapterError
 from lorakeet.storage import listing
 from lorakeet.storage.errors import RevisionLostError, SourceDeniedError, SourceNotFoundError
+from lorakeet.storage.origins.folder import FolderOrigin
 from lorakeet.storage.store import fetch_once
 from tests.support.files import LFS_POINTER, WEIGHTS, adapter_bytes, left_in, read, write
 
@@ -90,6 +94,31 @@ async def test_links_are_followed_inside_a_claim_and_not_out_of_it(store, storag
     for source in ("pvc://models/outside", "pvc://models/v1"):
         with pytest.raises(SourceDeniedError, match="link out of its claim"):
             await store.fetch(source, {})
+
+
+@contextmanager
+def not_as_root():
+    """Root may read anything."""
+    user = os.geteuid()
+    os.seteuid(user or 65532)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+
+
+async def test_a_file_that_the_pods_user_may_not_read_is_named_with_its_mode():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(write(Path(folder), adapter_bytes())).chmod(0o755)
+        Path(folder, WEIGHTS).chmod(0o200)
+        origin = FolderOrigin(Path(folder), "the adapter")
+        weights = (await origin.list()).files[WEIGHTS]
+        words = rf"may not read {WEIGHTS} .* mode 0200 and belongs to user {os.geteuid()}\. Run `chmod"
+        with not_as_root():
+            with pytest.raises(SourceDeniedError, match=words):
+                await anext(origin.read(weights))
+            with pytest.raises(SourceDeniedError, match=words):
+                origin.check_readable([weights])
 
 
 async def test_a_claim_that_is_not_mounted_names_the_field(store):

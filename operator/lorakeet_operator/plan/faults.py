@@ -66,6 +66,15 @@ def is_starting(pod: Pod) -> bool:
     )
 
 
+def last_warning(events: Sequence[Json]) -> str | None:
+    """What a starting pod waits for, from its Warning events."""
+    # FailedScheduling is out of date once the pod has a node.
+    current = [event for event in events if event.get("reason") != "FailedScheduling"]
+    current.sort(key=lambda event: event.get("lastTimestamp") or "")
+    # The startup probe fails until a server listens, and a busy kubelet says so before the pod is Running.
+    return current[-1]["message"] if current and current[-1].get("reason") != "Unhealthy" else None
+
+
 def may_pass(fault: Cause, pods: Sequence[Pod], seconds: float, now: float) -> bool:
     """Whether the fault may be only a node that is being added or an image that is being pulled."""
     starting = [pod for pod in pods if not pod.ready and not pod.terminating]

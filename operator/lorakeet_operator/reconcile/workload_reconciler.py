@@ -161,10 +161,8 @@ class WorkloadReconciler:
         pod = min(stuck, key=lambda pod: (pod.created, pod.name))
         fields = f"involvedObject.uid={pod.body['metadata']['uid']},type=Warning"
         events, _ = await self._context.kube.list(kinds.EVENT, self._key.namespace, fields)
-        # FailedScheduling events are out of date once the pod has a node.
-        events = [event for event in events if event.get("reason") != "FailedScheduling"]
-        events.sort(key=lambda event: event.get("lastTimestamp") or "")
-        return {pod.name: events[-1]["message"]} if events else {}
+        warning = faults.last_warning(events)
+        return {pod.name: warning} if warning else {}
 
 
 def _is_waking(deployment: InferenceDeployment, pod_set: PodSet, fault: Cause, now: float) -> bool:

@@ -79,6 +79,19 @@ def test_a_pod_that_cannot_run_shows_its_cause(tenant):
 
 
 @side_by_side
+def test_pods_that_are_evicted_as_they_download_say_so_until_they_have_room(tenant):
+    mount = {"name": "cache", "mountPath": "/download"}
+    script = "head -c 2000000 /dev/zero > /download/model; exec sleep 600"
+    download = {"name": "download", "image": "sh", "command": ["sh", "-c", script], "volumeMounts": [mount]}
+    download["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    server = {"name": "server", "resources": {"limits": {"ephemeral-storage": "1Mi"}}}
+    tenant.apply(deployment(podTemplate={"spec": {"initContainers": [download], "containers": [server]}}))
+    assert "spec.ephemeralStorage" in condition(tenant.deployment("Evicted", of="Ready"))["message"]
+    tenant.apply(deployment())
+    tenant.deployment()
+
+
+@side_by_side
 def test_a_roll_and_a_scale_down_fail_no_request(tenant):
     tenant.save("a")
     tenant.apply(deployment(replicas=2, routing=GATEWAY), adapter("a"))

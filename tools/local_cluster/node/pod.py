@@ -7,6 +7,7 @@ import shutil
 from tools.local_cluster.node import Json
 from tools.local_cluster.node.api import Api, now, path_of
 from tools.local_cluster.node.container import Container
+from tools.local_cluster.node.eviction import evict_when_full
 from tools.local_cluster.node.sandbox import Sandbox
 
 _TOKEN_SECONDS = 365 * 24 * 3600
@@ -33,8 +34,8 @@ class Pod:
 
     def abandon(self) -> None:
         """Kills the pod with no grace period, because its object was force-deleted."""
-        self._sandbox.grace_seconds = 0
-        self._sandbox.ending.set()
+        self._sandbox.kill()
+        self._sandbox.deleted.set()
 
     async def run(self) -> None:
         path = path_of("pods", self._sandbox.manifest)
@@ -42,10 +43,13 @@ class Pod:
         await self._fetch_token()
         async with asyncio.TaskGroup() as group:
             reporter = group.create_task(self._status_loop(path))
-            self._phase = "Succeeded" if await self._run_containers() else "Failed"
+            evictor = group.create_task(evict_when_full(self._sandbox))
+            succeeded = await self._run_containers() and "reason" not in self._sandbox.status
+            self._phase = "Succeeded" if succeeded else "Failed"
             reporter.cancel()
+            evictor.cancel()
         await self._report(path, self._status())
-        await self._sandbox.ending.wait()
+        await self._sandbox.deleted.wait()
         shutil.rmtree(self._sandbox.folder, ignore_errors=True)
         uid = self._sandbox.manifest["metadata"]["uid"]
         await self._api.write("DELETE", path, {"gracePeriodSeconds": 0, "preconditions": {"uid": uid}})

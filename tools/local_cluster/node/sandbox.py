@@ -23,6 +23,8 @@ class Sandbox:
         self.status = {"podIP": address, "hostIP": layout.address, "startTime": now()}
         self.changed = asyncio.Event()
         self.ending = asyncio.Event()
+        self.deleted = asyncio.Event()
+        """An evicted pod ends long before this."""
         self.update(manifest)
 
     def update(self, manifest: Json) -> None:
@@ -32,10 +34,16 @@ class Sandbox:
         )
         if "deletionTimestamp" in manifest["metadata"]:
             self.ending.set()
+            self.deleted.set()
         elif self.volumes.folders:
             # A running pod keeps the last content of a Secret that has gone.
             with contextlib.suppress(ContainerWaitingError):
                 self.sync_volumes()
+
+    def kill(self) -> None:
+        """Ends the containers with no grace period."""
+        self.grace_seconds = 0
+        self.ending.set()
 
     def sync_volumes(self) -> None:
         self.volumes.sync(self.manifest, self.token)
