@@ -10,7 +10,7 @@ from benchmarks.control_plane.fleet import rest
 from lorakeet_operator import kinds
 from tests.operator.tenant import Tenant, adapter, deployment
 from tests.support import tiny
-from tests.support.cluster import wait_for
+from tests.support.cluster import condition, wait_for
 
 
 def measure(tenant: Tenant, count: int, refresh_seconds: int) -> None:
@@ -24,8 +24,7 @@ def measure(tenant: Tenant, count: int, refresh_seconds: int) -> None:
         # Another alpha makes another revision, so that no check is spared by an earlier one.
         folder = shutil.copytree(first, tenant.files / f"a{index}")
         (folder / "adapter_config.json").write_text(json.dumps(config | {"lora_alpha": index + 1}))
-        body = adapter(f"a{index}", refreshSeconds=refresh_seconds)
-        tenant.api.post(kinds.ADAPTER.path(tenant.namespace), json=body).raise_for_status()
+        tenant.api.post(kinds.ADAPTER.path(tenant.namespace), json=adapter(f"a{index}")).raise_for_status()
 
     def all_ready() -> None:
         wait_for(
@@ -35,15 +34,25 @@ def measure(tenant: Tenant, count: int, refresh_seconds: int) -> None:
     def server_cpu_seconds() -> float:
         return sum(psutil.Process(pid).cpu_times()[:2])
 
+    def all_followed() -> bool:
+        return all(condition(each, "Following") for each in tenant.every(kinds.ADAPTER))
+
+    def rest_with_server(seconds: int) -> None:
+        started, cpu = time.monotonic(), server_cpu_seconds()
+        rest(tenant, seconds)
+        share = (server_cpu_seconds() - cpu) / (time.monotonic() - started)
+        print(f"the server's front end: {share:.1%} of a core")
+
     all_ready()
     (old,) = tenant.pods()
     pid = tenant.cluster.pid(old, tenant.namespace)
+    print(f"{count} adapters, none followed")
+    rest_with_server(60)
+    for index in range(count):
+        tenant.patch(kinds.ADAPTER, f"a{index}", spec={"refreshSeconds": refresh_seconds})
+    wait_for(all_followed, timeout=1800, interval=5)
     print(f"{count} adapters, each followed every {refresh_seconds} s")
-    started, cpu = time.monotonic(), server_cpu_seconds()
-    rest(tenant, refresh_seconds)
-    print(
-        f"the server's front end: {(server_cpu_seconds() - cpu) / (time.monotonic() - started):.1%} of a core"
-    )
+    rest_with_server(refresh_seconds)
 
     template = tenant.get(kinds.DEPLOYMENT)["spec"]["template"]
     with tenant.traffic("a0", tokens=8, stream=True) as outcomes:
