@@ -237,6 +237,10 @@ class Scheduler:
     def _budget_of(self, flow: Flow) -> int:
         return min(self._budget, self._allowances.get(flow, self._budget))
 
+    def _cost(self, size: int, flow: Flow) -> int:
+        """What a chunk takes of `_budget_of` its flow."""
+        return max(size, self._min_chunk_cost) if flow in self._allowances else size
+
     def _is_long(self, sequence: Sequence) -> bool:
         return sequence.num_uncomputed_tokens > self._max_num_batched_tokens
 
@@ -248,7 +252,7 @@ class Scheduler:
         reserved, candidates = (self._budget_of(flow) + 1) // 2, flow.waiting[:_LOOKAHEAD]
         for sequence in candidates:
             if (
-                sequence.num_tokens <= self._budget_of(flow) - reserved
+                self._cost(sequence.num_tokens, flow) <= self._budget_of(flow) - reserved
                 and sequence.priority == candidates[0].priority
                 and sequence.adapter is beside.adapter
             ):
@@ -316,7 +320,7 @@ class Scheduler:
         self._chunks[sequence] = ScheduledChunk(sequence, sequence.num_computed_tokens, size)
         self._budget -= size
         if flow in self._allowances:
-            self._allowances[flow] = max(self._allowances[flow] - max(size, self._min_chunk_cost), 0)
+            self._allowances[flow] = max(self._allowances[flow] - self._cost(size, flow), 0)
         flow.charge(size)
         sequence.num_computed_tokens += size
         self.block_manager.advance(sequence)
