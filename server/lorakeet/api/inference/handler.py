@@ -9,15 +9,15 @@ import functools
 
 from starlette.types import Send
 
-from lorakeet.api import limits, parsing
+from lorakeet.api import limits
 from lorakeet.api.errors import ApiError
 from lorakeet.api.inference.lifecycle import EngineResponse, Lifecycle, answer_too_large
+from lorakeet.api.inference.plain import is_plain
 from lorakeet.api.inference.preprocess import PreparedRequest, prepare_request
 from lorakeet.api.inference.protocols.base import Answerer, ApiRequest, Writer
 from lorakeet.api.inference.request import GenerationRequest, RawPrompts
 from lorakeet.api.inference.request_state import RequestState, prompt_bytes, token_bytes
 from lorakeet.api.service import Service
-from lorakeet.api.text.text_config import TextConfig
 
 _INLINE_BYTES = 192 * 1024
 """More of an answer than this, by its count in memory, is encoded on a thread so that others do not wait."""
@@ -89,22 +89,11 @@ class RequestHandler(EngineResponse):
     async def _prepare(self, lifecycle: Lifecycle, request: GenerationRequest) -> PreparedRequest:
         text_config, text_configs = lifecycle.target.text_config, self._service.text_configs
         work = functools.partial(prepare_request, request, bounds=lifecycle.target.bounds)
-        if _is_plain(request, text_config, self._body_bytes):
+        if is_plain(request, text_config, text_configs.base, self._body_bytes):
             return await text_configs.run_in_thread(functools.partial(work, text_config))
         return await text_configs.run_in_worker(
             work, text_config, flow=lifecycle.call.flow, body_bytes=self._body_bytes
         )
-
-
-def _is_plain(request: GenerationRequest, text_config: TextConfig, body_bytes: int) -> bool:
-    """Whether preparing it is certain to be quick, and runs nothing that an adapter's author wrote."""
-    raw, options = request.input, request.options
-    if not isinstance(raw, RawPrompts):
-        return False
-    if body_bytes <= parsing.SMALL_BYTES and not text_config.tokenizer.digest:
-        return True
-    needs_tokenizer = raw.echo or options.bad_words or isinstance(raw.prompts[0], str)
-    return not (needs_tokenizer or options.structured_outputs or options.allowed_token_ids)
 
 
 def _check_counts(request: GenerationRequest, max_logprobs: int) -> None:

@@ -1,4 +1,4 @@
-"""Decides a chat's prompt, the grammar of its answer, and how to parse that. It runs in a text worker."""
+"""Decides a chat's prompt, the grammar of its answer, and how to parse that."""
 
 from dataclasses import dataclass
 
