@@ -242,5 +242,5 @@ class Driver:
     def prefill_ms(self, adapters: Adapters) -> float:
         return statistics.median(self.seconds(16, 1, adapters) for _ in range(3)) * 1e3
 
-    def tokens_per_second(self, adapters: Adapters) -> float:
-        return 512 * 128 / self.seconds(512, 128, adapters)
+    def tokens_per_second(self, adapters: Adapters, count: int = 512) -> float:
+        return count * 128 / self.seconds(count, 128, adapters)

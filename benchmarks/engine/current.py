@@ -1,4 +1,4 @@
-"""The shapes of Qwen3.5, Gemma 4 and gpt-oss in bfloat16, against their floors."""
+"""The shapes of Qwen3.5, Gemma 4 and gpt-oss against their floors."""
 
 from typing import Any
 
@@ -20,6 +20,8 @@ SHAPES: dict[str, tuple[int, dict[str, Any]]] = {
     "gpt-oss-20b": (PROMPT_TOKENS, {}),
 }
 """Each with the tokens of a prompt, and the engine's settings."""
+AS_PUBLISHED = {"gpt-oss-20b": {"quantization_config": {"quant_method": "mxfp4"}}}
+"""The others are in bfloat16."""
 
 
 def run(session: Session) -> None:
@@ -28,7 +30,7 @@ def run(session: Session) -> None:
         raise SystemExit(f"--shapes has {', '.join(sorted(unknown))}. These are known: {', '.join(SHAPES)}")
     for shape in session.shapes or SHAPES:
         prompt_tokens, settings = SHAPES[shape]
-        model = write_model(session.folder / shape, shape)
+        model = write_model(session.folder / shape, shape, **AS_PUBLISHED.get(shape, {}))
         layout, driver = (
             Layout(read_spec(model)),
             Driver(session.driver(model, **settings).engine, prompt_tokens),
@@ -48,6 +50,7 @@ def run(session: Session) -> None:
                 row(shape, f"decode ms, batch {batch}, {case}, beside its floor", ms, least, ms / least)
         ms, least = driver.prefill_ms(BASE), floors.prefill_ms(layout, 16, prompt_tokens=prompt_tokens)
         row(shape, "prefill ms, base, beside its matmul floor", ms, least, ms / least)
-        base, rate = driver.tokens_per_second(BASE), driver.tokens_per_second(adapters)
+        count = 2 * settings.get("max_num_seqs", 256)
+        base, rate = driver.tokens_per_second(BASE, count), driver.tokens_per_second(adapters, count)
         row(shape, "output tokens/s, 32 adapters, beside the base's", rate, base, rate / base)
         del driver  # It would keep the engine's memory while the next one starts.

@@ -15,17 +15,31 @@ FLOPS = 798e12
 _MEAN_NEW_TOKENS = (8 + 136) / 2
 
 
-def _parameters(layout: Layout, tokens: int, rank: int = 0, experts: bool = True) -> float:
-    """Of the layers' matrices that so many tokens use; or, with a rank, of an adapter on them.
-
-    Routing is uniform.
-    """
+def _share_used(layout: Layout, module: str, tokens: int) -> float:
+    """The chance that so many tokens use a module. Routing is uniform."""
     routed = layout.spec.experts
-    met = (1 - (1 - routed.routing.top_k / routed.num_experts) ** tokens) * experts if routed else 0
+    if routed and ".experts." in module:
+        return 1 - (1 - routed.routing.top_k / routed.num_experts) ** tokens
+    return 1
+
+
+def _parameters(layout: Layout, tokens: int, rank: int = 0, experts: bool = True) -> float:
+    """Of the layers' matrices that so many tokens use; or, with a rank, of an adapter on them."""
     return sum(
-        (rank * sum(shape) if rank else math.prod(shape)) * (met if ".experts." in module else 1)
+        (rank * sum(shape) if rank else math.prod(shape)) * _share_used(layout, module, tokens)
         for module, shape in layout.shapes.items()
+        if experts or ".experts." not in module
     )
+
+
+def _weight_bytes(layout: Layout, tokens: int) -> float:
+    """Of the same matrices, as they are held."""
+    total, quantization = 0.0, layout.spec.quantization
+    for part in {part.module: part for part in layout.parts}.values():
+        scheme = quantization and quantization.declared_scheme_of(part.module)
+        size = scheme.nbytes(part, torch.bfloat16) if scheme else 2 * math.prod(part.shape)
+        total += size * _share_used(layout, part.module, tokens)
+    return total
 
 
 def state_bytes(layout: Layout) -> int:
@@ -46,7 +60,7 @@ def decode_ms(
     spec = layout.spec
     caches = batch * (cache_bytes(layout, prompt_tokens + _MEAN_NEW_TOKENS) + state_bytes(layout))
     own = adapters and adapters * _parameters(layout, batch // adapters, 16, experts)
-    weights = 2 * (_parameters(layout, batch) + spec.vocab_size * spec.hidden_size + own)
+    weights = _weight_bytes(layout, batch) + 2 * (spec.vocab_size * spec.hidden_size + own)
     return (weights + caches) / BYTES_PER_SECOND * 1e3
 
 

@@ -1,4 +1,4 @@
-"""Qwen3.5, Gemma 4 and gpt-oss at their real widths, with one layer of each kind and graphs on."""
+"""Qwen3.5, Gemma 4 and gpt-oss at their real widths but for smaller experts, with graphs on."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ MODELS = {
         "qwen3_5_text",
         QWEN | {"hidden_size": 4096, "intermediate_size": 12288, "num_key_value_heads": 4},
     ),
-    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", QWEN | {"hidden_size": 2048}),
+    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", QWEN | {"hidden_size": 2048, "moe_intermediate_size": 128}),
     "gemma-4-31b": (
         "gemma4_text",
         GEMMA
@@ -37,7 +37,7 @@ MODELS = {
     ),
     "gpt-oss-20b": (
         "gpt_oss",
-        {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 32}
+        {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 8}
         | {"num_attention_heads": 64, "num_key_value_heads": 8},
     ),
 }

@@ -101,7 +101,7 @@ def test_prefills_beside_a_decode_store_their_snapshots_and_their_last_states(sp
         [decode, shorter_than_the_convolution, (LONG, 18, 2, 2, 0), (3, 0, NO_SLOT, 3, 0), (2, 9, 4, 5, 0)],
         snapshots=[(2, 1, 6), (2, LONG - 2, 7), (3, 2, 8)],
     )
-    check(spec, batch, *make_inputs(spec, dtype, 1, LONG + 8))
+    check(spec, batch, *make_inputs(spec, dtype, 2, LONG + 8))
 
 
 @pytest.mark.parametrize("chunk_rows", [32, 64])

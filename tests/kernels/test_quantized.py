@@ -8,7 +8,7 @@ import torch
 from lorakeet.kernels.backend import Activation, GraphKey, Linear, Norm, Routing
 from lorakeet.kernels.batch import NO_ADAPTER
 from lorakeet.kernels.pytorch.ops import TorchOps
-from lorakeet.kernels.quantized import MixedWeight
+from lorakeet.kernels.quantized import MXFP4_MAX_EXPONENT, MixedWeight
 from lorakeet.kernels.triton import elementwise, matmul
 from lorakeet.kernels.triton.backend import TritonBackend
 from lorakeet.kernels.triton.gpu import Gpu
@@ -112,6 +112,8 @@ def test_dequantizing_gives_each_formats_own_values(name, dtype):
     if "fp8" in name:
         codes = torch.arange(256, device=DEVICE)
         weight.values.view(torch.uint8).view(-1)[:254] = codes[codes % 128 != 127]  # All but NaN.
+    if "mxfp4" in name and dtype != torch.float16:
+        weight.scales[0, :2] = torch.tensor([127 + MXFP4_MAX_EXPONENT, 127 - 64])
     order = getattr(weight, "input_order", None)
     x = torch.empty(1, 168 if order is None else len(order), dtype=dtype, device=DEVICE)
     matrix = library.dequantize(gpu_of(dtype), weight, x)

@@ -141,6 +141,8 @@ def test_scales_that_are_missing_misshapen_or_not_finite_are_an_error(tmp_path, 
         r"is \[": lambda scales: torch.stack([scales, scales], -1),
         "holds NaN": with_last(255 if name == "mxfp4" else math.inf),
     }
+    if name == "mxfp4":
+        damage[r"above 2 \*\* 32"] = with_last(160)
     for index, (reason, edit) in enumerate(damage.items()):
         with pytest.raises(ModelError, match=reason) as error:
             load_edited(tmp_path / str(index), model, form, SCALES[name], edit)

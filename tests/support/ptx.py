@@ -37,6 +37,7 @@ _INSTRUCTIONS = {
     "and.b32": np.bitwise_and,
     "shl.b32": np.left_shift,
     "shr.b32": np.right_shift,
+    "mul.lo.u32": np.multiply,
     "prmt.b32": _prmt,
     "lop3.b32": _lop3,
     "fma.rn.f16x2": functools.partial(_fma, torch.float16),

@@ -20,6 +20,8 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
 E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+MXFP4_MAX_EXPONENT = 32
+"""Of a scale. A GPU's kernels use the rest of bfloat16's range to unpack with one multiplication."""
 NF4_VALUES = (
     -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
     -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,

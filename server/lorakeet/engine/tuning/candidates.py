@@ -32,8 +32,19 @@ _FUSED_MATMULS = [
     (128, 64, 4, 160),
 ]
 # A tile has a half or a quarter of the bytes, so it takes deeper tiles or more stages to fill the memory bus.
-_QUANTIZED_MATMULS = [(64, 128, 4), (64, 128, 6), (64, 256, 3), (64, 256, 4), (128, 128, 4), (128, 256, 3)]
-_FUSED_QUANTIZED_MATMULS = [(*tile, 160 if tile[0] == 64 else 232) for tile in _QUANTIZED_MATMULS]
+_QUANTIZED_MATMULS = [
+    (64, 128, 4),
+    (64, 128, 6),
+    (64, 256, 3),
+    (64, 256, 4),
+    (128, 128, 4),
+    (128, 128, 6),
+    (128, 256, 3),
+]
+_FUSED_QUANTIZED_MATMULS = [
+    *((*tile, 128 if tile[0] == 64 else 168) for tile in _QUANTIZED_MATMULS),
+    (64, 256, 4, 168),
+]
 _HOPPER_PREFILL = [None, *_grid("block_n num_stages", [(128, 2), (128, 3), (64, 3)])]
 _EXPAND_ACTIVATION = _grid(
     _DECODE, [(64, 4, 3), (64, 4, 2), (32, 4, 4), (128, 4, 2)], programs_per_sm=[4, 8], maxnreg=[None, 168]
@@ -127,8 +138,19 @@ _CANDIDATES = {
 def _unfused(rows: int) -> list[LaunchConfig | None]:
     if rows == 128:
         tiles = [(128, 128, 64, 8, 3), (128, 128, 128, 8, 3), (128, 64, 128, 4, 3), (64, 128, 128, 4, 3)]
-        return _grid(_GROUPED, tiles, programs_per_sm=[1, 2])
+        return _grid(
+            _GROUPED, [*tiles, (128, 128, 128, 4, 4), (256, 128, 64, 8, 4)], programs_per_sm=[1, 2, 3]
+        )
     return _grid("block_n block_k num_stages", _QUANTIZED_MATMULS, block_m=[rows], programs_per_sm=[2, 3, 4])
+
+
+def _quantized_experts(rows: int) -> list[LaunchConfig | None]:
+    if rows >= 64:
+        tiles = [(64, 128, 64, 4, 4), (64, 128, 128, 4, 3), (128, 128, 64, 8, 3), (128, 128, 128, 8, 3)]
+        return _grid(_GROUPED, [*tiles, (128, 128, 64, 4, 4), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4)])
+    tiles = [(*tile[:2], 4, tile[2]) for tile in [*_QUANTIZED_MATMULS, (128, 64, 6), (256, 64, 4)]]
+    tiles += [(32, 256, 2, 4), (32, 128, 2, 6)]
+    return _grid("block_n block_k num_warps num_stages", tiles, block_m=[max(rows, 16)])
 
 
 def candidates(name: str) -> list[LaunchConfig | None]:
@@ -136,9 +158,13 @@ def candidates(name: str) -> list[LaunchConfig | None]:
     plain, is_quantized = re.subn("_(fp8|4bit|w8a8)/", "/", name)
     if plain.startswith("unfused/"):
         return _unfused(int(plain.removeprefix("unfused/")))
+    if is_quantized and plain.startswith("grouped/"):
+        return _quantized_experts(int(plain.removeprefix("grouped/")))
     if not plain.startswith("matmul/"):
         return _CANDIDATES[plain.replace("/96", "/128")]
     programs = [1] if "/wide/" in name else [1, 2, 3]
+    if is_quantized:  # Unpacking keeps the SMs busy, so they gain from more and smaller programs.
+        programs = [1, 4, 8] if "/wide/" in name else [1, 2, 3, 4, 6]
     if name.endswith("/base"):
         tiles = _QUANTIZED_MATMULS if is_quantized else _MATMULS
         return [None, *_grid("block_n block_k num_stages", tiles, programs_per_sm=programs)]

@@ -67,7 +67,7 @@ def grouped_matmul_kernel(
     index = first + tl.arange(0, BLOCK_M)
     mask = index < tl.load(group_starts_ptr + group + 1)
     pair = tl.load(sorted_pairs_ptr + index, mask, other=0)  # [BLOCK_M]
-    if quantized is None:
+    if weight_ptr is not None:
         weight_ptrs = (
             weight_ptr
             + (group.to(tl.int64) * out_features + tl.minimum(column, out_features - 1)) * in_features

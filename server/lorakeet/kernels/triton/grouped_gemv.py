@@ -63,7 +63,7 @@ def grouped_gemv_kernel(
     if adapters_ptr is not None:
         a_ptr, rank, scale = load_entry(pool_ptr, adapter, module + index, ENTRY_A)
         b_ptr = load_entry(pool_ptr, adapter, module + index, ENTRY_B)[0]
-    if quantized is None:
+    if weight_ptr is not None:
         weight_ptrs = weight_ptr + (index.to(tl.int64) * size + read_column) * in_features
     if bias_ptr is not None:
         bias = tl.load(bias_ptr + index * size + read_column).to(tl.float32)
@@ -71,7 +71,7 @@ def grouped_gemv_kernel(
             bias *= tl.load(bias_weights_ptr + pair)
     # Tensor cores stream the weights faster than FMAs do, even though 15 of their 16 rows are padding.
     row = tl.arange(0, 16)
-    if quantized is None:
+    if weight_ptr is not None:
         tile = matmul_tile(weight_ptrs, x_ptr + 0 * row, row == 0, in_features, BLOCK_K, EVEN_K, "")
     else:
         tile = quantized_matmul_tile(

@@ -190,7 +190,7 @@ def matmul_fused_lora_kernel(
     """
     program = tl.program_id(0)
     if program >= lora_programs:
-        if quantized is None:
+        if weight_ptr is not None:
             matmul_program(
                 program - lora_programs, x_ptr, weight_ptr, bias_ptr, out_ptr, num_rows, out_features,
                 in_features, split_k, BLOCK_M, BLOCK_N, BLOCK_K, EVEN_K, PDL,

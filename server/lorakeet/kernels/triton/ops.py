@@ -31,6 +31,7 @@ from lorakeet.kernels.triton.grouped_gemv import gemv
 from lorakeet.kernels.triton.lora_activation import expand_activate_shrink
 from lorakeet.kernels.triton.lora_plan import HIGH_RANK, MAX_LOW_RANK, MAX_MODULES, PREFILL, LoraWork
 from lorakeet.kernels.triton.norms import per_layer_inputs, qk_mean_squares, sum_normed
+from lorakeet.kernels.triton.partials import summed
 from lorakeet.kernels.triton.quantized.inputs import Fp8Input
 from lorakeet.kernels.triton.rope import rope_and_cache
 from lorakeet.kernels.triton.rope_latent import store_latent
@@ -123,10 +124,11 @@ class TritonOps:
                 self._fp8_inputs[down_proj.module] = hidden, fp8_hidden
             return self.linear(hidden, down_proj)
         lora.shrink(self.gpu, work, x, gate_up_proj)
+        gate_up = base_matmul.multiply(self.gpu, x, gate_up_proj, fp8_x=self._take_fp8_input(x, gate_up_proj))
         hidden, shrunk = expand_activate_shrink(
             self.gpu,
             work,
-            base_matmul.multiply(self.gpu, x, gate_up_proj, fp8_x=self._take_fp8_input(x, gate_up_proj))[0],
+            summed(gate_up)[0],
             gate_up_proj=gate_up_proj,
             down_proj=down_proj,
             activation=activation,

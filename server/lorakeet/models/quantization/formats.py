@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lorakeet.common.errors import ModelError
-from lorakeet.kernels.quantized import FP8, NF4_VALUES, to_fp8
+from lorakeet.kernels.quantized import FP8, MXFP4_MAX_EXPONENT, NF4_VALUES, to_fp8
 from lorakeet.models.quantization.schemes import Method, Scheme
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -194,6 +194,8 @@ def _mxfp4(module: _Module) -> StoredMatrix:
     packed = module.take("blocks", (*shape, 16), torch.uint8).flatten(1)
     if (scales := module.take("scales", shape, torch.uint8)).max() == 0xFF:
         raise module.error("scales", "holds NaN")
+    if int(scales.max()) - 127 > MXFP4_MAX_EXPONENT:
+        raise module.error("scales", f"holds a scale above 2 ** {MXFP4_MAX_EXPONENT}")
     return StoredMatrix(
         scheme=module.scheme,
         read=lambda rows, columns, device: _read_nibbles(packed, rows, columns, device),

@@ -17,6 +17,7 @@ from lorakeet.kernels.triton.delta.conv import delta_conv, delta_norm
 from lorakeet.kernels.triton.delta.decode import delta_decode
 from lorakeet.kernels.triton.delta.plan import plan_prefills
 from lorakeet.kernels.triton.gpu import Gpu
+from lorakeet.kernels.triton.partials import summed
 from lorakeet.kernels.triton.transfer import padded
 
 MAX_HEAD_DIM = 128
@@ -69,6 +70,8 @@ class GatedDelta:
         adapters: RowAdapters,
         tables: dict[str, Tensor],
     ) -> Tensor:
+        if "delta_prefills" in tables:
+            projected = summed(projected)
         spec, (num_partials, num_rows, _) = self._spec, projected.shape
         out, decodes = (
             projected.new_empty(num_rows, spec.num_value_heads * spec.value_dim),
@@ -100,7 +103,6 @@ class GatedDelta:
                 **self._sizes_for(delta_decode),
             )
         if "delta_prefills" in tables:
-            assert num_partials == 1, "only a CUDA graph's matmuls are split, and it has no prefills"
             self._prefill(projected, weights, cache, tables, out)
             first_row = 0 if decodes is None else len(decodes)
             self._gpu.launch(

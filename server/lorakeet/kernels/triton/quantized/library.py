@@ -13,7 +13,13 @@ from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.launch_config import LaunchConfig
 from lorakeet.kernels.triton.quantized.inputs import FP8_GROUP, Fp8Input
 from lorakeet.kernels.triton.quantized.operands import fitted, operands
-from lorakeet.kernels.triton.quantized.tiles import dequantize_tile, load_values, scale_index, value_pointers
+from lorakeet.kernels.triton.quantized.tiles import (
+    at_true_size,
+    dequantize_tile,
+    load_values,
+    scale_index,
+    value_pointers,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +38,8 @@ def dequantize_kernel(
     values = load_values(w, row_ptrs, 0, w.num_inputs - k_start, BLOCK_K, False, "")
     spans = k_start + tl.arange(0, BLOCK_K // w.SPAN)[None, :] * w.SPAN
     index = scale_index(w, 0, read_row[:, None], out_features, spans)
-    tile = dequantize_tile(w, values, index, None, out_ptr.dtype.element_ty)
+    dtype: tl.constexpr = out_ptr.dtype.element_ty
+    tile = at_true_size(w, dequantize_tile(w, values, index, None, dtype), dtype)
     k = k_start + tl.arange(0, BLOCK_K)[None, :]
     mask = (row[:, None] < out_features) & (k < w.num_inputs)
     tl.store(out_ptr + row[:, None].to(tl.int64) * w.num_inputs + k, tile, mask)

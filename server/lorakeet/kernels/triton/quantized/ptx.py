@@ -90,7 +90,25 @@ def _int4(dtype: tl.dtype) -> str:
     return _block("t", *steps[:-1])
 
 
+def _e2m1_unbiased() -> str:
+    """To bfloat16, but too small by 2 ** 126, which the scale makes up for.
+
+    One multiplication copies a nibble to two places: one for its sign, and one for its other three bits.
+    """
+    steps = ["mov.b32 low, $4", "shr.b32 high, $4, 8"]
+    for nibble in range(4):
+        shift = 4 * (nibble % 2)
+        steps += [
+            f"and.b32 t, {'high' if nibble > 1 else 'low'}, {_pair(15 << shift)}",
+            f"mul.lo.u32 t, t, {(1 << 12 | 1 << 6) >> shift}",
+            f"and.b32 ${nibble}, t, {_pair(0x8000 | 7 << 6)}",
+        ]
+    return _block("low, high, t", *steps)
+
+
 def _e2m1(dtype: tl.dtype) -> str:
+    if dtype.is_bf16():
+        return _e2m1_unbiased()
     place, steps = dtype.fp_mantissa_width - 1, [_SET_ZERO, _rebias(dtype, 1), "mov.b32 words, $4"]
     for nibble in range(4):
         shift = place - 4 * nibble
@@ -136,4 +154,5 @@ def _for_both(make: Callable[[tl.dtype], object]) -> tl.constexpr:
 # Each is indexed by `dtype.is_bf16()`. Import them by name: only then does Triton's cache see them change.
 MULTIPLY, ADD, CENTER, E4M3, INT4_BASE = map(_for_both, (_multiply, _add, _center, _e4m3, _int4_base))
 INT4, MXFP4, NF4 = map(_for_both, (_int4, _e2m1, _nf4))
-"""Two words, $4, to the values of their four nibbles, $0 to $3. INT4's are too large by INT4_BASE."""
+"""Two words, $4, to the values of their four nibbles, $0 to $3. INT4's are too large by INT4_BASE, and
+MXFP4's in bfloat16 are too small."""

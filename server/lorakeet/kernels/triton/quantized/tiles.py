@@ -16,10 +16,14 @@ from lorakeet.kernels.triton.quantized.ptx import ADD, CENTER, INT4, INT4_BASE, 
 
 RUN = tl.constexpr(quantized.RUN)
 E2M1_VALUES, NF4_VALUES = tl.constexpr(quantized.E2M1_VALUES), tl.constexpr(quantized.NF4_VALUES)
+MXFP4_SHIFT = tl.constexpr(quantized.MXFP4_MAX_EXPONENT)
 
 
 class Operands(NamedTuple):
-    """What a kernel needs for a quantized weight, as one argument. With an unquantized one, that is None."""
+    """What a kernel needs for a quantized weight, as one argument. With an unquantized one, that is None.
+
+    Kernels test the plain weight instead: Triton 3.6 fails on `is None` for a tuple that holds a None.
+    """
 
     x_ptr: Tensor
     """[rows, K]: the base weight's input, which may be reordered or FP8. LoRA never reads it."""
@@ -149,9 +153,14 @@ def look_up(codes: tl.tensor, VALUES: tl.constexpr) -> tl.tensor:
 def dequantize_tile(
     w: tl.tuple, values: tl.tensor, index: tl.tensor, places: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
-    """[rows, BLOCK_K], from `load_values`. `index` is `scale_index` for each row and span."""
+    """[rows, BLOCK_K], from `load_values`. `index` is `scale_index` for each row and span.
+
+    It, or a sum over it, must go through `at_true_size`.
+    """
     scales = load_by_word(w.scales_ptr, index, places)
-    if w.FORMAT == "mxfp4":
+    if w.FORMAT == "mxfp4" and dtype == tl.bfloat16:
+        scales = ((scales.to(tl.int32) + (126 - MXFP4_SHIFT)) << 7).to(tl.int16).to(dtype, bitcast=True)
+    elif w.FORMAT == "mxfp4":
         scales = (scales.to(tl.int32) << 23).to(tl.float32, bitcast=True)
     if w.zeros_ptr is not None:
         zeros = load_by_word(w.zeros_ptr, index, places).to(tl.int32)
@@ -180,6 +189,14 @@ def dequantize_tile(
             tile = tl.inline_asm_elementwise(CENTER[BF16], "=r,r", [tile], tile.dtype, is_pure=True, pack=2)
         tile = pairwise(MULTIPLY, tile, spread(scales.to(dtype), w.SPAN))
     return tile
+
+
+@triton.jit
+def at_true_size(w: tl.tuple, x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    if w.FORMAT == "mxfp4" and dtype == tl.bfloat16:
+        return x.to(tl.float32) * 2.0**MXFP4_SHIFT
+    else:  # noqa: RET505
+        return x
 
 
 @triton.jit
@@ -232,7 +249,7 @@ def quantized_matmul_tile(
             acc = tl.dot(from_fp8(values, dtype), x, acc, input_precision="ieee")
     if w.FORMAT == "fp8" and w.GROUP_SIZE == 0:
         acc = scaled(acc, last_scales)
-    return acc
+    return at_true_size(w, acc, dtype)
 
 
 @triton.jit
