@@ -131,7 +131,10 @@ _CANDIDATES = {
         [(256, 256, 3), (128, 256, 3)],
         programs_per_sm=[0.0625, 0.125, 0.25, 0.5, 1],
     ),
-    "fused_lora/many": _grid("block_n block_k num_stages", [(256, 256, 4), (256, 256, 3), (256, 512, 3)]),
+    "fused_lora/many": _grid(
+        "block_n block_k num_stages",
+        [(256, 256, 4), (256, 256, 3), (256, 512, 3), (512, 256, 4), (256, 256, 6)],
+    ),
 }
 
 

@@ -92,11 +92,8 @@ class Search:
         with (gpu := replace(self._gpu, configs=table)).compile_only(torch.get_num_threads()):
             self._bench.step(gpu, workload)()
         # Only a matmul that has a config looks up its fused LoRA's, and it may be about to get one.
-        fused = {
-            f"fused_lora/{name.split('/')[3]}": None
-            for name in table.names
-            if re.match("matmul.*(few|many)", name)
-        }
+        matmuls = (re.fullmatch("matmul(|_fp8|_4bit)/.*/(few|many)", name) for name in table.names)
+        fused = {f"fused_lora{found[1]}/{found[2]}": None for found in matmuls if found}
         return [*(name for name in table.names if name not in fused), *fused]
 
     def _compile(self, name: str) -> None:

@@ -16,7 +16,7 @@ from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.launch_config import LaunchConfig
 from lorakeet.kernels.triton.matmul import block_m_for, choose_split_k, launch_quantized
 from lorakeet.kernels.triton.quantized import library
-from lorakeet.kernels.triton.quantized.inputs import Fp8Input, in_stored_order, takes_fp8_input, to_fp8_input
+from lorakeet.kernels.triton.quantized.inputs import Fp8Input, input_for, takes_fp8_input
 from lorakeet.kernels.triton.quantized.operands import config_kind, fitted
 
 MAX_W8A16_ROWS = 64
@@ -30,11 +30,14 @@ def is_w8a8(gpu: Gpu, weight: Weight, num_rows: int, dtype: torch.dtype) -> bool
 
 
 def count_partials(gpu: Gpu, x: Tensor, weight: Weight) -> int:
-    """Constant between powers of two of rows, so that warm-up compiles the next kernel for every count."""
-    if not isinstance(weight, QuantizedWeight) or len(x) > MAX_UNPACKING_ROWS:
+    if not (isinstance(weight, QuantizedWeight) and (config := _kernel_config(gpu, x, weight))):
         return 1
-    config = _kernel_config(gpu, x, weight)
-    if config is None:
+    return _split_k(gpu, config, x, weight)
+
+
+def _split_k(gpu: Gpu, config: LaunchConfig, x: Tensor, weight: QuantizedWeight) -> int:
+    """Constant between powers of two of rows, so that warm-up compiles the next kernel for every count."""
+    if len(x) > MAX_UNPACKING_ROWS:
         return 1
     return choose_split_k(gpu, config, weight.shape, triton.cdiv(block_m_for(len(x)), config.block_m))
 
@@ -83,20 +86,16 @@ def _multiply_quantized(
     fp8_x: Fp8Input | None,
 ) -> Partials:
     config = _kernel_config(gpu, x, weight)
-    base_x: Tensor | Fp8Input
-    if isinstance(weight, Fp8Weight) and is_w8a8(gpu, weight, len(x), x.dtype):
-        base_x = fp8_x or to_fp8_input(gpu, x, weight)
-        if config is None:
-            return _scaled_mm(base_x, x, weight, bias, out)
-    else:
-        base_x = in_stored_order(gpu, x, weight)
-        if config is None:
-            matrix = library.dequantize(gpu, weight, base_x)
-            return _cublas(base_x, matrix, bias, None if out is None else out[0])[None]
-    if out is None:
-        out = x.new_empty(count_partials(gpu, x, weight), len(x), len(weight))
-    launch_quantized(gpu, config, config.block_m, base_x, weight, bias, out)
-    return out
+    base_x = input_for(gpu, x, weight, is_w8a8(gpu, weight, len(x), x.dtype), fp8_x)
+    if config:
+        out = x.new_empty(_split_k(gpu, config, x, weight), len(x), len(weight)) if out is None else out
+        launch_quantized(gpu, config, config.block_m, base_x, weight, bias, out)
+        return out
+    if isinstance(base_x, Tensor):
+        matrix = library.dequantize(gpu, weight, base_x)
+        return _cublas(base_x, matrix, bias, None if out is None else out[0])[None]
+    assert isinstance(weight, Fp8Weight)
+    return _scaled_mm(base_x, x, weight, bias, out)
 
 
 def _scaled_mm(

@@ -20,6 +20,7 @@ an architecture; and the table that `lorakeet tune` saves for one model of GPU.
 For quantized weights, KIND is fp8 or 4bit with a 16-bit input, or w8a8 for FP8 with its input rounded to FP8:
 
     matmul_KIND/ROWS/MATRIX/LOAD  as matmul/. An entry for w8a8 overrules that for fp8
+    fused_lora_KIND/LOAD          as fused_lora/. That for fp8 serves w8a8 too
     unfused_KIND/ROWS             a base matmul outside a graph, or with no such entry (`base_matmul`)
     grouped_KIND/ROWS             as grouped/
     decode_fp8/HEAD               decode attention over an FP8 cache. Without an entry, decode/HEAD applies
@@ -126,6 +127,10 @@ DEFAULTS: Table = {
     "grouped_w8a8/128": LaunchConfig(block_m=128, block_n=128, block_k=128, num_warps=8, num_stages=3),
     "fused_lora/few": LaunchConfig(block_n=256, block_k=256, num_stages=3, programs_per_sm=0.25),
     "fused_lora/many": LaunchConfig(block_n=256, block_k=256, num_stages=4),
+    "fused_lora_fp8/few": LaunchConfig(block_n=256, block_k=256, num_stages=3, programs_per_sm=0.5),
+    "fused_lora_fp8/many": LaunchConfig(block_n=256, block_k=256, num_stages=4),
+    "fused_lora_4bit/few": LaunchConfig(block_n=256, block_k=256, num_stages=3, programs_per_sm=0.5),
+    "fused_lora_4bit/many": LaunchConfig(block_n=256, block_k=256, num_stages=4),
 }
 
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.backend import GraphKey, Linear, Partials
-from lorakeet.kernels.quantized import Fp8Weight, MixedWeight, QuantizedWeight
+from lorakeet.kernels.quantized import MixedWeight, QuantizedWeight
 from lorakeet.kernels.triton.adapter_table import ENTRY_B, aligned_ranks, load_entry
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.launch_config import LaunchConfig
@@ -34,7 +34,7 @@ from lorakeet.kernels.triton.lora_plan import (
     module_arguments,
 )
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait, prefetch_l2
-from lorakeet.kernels.triton.quantized.inputs import Fp8Input, in_stored_order, takes_fp8_input, to_fp8_input
+from lorakeet.kernels.triton.quantized.inputs import Fp8Input, input_for, takes_fp8_input
 from lorakeet.kernels.triton.quantized.matmul import matmul_quantized_kernel, quantized_matmul_program
 from lorakeet.kernels.triton.quantized.operands import config_kind, fitted, operands, stored_inputs
 
@@ -348,9 +348,7 @@ def matmul(
     }
     quantized = None
     if isinstance(weight, QuantizedWeight):
-        base_x: Tensor | Fp8Input = in_stored_order(gpu, x, weight)
-        if choice.is_w8a8 and isinstance(weight, Fp8Weight):
-            base_x = fp8_x or to_fp8_input(gpu, x, weight)
+        base_x = input_for(gpu, x, weight, choice.is_w8a8, fp8_x)
         if work is None:
             launch_quantized(gpu, config, block_m_for(num_rows), base_x, weight, linear.bias, out)
             return out
@@ -359,7 +357,8 @@ def matmul(
     elif work is None:
         gpu.launch(matmul_kernel, num_blocks * split_k, config, **arguments)
         return out
-    lora_config = gpu.config(f"fused_lora/{graph.lora_load}")
+    kind = f"_{config_kind(weight)}" if isinstance(weight, QuantizedWeight) else ""
+    lora_config = gpu.config(f"fused_lora{kind}/{graph.lora_load}")
     lora_programs = min(gpu.num_programs(lora_config), gpu.num_sms)
     gpu.launch(
         matmul_fused_lora_kernel,

@@ -141,3 +141,12 @@ def in_stored_order(gpu: Gpu, x: Tensor, weight: QuantizedWeight, group_ids: Ten
         BLOCK=512,
     )
     return out
+
+
+def input_for(
+    gpu: Gpu, x: Tensor, weight: QuantizedWeight, is_w8a8: bool, fp8_x: Fp8Input | None
+) -> Tensor | Fp8Input:
+    """What a dense weight multiplies. `fp8_x` is x in FP8, if an earlier kernel has made that."""
+    if is_w8a8 and isinstance(weight, Fp8Weight):
+        return fp8_x or to_fp8_input(gpu, x, weight)
+    return in_stored_order(gpu, x, weight)
