@@ -1,4 +1,7 @@
+import gc
+
 import pytest
+import torch
 
 from tests.support import tiny
 
@@ -11,6 +14,14 @@ WIDE = {
     "vocab_size": 32000,
     "max_position_embeddings": 4096,
 }
+
+
+@pytest.fixture(autouse=True)
+def _leave_the_gpus_memory_to_other_workers():
+    yield
+    tiny.forget_bases()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -98,7 +98,9 @@ def test_windows_softcaps_and_shared_heads_are_right_in_float32(window, softcap)
     assert max(errors(AttentionHeads(6, 2, 24, 0.3, float(softcap)), torch.float32, window)) < 1e-5
 
 
-@pytest.mark.parametrize("size", [80, 576])
+@pytest.mark.parametrize(
+    "size", [80, 576, *(pytest.param(size, marks=pytest.mark.gpu) for size in (40, 64, 96, 128, 256, 512))]
+)
 def test_an_fp8_cache_adds_no_error_to_its_own_rounding(size):
     heads = AttentionHeads(2, 1, size, size**-0.5, latent_dim=512 * (size == 576))
     assert max(errors(heads, torch.float16, cache_dtype=torch.float8_e4m3fn)) < 2e-3

@@ -150,4 +150,4 @@ def test_experts_with_adapters_are_right_sorted_or_not(tmp_path, num_rows, is_so
     torch.testing.assert_close(weights, wanted_weights)
     wanted = pytorch.grouped_linear(x, linear, wanted_groups)
     torch.testing.assert_close(triton.grouped_linear(x, linear, groups), wanted, atol=8e-3, rtol=2e-3)
-    assert (wanted[0] - linear.weight[groups.group_ids[0]] @ x[0]).abs().max() > 0.03
+    assert (wanted[0, 0] - linear.weight[groups.group_ids[0]] @ x[0]).abs().max() > 0.03

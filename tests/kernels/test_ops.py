@@ -158,7 +158,7 @@ def test_experts_with_biases_and_a_clamped_activation_are_right_sorted_or_not(nu
             Linear(weight.to(dtype), bias.to(dtype), (size,) * (bias.shape[1] // size), 0)
             for weight, bias in (gate_up, down)
         )
-        hidden = ops.grouped_linear(x.to(dtype), up_proj, groups)[None]
+        hidden = ops.grouped_linear(x.to(dtype), up_proj, groups)
         hidden = ops.activate(hidden, Activation("clamped_silu", True, limit=1.2, alpha=1.702), weights)
         results.append(ops.grouped_linear(hidden, down_proj, groups, weights))
     assert_close(*results, TOLERANCE)

@@ -9,7 +9,7 @@ from lorakeet.kernels.backend import Activation, GraphKey, Linear, Norm, Routing
 from lorakeet.kernels.batch import NO_ADAPTER
 from lorakeet.kernels.pytorch.ops import TorchOps
 from lorakeet.kernels.quantized import MXFP4_MAX_EXPONENT, MixedWeight
-from lorakeet.kernels.triton import elementwise, matmul
+from lorakeet.kernels.triton import base_matmul, elementwise, matmul
 from lorakeet.kernels.triton.backend import TritonBackend
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.launch_config import LaunchConfig
@@ -156,7 +156,7 @@ def check_linear(tmp_path, name, route, has_fp8=False, dtype=DTYPE, hidden=HIDDE
         gpu.configs["unfused_4bit/16"] = LaunchConfig(block_n=64, block_k=64, programs_per_sm=8)
     if graph and "two streams" not in route:
         config = LaunchConfig(block_n=64, block_k=128 if GPU else 64, num_stages=4, programs_per_sm=8)
-        for kind in "fp8", "4bit", "w8a8":
+        for kind in "fp8", "4bit", "w8a8", "w8a8_blocks":
             gpu.configs[matmul.config_name(gpu, graph, linear, kind)] = config
     ranks = () if load == "base" else (16, 11)
     triton, pytorch = both_ops(layout, query_lens, gpu, graph, dtype, ranks)
@@ -178,6 +178,19 @@ def check_linear(tmp_path, name, route, has_fp8=False, dtype=DTYPE, hidden=HIDDE
 )
 def test_a_matmul_with_adapters_is_right(tmp_path, name, route):
     assert check_linear(tmp_path, name, route).max() < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8", "int4", "mxfp4", "nf4"])
+def test_a_matmul_that_crowds_the_sms_is_right_every_time(name):
+    """A race with the tensor cores shows only when several programs keep them busy."""
+    gpu, weight = gpu_of(), without_w8a8(weight_of(name, (4096, 2048)))
+    for num_rows in 16, 60, 130:
+        x = random(num_rows, 2048, dtype=DTYPE)
+        wanted = x.float() @ weight.dequantize(torch.float32).T
+        for _ in range(20):
+            out = base_matmul.multiply(gpu, x, Linear(weight, None, (4096,), 0))
+            assert_close(out.float().sum(0), wanted, TOLERANCE)
 
 
 @pytest.mark.parametrize("name", ["fp8 blocks", "int4 in activation order", on_gpu("nf4"), on_gpu("mxfp4")])
@@ -283,10 +296,13 @@ def test_experts_with_adapters_are_right_sorted_or_not(tmp_path, name, num_rows)
     linear = linear_of(layout.stacks[0, "experts_up"], name, has_fp8=has_fp8)
     query_lens = [1, num_rows - 1] if num_rows > 1 else [1]
     gpu = gpu_of(has_fp8=has_fp8)
+    if not GPU:  # With its one SM, the interpreter would never split K.
+        gpu.configs["grouped_4bit/1"] = LaunchConfig(block_n=64, block_k=64, programs_per_sm=8)
     triton, pytorch = both_ops(layout, query_lens, gpu, ranks=(11,))
     x, logits = random(num_rows, HIDDEN, dtype=DTYPE), random(1, num_rows, 3)
     out, wanted = (
         ops.grouped_linear(x, linear, ops.route(logits, Routing(2, True, 1.0))[0])
         for ops in (triton, pytorch)
     )
-    assert_close(out, wanted, 1.25 * W8A8_TOLERANCE if has_fp8 else TOLERANCE)
+    assert len(out) > 1 or not (name == "mxfp4" and num_rows == 1)
+    assert_close(out.float().sum(0), wanted[0], 1.25 * W8A8_TOLERANCE if has_fp8 else TOLERANCE)

@@ -30,6 +30,10 @@ SHARED_KIB = {90: 227, 86: 99, 80: 163, 89: 99, 75: 64, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
 QUICK = {"DISABLE_LLVM_OPT": "1", "DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
 _TILE_SIZE = re.compile("BLOCK_(?!GROUPS)|TILE|STAGES|SLICES")
+_RUNS_ON_FROM_REGISTERS = re.compile(
+    r"warp_group_dot %[^\n]*: tensor<[^\n]*dot_op(?:(?!pendings|scf.yield)[\s\S])*pendings = [1-9]"
+)
+"""A Hopper dot whose left operand is in registers, and whose next wait lets it run on."""
 
 
 class Depth(enum.IntEnum):
@@ -99,6 +103,8 @@ def compile_to(variant, depth):
         return 0, 0
     metadata = dict(options.__dict__)
     for name, stage in stages.items():
+        if name == "llir" and not source.fn.is_gluon():
+            assert not _RUNS_ON_FROM_REGISTERS.search(str(module)), "A dot needs `finished_dot`"
         if name == "llir" and depth == Depth.SHARED_MEMORY:
             _allocate(module, target.arch, options)
             return module.get_int_attr("ttg.shared"), module.get_int_attr("ttg.tensor_memory_size")

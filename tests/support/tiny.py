@@ -121,6 +121,9 @@ def _base(folder, dtype):
     return model.to(DEVICE)
 
 
+forget_bases = _base.cache_clear
+
+
 def load_base(folder, dtype=torch.float32, vocab=None):
     model = copy.deepcopy(_base(str(folder), dtype))
     if vocab:

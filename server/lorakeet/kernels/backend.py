@@ -142,8 +142,9 @@ class ForwardOps(Protocol):
 
     def grouped_linear(
         self, x: Tensor, linear: Linear, groups: Groups, bias_weights: Tensor | None = None
-    ) -> Tensor:
-        """[pairs, outputs], before `rescale`. x has one row for each pair, or for each row of the batch.
+    ) -> Partials:
+        """[partials, pairs, outputs], before `rescale`. x has one row for each pair, or for each row of the
+        batch. Only a quantized weight, in a batch of one row, gives several partials.
 
         `bias_weights` has a factor for each pair's bias: the router's, which x has been multiplied by.
         """

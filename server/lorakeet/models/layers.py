@@ -92,12 +92,10 @@ class Mlp:
 
     def routed(self, ops: ForwardOps, x: Tensor, groups: Groups, weights: Tensor) -> Partials:
         """For matrices with a group for each expert. A row's top-k outputs are its partials."""
-        hidden = ops.activate(
-            ops.grouped_linear(x, self.gate_up_proj, groups)[None], self.activation, weights
-        )
+        hidden = ops.activate(ops.grouped_linear(x, self.gate_up_proj, groups), self.activation, weights)
         bias_weights = None if self.down_proj.bias is None else weights
         out = ops.grouped_linear(hidden, self.down_proj, groups, bias_weights)
-        return out.view(len(x), groups.per_row, -1).transpose(0, 1)
+        return out.view(len(x), -1, out.shape[2]).transpose(0, 1)
 
 
 @dataclass(frozen=True)

@@ -151,14 +151,14 @@ def _quantized_experts(rows: int) -> list[LaunchConfig | None]:
     if rows >= 64:
         tiles = [(64, 128, 64, 4, 4), (64, 128, 128, 4, 3), (128, 128, 64, 8, 3), (128, 128, 128, 8, 3)]
         return _grid(_GROUPED, [*tiles, (128, 128, 64, 4, 4), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4)])
-    tiles = [(*tile[:2], 4, tile[2]) for tile in [*_QUANTIZED_MATMULS, (128, 64, 6), (256, 64, 4)]]
-    tiles += [(32, 256, 2, 4), (32, 128, 2, 6)]
-    return _grid("block_n block_k num_warps num_stages", tiles, block_m=[max(rows, 16)])
+    tiles = [(*tile[:2], 4, tile[2]) for tile in [*_QUANTIZED_MATMULS, (64, 128, 3), (64, 256, 2)]]
+    block_m, programs = [8, 16] if rows <= 16 else [rows], [1, 3, 6, 12] if rows == 1 else [1]
+    return _grid("block_n block_k num_warps num_stages", tiles, block_m=block_m, programs_per_sm=programs)
 
 
 def candidates(name: str) -> list[LaunchConfig | None]:
     """None, where it is among them, turns an optional kernel off."""
-    plain, is_quantized = re.subn("_(fp8|4bit|w8a8)/", "/", name)
+    plain, is_quantized = re.subn("_(fp8|4bit|w8a8|w8a8_blocks)/", "/", name)
     if plain.startswith("unfused/"):
         return _unfused(int(plain.removeprefix("unfused/")))
     if is_quantized and plain.startswith("grouped/"):
@@ -168,8 +168,9 @@ def candidates(name: str) -> list[LaunchConfig | None]:
     programs = [1] if "/wide/" in name else [1, 2, 3]
     if is_quantized:  # Unpacking keeps the SMs busy, so they gain from more and smaller programs.
         programs = [1, 4, 8] if "/wide/" in name else [1, 2, 3, 4, 6]
+    axes = {"programs_per_sm": programs, "block_m": [16, 8] if is_quantized and "/16/" in name else [16]}
     if name.endswith("/base"):
         tiles = _QUANTIZED_MATMULS if is_quantized else _MATMULS
-        return [None, *_grid("block_n block_k num_stages", tiles, programs_per_sm=programs)]
+        return [None, *_grid("block_n block_k num_stages", tiles, **axes)]
     capped = _FUSED_QUANTIZED_MATMULS if is_quantized else _FUSED_MATMULS
-    return [None, *_grid("block_n block_k num_stages maxnreg", capped, programs_per_sm=programs)]
+    return [None, *_grid("block_n block_k num_stages maxnreg", capped, **axes)]

@@ -105,9 +105,11 @@ class Search:
 
     def _time(self, name: str, config: LaunchConfig | None) -> float:
         gpu = replace(self._gpu, configs=self._gpu.configs | {name: config})
+        step = self._bench.step(gpu, self.workloads[name])
         try:
-            ms = replay_ms(self._bench.step(gpu, self.workloads[name]))
+            ms = replay_ms(step)
         except OutOfResources:
+            torch.cuda.synchronize()  # The kernels before that one still read the step's tables.
             return math.inf
         logger.debug("%s: %.4f ms with %s", name, ms, config)
         return ms

@@ -42,6 +42,7 @@ class Workload(NamedTuple):
 def replay_ms(run: Callable[[], object], repeats: int = 7) -> float:
     """The median time on the GPU, replayed as a CUDA graph so that the host does not count."""
     run()
+    torch.cuda.empty_cache()  # Earlier graphs' memory, which cannot be freed during a capture.
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

@@ -76,7 +76,7 @@ class TorchOps:
 
     def grouped_linear(
         self, x: Tensor, linear: Linear, groups: Groups, bias_weights: Tensor | None = None
-    ) -> Tensor:
+    ) -> Partials:
         assert groups.sorted_pairs is not None and groups.group_starts is not None
         assert not isinstance(linear.weight, MixedWeight)
         x = x.repeat_interleave(len(groups.group_ids) // len(x), dim=0)
@@ -92,7 +92,7 @@ class TorchOps:
         if self._batch.has_adapter:
             with record_function("LoRA"):
                 self._adapters.add_grouped(x, linear, groups, out)
-        return out
+        return out[None]
 
     def rescale(self, partials: Partials, linear: Linear) -> Partials:
         if not self._batch.has_dora_bias_or_norm:

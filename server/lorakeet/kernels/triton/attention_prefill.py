@@ -155,7 +155,8 @@ class PagedPrefill:
         )
         block_d = triton.next_power_of_2(max(heads.v_head_dim, 16))
         # Prefill is compute-bound and pays for padding, so a head of 80 or 96 is a main tile and a tail.
-        if not heads.latent_dim and 64 < heads.head_dim <= block_d * 3 // 4:
+        # With an FP8 cache, the code that Triton makes for such a tail reads out of bounds on Hopper.
+        if not heads.latent_dim and spec.dtype.itemsize > 1 and 64 < heads.head_dim <= block_d * 3 // 4:
             block_d //= 2
         self._v_slices = max(512 // config.block_k, 1) if heads.head_dim == heads.v_head_dim == 512 else 1
         tiling = {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "WINDOW": spec.window}

@@ -19,7 +19,8 @@ an architecture; and the table that `lorakeet tune` saves for one model of GPU.
 
 For quantized weights, KIND is fp8 or 4bit with a 16-bit input, or w8a8 for FP8 with its input rounded to FP8:
 
-    matmul_KIND/ROWS/MATRIX/LOAD  as matmul/. An entry for w8a8 overrules that for fp8
+    matmul_KIND/ROWS/MATRIX/LOAD  as matmul/. An entry for w8a8, or for w8a8_blocks if the weight has scales
+                                  for blocks, overrules that for fp8. A block_m of 8 applies up to 8 rows
     fused_lora_KIND/LOAD          as fused_lora/. That for fp8 serves w8a8 too
     unfused_KIND/ROWS             a base matmul outside a graph, or with no such entry (`base_matmul`)
     grouped_KIND/ROWS             as grouped/
@@ -167,12 +168,4 @@ def write_table(path: Path, table: Table) -> None:
 
 
 def table_for(architecture: int) -> Table:
-    table = read_table(Path(__file__).with_name("tables") / f"sm{architecture}.json")
-    # Until a quantized matmul is tuned, it takes the 16-bit one's tile, and two more of its smaller stages.
-    untuned: Table = {
-        name.replace("/", f"_{kind}/", 1): structs.replace(config, num_stages=config.num_stages + 2)
-        for name, config in table.items()
-        for kind in ("fp8", "4bit")
-        if config and re.match("matmul/(16|32|64)/", name)
-    }
-    return DEFAULTS | untuned | table
+    return DEFAULTS | read_table(Path(__file__).with_name("tables") / f"sm{architecture}.json")

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lorakeet.kernels.backend import GraphKey, Linear, Partials
-from lorakeet.kernels.quantized import MixedWeight, QuantizedWeight
+from lorakeet.kernels.quantized import Fp8Weight, MixedWeight, QuantizedWeight
 from lorakeet.kernels.triton.adapter_table import ENTRY_B, aligned_ranks, load_entry
 from lorakeet.kernels.triton.gpu import Gpu
 from lorakeet.kernels.triton.launch_config import LaunchConfig
@@ -273,10 +273,10 @@ def choose(gpu: Gpu, graph: GraphKey, linear: Linear, dtype: torch.dtype) -> Cho
         return None
     kind = "" if isinstance(weight, Tensor) else config_kind(weight)
     config = gpu.configs.get(config_name(gpu, graph, linear, kind))
-    if takes_fp8_input(gpu, weight, dtype) and (
-        w8a8 := gpu.configs.get(config_name(gpu, graph, linear, "w8a8"))
-    ):
-        return Choice(w8a8, is_w8a8=True)
+    if isinstance(weight, Fp8Weight) and takes_fp8_input(gpu, weight, dtype):
+        kind = "w8a8_blocks" if len(weight.scales) > 1 else "w8a8"
+        if w8a8 := gpu.configs.get(config_name(gpu, graph, linear, kind)):
+            return Choice(w8a8, is_w8a8=True)
     return Choice(config) if config else None
 
 
@@ -349,8 +349,10 @@ def matmul(
     quantized = None
     if isinstance(weight, QuantizedWeight):
         base_x = input_for(gpu, x, weight, choice.is_w8a8, fp8_x)
+        if num_rows <= config.block_m < arguments["BLOCK_M"]:
+            arguments["BLOCK_M"] = config.block_m
         if work is None:
-            launch_quantized(gpu, config, block_m_for(num_rows), base_x, weight, linear.bias, out)
+            launch_quantized(gpu, config, arguments["BLOCK_M"], base_x, weight, linear.bias, out)
             return out
         quantized, arguments["weight_ptr"] = operands(weight, base_x, config), None
         arguments["EVEN_K"] &= quantized.num_inputs % config.block_k == 0

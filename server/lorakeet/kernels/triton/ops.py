@@ -139,13 +139,13 @@ class TritonOps:
 
     def grouped_linear(
         self, x: Tensor, linear: Linear, groups: Groups, bias_weights: Tensor | None = None
-    ) -> Tensor:
+    ) -> Partials:
         if groups.sorted_pairs is None:
             return gemv(self.gpu, self.lora, x, linear, groups, bias_weights)
         out = grouped.matmul(self.gpu, x, linear, groups, bias_weights)
         if self.lora:
             grouped.add_lora(self.gpu, self.lora, x, linear, groups, out)
-        return out
+        return out[None]
 
     def rescale(self, partials: Partials, linear: Linear) -> Partials:
         if self.row_adapters.addresses is None:

@@ -37,7 +37,10 @@ def fitted(config: LaunchConfig, weight: QuantizedWeight, element_size: int) -> 
     span = math.gcd(config.block_k, _group_size(weight))
     widest, narrowest = (span, 32) if isinstance(weight, Fp8Weight) else (span * _MAX_SPANS, RUN)
     block_k = max(min(config.block_k, widest), narrowest)
-    num_stages = config.num_stages if block_k <= span * _MAX_SPANS else 1
+    # Half as wide a tile takes twice as many loads in flight.
+    num_stages = 2 * config.num_stages - 1 if block_k < config.block_k else config.num_stages
+    if block_k > span * _MAX_SPANS:
+        num_stages = 1
     return structs.replace(config, block_k=block_k, num_stages=num_stages)
 
 

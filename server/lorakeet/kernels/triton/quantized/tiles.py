@@ -205,6 +205,17 @@ def pairwise(PTX: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def finished_dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """A dot that has ended before the loop's next turn, because its result is read.
+
+    Triton otherwise lets Hopper's tensor cores run on, while the next tile is unpacked into the registers
+    that they are still reading.
+    """
+    acc = tl.dot(a, b, acc, input_precision="ieee")
+    return tl.inline_asm_elementwise("{ mov.b32 $0, $1; }", "=r,r", [acc], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def quantized_matmul_tile(
     w: tl.tuple,
     expert: tl.tensor,
@@ -238,7 +249,7 @@ def quantized_matmul_tile(
         x = tl.load(x_ptrs + start, mask, other=0.0)  # [BLOCK_K, rows of x]
         if w.FORMAT != "fp8" or w.SPAN < BLOCK_K:
             index = scale_index(w, expert, row[:, None], num_outputs, k_start + start + spans)
-            acc = tl.dot(dequantize_tile(w, values, index, places, dtype), x, acc, input_precision="ieee")
+            acc = finished_dot(dequantize_tile(w, values, index, places, dtype), x, acc)
         elif w.GROUP_SIZE > 0:
             scales = fp8_scales(w, expert, row, num_outputs, x_row, x_mask, k_start + start)
             acc += scaled(tl.dot(from_fp8(values, dtype), x, input_precision="ieee"), scales)
@@ -246,7 +257,7 @@ def quantized_matmul_tile(
             # Hopper's FP8 tensor cores keep only some 14 bits of a sum.
             acc = tl.dot(values, x, acc, max_num_imprecise_acc=BLOCK_K)
         else:
-            acc = tl.dot(from_fp8(values, dtype), x, acc, input_precision="ieee")
+            acc = finished_dot(from_fp8(values, dtype), x, acc)
     if w.FORMAT == "fp8" and w.GROUP_SIZE == 0:
         acc = scaled(acc, last_scales)
     return at_true_size(w, acc, dtype)
