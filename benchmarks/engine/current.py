@@ -16,7 +16,7 @@ SHAPES: dict[str, tuple[int, dict[str, Any]]] = {
         128,
         _FULL_GPU | {"max_num_seqs": 32, "max_num_batched_tokens": 2048, "adapter_device_bytes": 8 << 30},
     ),
-    "qwen3.5-35b-a3b": (PROMPT_TOKENS, _FULL_GPU | {"max_num_seqs": 64, "adapter_device_bytes": 2 << 30}),
+    "qwen3.5-35b-a3b": (PROMPT_TOKENS, _FULL_GPU | {"max_num_seqs": 48, "adapter_device_bytes": 2 << 30}),
     "gpt-oss-20b": (PROMPT_TOKENS, {}),
 }
 """Each with the tokens of a prompt, and the engine's settings."""

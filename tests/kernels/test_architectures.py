@@ -10,6 +10,7 @@ from pathlib import Path
 from lorakeet.kernels import triton as kernels
 
 ONLY_WHERE_TUNED = {"matmul_kernel", "matmul_fused_lora_kernel", "attention_prefill_hopper"}
+OLDEST_TRITON = "3.6.0"
 
 
 def launched():
@@ -17,12 +18,25 @@ def launched():
     return set(re.findall(r"\.launch\(\s*(\w+)", sources))
 
 
-def test_every_kernel_compiles_for_each_gpu_and_fits_its_shared_memory():
+def python(*arguments, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.compiling"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=environment | variables, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    needs = json.loads(done.stdout)
+    return done.stdout
+
+
+def test_every_kernel_compiles_with_the_oldest_triton_that_we_allow():
+    folder = Path(__file__).parents[2] / ".tools" / f"triton-{OLDEST_TRITON}"
+    if not folder.exists():
+        python("-m", "pip", "install", "--no-deps", "--target", folder, f"triton=={OLDEST_TRITON}")
+    path = {"PYTHONPATH": str(folder)}
+    assert python("-c", "import triton; print(triton.__version__)", **path).strip() == OLDEST_TRITON
+    assert set(json.loads(python("-m", "tests.support.compiling", "90", **path))["90"]) == launched()
+
+
+def test_every_kernel_compiles_for_each_gpu_and_fits_its_shared_memory():
+    needs = json.loads(python("-m", "tests.support.compiling"))
     assert set(needs) == {"75", "80", "86", "89", "90", "100", "120"}
     for gpu, sizes in needs.items():
         missing = launched() - set(sizes) - ({"input_to_fp8"} if int(gpu) < 89 else set())
