@@ -44,11 +44,16 @@ CASES = {
 DENSE = r".*(self_attn|linear_attn|mlp|shared_expert)\.(in_proj_\w+|(q|k|v|o|out|gate|up|down)_proj)"
 
 
+def requested_bytes():
+    """Without the allocator's rounding, of up to a megabyte a tensor, which only so small a model notices."""
+    return torch.cuda.memory_stats().get("requested_bytes.all.current", 0)
+
+
 def assert_takes_at_most_5_percent_more_than_its_file(folder):
     """The file holds in float32 what it does not quantize, so those tensors count as bfloat16."""
-    spec, before = read_spec(folder), torch.cuda.memory_allocated()
+    spec, before = read_spec(folder), requested_bytes()
     model = load_decoder(Layout(spec), Checkpoint(folder, spec), 16, torch.bfloat16, torch.device("cuda"))
-    held = torch.cuda.memory_allocated() - before
+    held = requested_bytes() - before
     file = sum(
         tensor.nbytes // (2 if tensor.dtype == torch.float32 and name.endswith("weight") else 1)
         for name, tensor in load_file(folder / "model.safetensors").items()

@@ -59,7 +59,7 @@ def make_inputs(spec, dtype, num_partials, num_rows):
     return random(num_partials, num_rows, row_size, dtype=dtype), weights
 
 
-def check(spec, batch, projected, weights, graph=None, configs=None):
+def check(spec, batch, projected, weights, graph=None, configs=None, looser=1):
     """Slots that no sequence starts from hold NaN, so that reading one shows, and so does a stray write."""
     dtype, slots, num_rows = projected.dtype, batch.state_slots, len(batch.token_ids)
     batch, pool = with_saved_norms(batch, 2, spec.value_dim)
@@ -76,14 +76,16 @@ def check(spec, batch, projected, weights, graph=None, configs=None):
     gpu = Gpu.of(DEVICE, dtype)
     backend = TritonBackend(config, dataclasses.replace(gpu, configs=gpu.configs | (configs or {})), pool)
     summed = projected[:, :num_rows].float().sum(0, keepdim=True)
+    if batch.has_prefill:  # Its partials are added first, into the model's dtype.
+        summed = summed.to(dtype).float()
     wanted = TorchOps(batch, config, backend.sampled_tokens, pool).gated_delta(summed, weights, wanted_cache)
 
     out = backend.prepare(batch, graph).gated_delta(projected, weights, cache)
 
-    assert_close(out[:num_rows], wanted, TOLERANCES[dtype])
+    assert_close(out[:num_rows], wanted, looser * TOLERANCES[dtype])
     used = np.isin(range(NUM_SLOTS), [*slots.sources, *slots.targets, *slots.snapshots[:, 2]])
     for tensor, wanted_tensor in zip(cache, wanted_cache, strict=True):
-        assert_close(tensor[used], wanted_tensor[used], TOLERANCES[dtype])
+        assert_close(tensor[used], wanted_tensor[used], looser * TOLERANCES[dtype])
         assert tensor[~used].isnan().all()
 
 
@@ -113,7 +115,9 @@ def test_a_prompt_of_one_token_repeated_is_right_in_float16(chunk_rows):
     weights.decay_rate.fill_(1e-4)
     config = Gpu.of(DEVICE, torch.float16).config("delta/scan")
     configs = {"delta/scan": structs.replace(config, block_m=chunk_rows, num_stages=2)}
-    check(spec, make_batch([(64, 0, NO_SLOT, 0, 0)]), projected.repeat(1, 64, 1), weights, configs=configs)
+    # Twice as many rounded terms cancel in a chunk of 64.
+    batch, looser = make_batch([(64, 0, NO_SLOT, 0, 0)]), chunk_rows / 32
+    check(spec, batch, projected.repeat(1, 64, 1), weights, configs=configs, looser=looser)
 
 
 def test_heads_too_large_for_the_kernels_are_refused_by_name():
