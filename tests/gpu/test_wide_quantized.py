@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 ROOM = {"device": "cuda", "kv_cache_bytes": 1 << 30, "adapter_device_bytes": 1 << 28, "prefix_cache": False}
 LENGTHS = (700, 33, 1, 130, 16, 77)
-W8A8_ERROR, FP8_CACHE_ERROR = 0.15, 0.15
+W8A8_ERROR, FP8_CACHE_ERROR = 0.06, 0.06
 """What each may add to the median error of a log-probability."""
 
 WIDTHS = {"hidden_size": 2048, "num_attention_heads": 16, "max_position_embeddings": 4096}
