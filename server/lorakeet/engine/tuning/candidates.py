@@ -151,9 +151,9 @@ def _quantized_experts(rows: int) -> list[LaunchConfig | None]:
     if rows >= 64:
         tiles = [(64, 128, 64, 4, 4), (64, 128, 128, 4, 3), (128, 128, 64, 8, 3), (128, 128, 128, 8, 3)]
         return _grid(_GROUPED, [*tiles, (128, 128, 64, 4, 4), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4)])
-    tiles = [(*tile[:2], 4, tile[2]) for tile in [*_QUANTIZED_MATMULS, (64, 128, 3), (64, 256, 2)]]
+    small = [*_QUANTIZED_MATMULS, (64, 128, 3), (64, 256, 2)]
     block_m, programs = [8, 16] if rows <= 16 else [rows], [1, 3, 6, 12] if rows == 1 else [1]
-    return _grid("block_n block_k num_warps num_stages", tiles, block_m=block_m, programs_per_sm=programs)
+    return _grid("block_n block_k num_stages", small, block_m=block_m, programs_per_sm=programs)
 
 
 def candidates(name: str) -> list[LaunchConfig | None]:
