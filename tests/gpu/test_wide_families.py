@@ -6,6 +6,7 @@ import triton
 
 from tests.support import tiny
 from tests.support.engine import errors, generate, prompt, reported, running, scored
+from tests.support.families import DENSE_PROJECTIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -41,7 +42,6 @@ MODELS = {
         | {"num_attention_heads": 64, "num_key_value_heads": 8},
     ),
 }
-DENSE = r".*(self_attn|linear_attn|mlp|shared_expert)\.(in_proj_\w+|(q|k|v|o|out|gate|up|down)_proj)"
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -49,7 +49,7 @@ def family(request, tmp_path_factory):
     kind, config = MODELS[request.param]
     model = tiny.save_model(tmp_path_factory.mktemp(request.param), kind, **SMALL | config)
     return model, [
-        tiny.save_adapter(model / str(rank), model, rank, seed=rank, target_modules=DENSE)
+        tiny.save_adapter(model / str(rank), model, rank, seed=rank, target_modules=DENSE_PROJECTIONS)
         for rank in (16, 3, 76)
     ]
 

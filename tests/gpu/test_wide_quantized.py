@@ -10,8 +10,9 @@ from lorakeet.models.loading import load_decoder
 from lorakeet.models.spec import read_spec
 from lorakeet.models.weights import Checkpoint
 from tests.support import tiny
-from tests.support.checkpoints import FORMATS, MXFP4, save_quantized
+from tests.support.checkpoints import FORMATS, MXFP4, ROUTERS, save_quantized
 from tests.support.engine import errors, generate, mixed, reported, running
+from tests.support.families import DENSE_PROJECTIONS
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +27,6 @@ QWEN = WIDTHS | {"layer_types": ["linear_attention", "full_attention"]}
 QWEN_DENSE = "qwen3_5_text", QWEN | {"intermediate_size": 6144}
 QWEN_EXPERTS = "qwen3_5_moe_text", QWEN | {"num_experts": 16}
 GPT_OSS = "gpt_oss", WIDTHS | {"hidden_size": 2880, "intermediate_size": 2880, "num_local_experts": 5}
-ROUTERS = r"\.(gate|router|shared_expert_gate)$"
 # Each is a model, a format, the modules that stay unquantized, and the engine's settings.
 CASES = {
     "fp8 by channel, fp8 cache": (
@@ -41,7 +41,6 @@ CASES = {
     "qwen3.5-moe in fp8 blocks": (QWEN_EXPERTS, FORMATS["fp8 block"], f"{ROUTERS}|in_proj_[ab]", {}),
     "gpt-oss in mxfp4": (GPT_OSS, MXFP4, ROUTERS, {}),
 }
-DENSE = r".*(self_attn|linear_attn|mlp|shared_expert)\.(in_proj_\w+|(q|k|v|o|out|gate|up|down)_proj)"
 
 
 def requested_bytes():
@@ -68,7 +67,9 @@ def test_bfloat16_stays_near_peft_and_compiles_nothing_once_it_is_up(tmp_path, n
     model = tiny.save_model(tmp_path / "original", kind, **config)
     quantized, dequantized = save_quantized(tmp_path, model, form, skip)
     adapters = [
-        tiny.save_adapter(tmp_path / str(rank), dequantized, rank, seed=rank, target_modules=DENSE)
+        tiny.save_adapter(
+            tmp_path / str(rank), dequantized, rank, seed=rank, target_modules=DENSE_PROJECTIONS
+        )
         for rank in (16, 3, 76)
     ]
     assert_takes_at_most_5_percent_more_than_its_file(quantized)

@@ -118,8 +118,8 @@ def test_a_prompt_of_one_token_repeated_is_right_in_float16(chunk_rows):
     weights.decay_rate.fill_(1e-4)
     config = Gpu.of(DEVICE, torch.float16).config("delta/scan")
     configs = {"delta/scan": structs.replace(config, block_m=chunk_rows, num_stages=2)}
-    # Twice as many rounded terms cancel in a chunk of 64.
-    batch, looser = make_batch([(64, 0, NO_SLOT, 0, 0)]), chunk_rows / 32
+    # At a real head's size, twice as many rounded terms cancel in a chunk of 64.
+    batch, looser = make_batch([(64, 0, NO_SLOT, 0, 0)]), chunk_rows / 32 if spec is QWEN_9B else 1
     check(spec, batch, projected.repeat(1, 64, 1), weights, configs=configs, looser=looser)
 
 

@@ -26,6 +26,7 @@ from lorakeet.models.spec import read_spec
 
 SHAPE = {"hidden_size": 192, "intermediate_size": 320}
 """Each is whole groups of 64, and ends inside a block of 128. Half of 320 ends inside a group."""
+ROUTERS = r"\.(gate|router|router\.proj|shared_expert_gate)$"
 
 
 class Format(NamedTuple):
@@ -226,9 +227,7 @@ def save(folder, model, tensors, **config):
     return folder
 
 
-def save_quantized(
-    folder, model, form, skip=r"\.(gate|router|router\.proj|shared_expert_gate)$", others=None
-):
+def save_quantized(folder, model, form, skip=ROUTERS, others=None):
     """The quantized checkpoint and the dequantized one. `others` has other quantizers, by pattern."""
     torch.manual_seed(0)
     modules, quantized, plain = Layout(read_spec(Path(model))).shapes, {}, {}

@@ -58,6 +58,11 @@ MINISTRAL_3 = HEADS | {
 }
 MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2]}
 
+DENSE_PROJECTIONS = (
+    r".*(self_attn|linear_attn|mlp|shared_expert)\.(in_proj_\w+|(q|k|v|o|out|gate|up|down)_proj)"
+)
+"""For `target_modules`: all but routers and routed experts."""
+
 FAMILIES = {
     "llama-3": ("llama", {"rope_scaling": LLAMA_3 | {"original_max_position_embeddings": 32}}),
     "vicuna": (

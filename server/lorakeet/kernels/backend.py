@@ -20,6 +20,10 @@ The partials are those of split-K, and one more for LoRA. Neither then needs a r
 """
 
 
+def sum_partials(partials: Partials) -> Tensor:
+    return partials[0] if len(partials) == 1 else partials.sum(0)
+
+
 @dataclass(frozen=True)
 class Linear:
     """Up to six linear modules that share an input, merged into one matrix, such as q, k and v."""

@@ -22,6 +22,7 @@ from lorakeet.kernels.backend import (
     Partials,
     Routing,
     StateCache,
+    sum_partials,
 )
 from lorakeet.kernels.batch import Batch
 from lorakeet.kernels.pytorch.attention import PagedAttention, apply_rope
@@ -36,10 +37,6 @@ _ACTIVATIONS = {
     "gelu": partial(functional.gelu),
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
 }
-
-
-def _sum(partials: Partials) -> Tensor:
-    return partials[0] if len(partials) == 1 else partials.sum(0)
 
 
 def _sort_pairs(group_ids: Tensor, num_groups: int) -> Groups:
@@ -97,7 +94,7 @@ class TorchOps:
     def rescale(self, partials: Partials, linear: Linear) -> Partials:
         if not self._batch.has_dora_bias_or_norm:
             return partials
-        out = _sum(partials)
+        out = sum_partials(partials)
         for rows, gain in self._adapters.vectors(linear.module, "gain", out.shape[1]):
             out[rows] *= gain
         for rows, shift in self._adapters.vectors(linear.module, "shift", out.shape[1]):
@@ -114,20 +111,22 @@ class TorchOps:
         feeds: Linear | None = None,
     ) -> Tensor:
         if updates:
-            update = sum(map(_sum, updates[1:]), _sum(updates[0]))
+            update = sum(map(sum_partials, updates[1:]), sum_partials(updates[0]))
             residual += self._norm(update, update_norm) if update_norm else update
         if scale is not None:
             residual *= scale
         return self._norm(residual, norm) if norm else residual
 
     def sum_normed(self, updates: tuple[Partials, Partials], norms: tuple[Norm, Norm]) -> Partials:
-        return (self._norm(_sum(updates[0]), norms[0]) + self._norm(_sum(updates[1]), norms[1]))[None]
+        return (
+            self._norm(sum_partials(updates[0]), norms[0]) + self._norm(sum_partials(updates[1]), norms[1])
+        )[None]
 
     def sigmoid_gate(self, partials: Partials, logits: Partials) -> Partials:
-        return (_sum(partials) * _sum(logits)[:, -1:].sigmoid())[None]
+        return (sum_partials(partials) * sum_partials(logits)[:, -1:].sigmoid())[None]
 
     def per_layer_inputs(self, projected: Partials, embedded: Tensor, norm: Norm, scale: float) -> Tensor:
-        normed = self._norm(_sum(projected).unflatten(1, (-1, len(norm.weight))), norm)
+        normed = self._norm(sum_partials(projected).unflatten(1, (-1, len(norm.weight))), norm)
         return (normed + scale * embedded.view_as(normed)) * 2**-0.5
 
     def _norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -148,7 +147,7 @@ class TorchOps:
         return vectors
 
     def activate(self, partials: Partials, activation: Activation, weights: Tensor | None = None) -> Tensor:
-        halves = _sum(partials).chunk(1 + activation.gated, dim=-1)
+        halves = sum_partials(partials).chunk(1 + activation.gated, dim=-1)
         if activation.function == "clamped_silu":
             gate, limit = halves[0].clamp(max=activation.limit), activation.limit
             out = gate * (activation.alpha * gate).sigmoid() * (halves[1].clamp(-limit, limit) + 1)
@@ -170,7 +169,7 @@ class TorchOps:
         attention = self._attention[cache.group]
         heads = attention.heads
         with record_function("attention"):
-            x, gates = _sum(qkv).unflatten(1, (-1, heads.head_dim)), None
+            x, gates = sum_partials(qkv).unflatten(1, (-1, heads.head_dim)), None
             if options.gated:
                 end = 2 * heads.num_heads
                 x, gates = torch.cat([x[:, :end:2], x[:, end:]], dim=1), x[:, 1:end:2]
@@ -202,7 +201,9 @@ class TorchOps:
         sizes = [
             count * heads.head_dim for count in (heads.num_heads, heads.num_kv_heads, heads.num_kv_heads)
         ]
-        return torch.stack([x.float().square().mean(1) for x in _sum(qkv).split(sizes, dim=1)[:2]], dim=1)
+        return torch.stack(
+            [x.float().square().mean(1) for x in sum_partials(qkv).split(sizes, dim=1)[:2]], dim=1
+        )
 
     def gated_delta(self, projected: Partials, weights: DeltaWeights, cache: StateCache) -> Tensor:
         assert self._gated_delta
@@ -210,7 +211,7 @@ class TorchOps:
         with record_function("attention"):
             num_heads = spec.num_value_heads
             sizes = [spec.conv_channels, num_heads * spec.value_dim, num_heads, num_heads]
-            qkv, z, b, a = _sum(projected).split(sizes, dim=1)
+            qkv, z, b, a = sum_partials(projected).split(sizes, dim=1)
             out = self._norm(self._gated_delta.forward(qkv, b, a, weights, cache), weights.norm)
             return (out.flatten(1) * functional.silu(z.float())).to(z.dtype)
 
@@ -218,7 +219,7 @@ class TorchOps:
         self, qkv: Partials, cos_sin: Tensor, cache: KVCache, norm: Norm
     ) -> tuple[Tensor, Tensor]:
         attention, rotary_dim = self._attention[cache.group], cos_sin.shape[1]
-        queries, key = _sum(qkv).tensor_split([-attention.heads.head_dim], dim=1)
+        queries, key = sum_partials(qkv).tensor_split([-attention.heads.head_dim], dim=1)
         q_nope, q_rope = queries.unflatten(1, (attention.heads.num_heads, -1)).tensor_split(
             [-rotary_dim], dim=2
         )
@@ -237,7 +238,7 @@ class TorchOps:
         self, logits: Partials, routing: Routing, expert_scales: Tensor | None = None
     ) -> tuple[Groups, Tensor]:
         num_experts = logits.shape[2] - routing.shared_gate
-        probs = _sum(logits)[:, :num_experts].softmax(-1, dtype=torch.float32)
+        probs = sum_partials(logits)[:, :num_experts].softmax(-1, dtype=torch.float32)
         weights, expert_ids = probs.topk(routing.top_k)
         if routing.renormalize:
             weights /= weights.sum(-1, keepdim=True)

@@ -20,6 +20,7 @@ from lorakeet.kernels.backend import (
     Partials,
     Routing,
     StateCache,
+    sum_partials,
 )
 from lorakeet.kernels.quantized import Fp8Weight
 from lorakeet.kernels.triton import base_matmul, elementwise, grouped, lora, lora_high_rank, matmul
@@ -31,7 +32,6 @@ from lorakeet.kernels.triton.grouped_gemv import gemv
 from lorakeet.kernels.triton.lora_activation import expand_activate_shrink
 from lorakeet.kernels.triton.lora_plan import HIGH_RANK, MAX_LOW_RANK, MAX_MODULES, PREFILL, LoraWork
 from lorakeet.kernels.triton.norms import per_layer_inputs, qk_mean_squares, sum_normed
-from lorakeet.kernels.triton.partials import summed
 from lorakeet.kernels.triton.quantized.inputs import Fp8Input
 from lorakeet.kernels.triton.rope import rope_and_cache
 from lorakeet.kernels.triton.rope_latent import store_latent
@@ -128,7 +128,7 @@ class TritonOps:
         hidden, shrunk = expand_activate_shrink(
             self.gpu,
             work,
-            summed(gate_up)[0],
+            sum_partials(gate_up),
             gate_up_proj=gate_up_proj,
             down_proj=down_proj,
             activation=activation,

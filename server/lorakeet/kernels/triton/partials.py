@@ -3,13 +3,6 @@
 import triton
 import triton.language as tl
 
-from lorakeet.kernels.backend import Partials
-
-
-def summed(partials: Partials) -> Partials:
-    """As one partial, for the prefill kernels that read only one. A quantized matmul of few rows has more."""
-    return partials if len(partials) == 1 else partials.sum(0, keepdim=True)
-
 
 @triton.jit
 def load_partials(

@@ -192,9 +192,10 @@ def _gptq(module: _Module, zeros_offset: int) -> StoredMatrix:
 def _mxfp4(module: _Module) -> StoredMatrix:
     shape = module.shape[0], module.num_groups
     packed = module.take("blocks", (*shape, 16), torch.uint8).flatten(1)
-    if (scales := module.take("scales", shape, torch.uint8)).max() == 0xFF:
+    scales = module.take("scales", shape, torch.uint8)
+    if (largest := int(scales.max())) == 0xFF:
         raise module.error("scales", "holds NaN")
-    if int(scales.max()) - 127 > MXFP4_MAX_EXPONENT:
+    if largest - 127 > MXFP4_MAX_EXPONENT:
         raise module.error("scales", f"holds a scale above 2 ** {MXFP4_MAX_EXPONENT}")
     return StoredMatrix(
         scheme=module.scheme,

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from lorakeet.common.errors import ModelError
-from lorakeet.kernels.backend import DeltaWeights, Partials, StateCache
+from lorakeet.kernels.backend import DeltaWeights, Partials, StateCache, sum_partials
 from lorakeet.kernels.batch import NO_SLOT, Batch, Ints
 from lorakeet.kernels.kv_cache import StateSpec
 from lorakeet.kernels.triton.adapter_table import RowAdapters
@@ -17,7 +17,6 @@ from lorakeet.kernels.triton.delta.conv import delta_conv, delta_norm
 from lorakeet.kernels.triton.delta.decode import delta_decode
 from lorakeet.kernels.triton.delta.plan import plan_prefills
 from lorakeet.kernels.triton.gpu import Gpu
-from lorakeet.kernels.triton.partials import summed
 from lorakeet.kernels.triton.transfer import padded
 
 MAX_HEAD_DIM = 128
@@ -70,8 +69,8 @@ class GatedDelta:
         adapters: RowAdapters,
         tables: dict[str, Tensor],
     ) -> Tensor:
-        if "delta_prefills" in tables:
-            projected = summed(projected)
+        if "delta_prefills" in tables:  # Its kernels read one partial, and a quantized matmul may give more.
+            projected = sum_partials(projected)[None]
         spec, (num_partials, num_rows, _) = self._spec, projected.shape
         out, decodes = (
             projected.new_empty(num_rows, spec.num_value_heads * spec.value_dim),
