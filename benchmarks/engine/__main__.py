@@ -14,7 +14,7 @@ from pathlib import Path
 
 SECTIONS = [
     *("chat", "table", "sampling", "schema", "fairness", "adapters", "loading", "http", "zipf", "churn"),
-    *("families", "moe", "current", "quantized", "attention", "delta", "lora", "cpu"),
+    *("families", "moe", "current", "snapshots", "quantized", "attention", "delta", "lora", "cpu"),
 ]
 
 

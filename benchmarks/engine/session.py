@@ -32,9 +32,8 @@ class Session:
 
     def driver(self, model: Path | None = None, **settings: Any) -> Driver:
         """Ends the engine that runs, unless it is this one."""
-        config = EngineConfig(
-            model=str(model or self.model), random_weights=True, prefix_cache=False, **settings
-        )
+        settings.setdefault("prefix_cache", False)
+        config = EngineConfig(model=str(model or self.model), random_weights=True, **settings)
         if self._driver is None or config != self._config:
             self.stop()
             start = time.perf_counter()
