@@ -49,7 +49,7 @@ pytest: $(VENV)
 	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup
 
 test-node: programs $(VENV) ## Build the images, boot a real node in QEMU, and run the end-to-end tests on it
-	$(BIN)/python -m tools.vm --tag $(TAG) -- $(MAKE) test-e2e REGISTRY=
+	$(BIN)/python -m tools.vm --tag $(TAG) -- make test-e2e REGISTRY=
 
 test-e2e: $(VENV) ## Run the end-to-end tests on the empty cluster that KUBECONFIG names
 	E2E_REGISTRY=$(REGISTRY) E2E_TAG=$(TAG) $(BIN)/pytest tests/e2e --verbose -rP --timeout=3600 --durations=0
