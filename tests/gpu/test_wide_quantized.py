@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 ROOM = {"device": "cuda", "kv_cache_bytes": 1 << 30, "adapter_device_bytes": 1 << 28, "prefix_cache": False}
 LENGTHS = (700, 33, 1, 130, 16, 77)
 W8A8_ERROR, FP8_CACHE_ERROR = 0.06, 0.06
-"""What each may add to the median error of a log-probability."""
+"""What each may add to the typical error of a log-probability."""
 
 WIDTHS = {"hidden_size": 2048, "num_attention_heads": 16, "max_position_embeddings": 4096}
 LLAMA = "llama", WIDTHS | {"intermediate_size": 8192, "num_key_value_heads": 4}
@@ -82,11 +82,13 @@ def test_bfloat16_stays_near_peft_and_compiles_nothing_once_it_is_up(tmp_path, n
         for count in 1, 5, 30, 60, 160:
             answers += generate(engine, mixed((folders * 40)[:count], LENGTHS, max_tokens=24))[-2:]
     rounding = W8A8_ERROR * ("fp8" in name) + FP8_CACHE_ERROR * ("kv_cache_dtype" in settings)
+    # Rounding can send a token to another expert, which would decide the mean.
+    typical = torch.median if read_spec(quantized).experts else torch.mean
     for answer in answers:
         exact = tiny.reference_for(answer, dequantized)
         peft = tiny.reference_for(answer, dequantized, dtype=torch.bfloat16)
         positions, tokens, _ = reported(answer)
-        error, peft_error = errors(answer, exact).median(), (peft - exact)[positions, tokens].abs().median()
+        error, peft_error = typical(errors(answer, exact)), typical((peft - exact)[positions, tokens].abs())
         print(f"Error {error:.4f}, and PEFT's in bfloat16 {peft_error:.4f}")
         assert error <= 2 * peft_error + rounding
     assert compiled == []
