@@ -306,3 +306,19 @@ def test_experts_with_adapters_are_right_sorted_or_not(tmp_path, name, num_rows)
     )
     assert len(out) > 1 or not (name == "mxfp4" and num_rows == 1)
     assert_close(out.float().sum(0), wanted[0], 1.25 * W8A8_TOLERANCE if has_fp8 else TOLERANCE)
+
+
+@pytest.mark.parametrize("size", [72, 18], ids=["at a word", "inside a word"])
+@pytest.mark.parametrize("num_rows", [1, 7])
+def test_each_output_gets_its_own_mxfp4_scale_wherever_the_second_module_starts(tmp_path, num_rows, size):
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": size}
+    layout, gpu = layout_of(tmp_path, HIDDEN, model_type="qwen3_moe", **experts), gpu_of()
+    linear = linear_of(layout.stacks[0, "experts_up"], "mxfp4")
+    for rows in 1, 16:
+        gpu.configs[f"grouped_4bit/{rows}"] = LaunchConfig(block_m=8, block_n=64, block_k=256, num_stages=3)
+    x, logits = random(num_rows, HIDDEN, dtype=DTYPE), random(1, num_rows, 3)
+    out, wanted = (
+        ops.grouped_linear(x, linear, ops.route(logits, Routing(2, True, 1.0))[0])
+        for ops in both_ops(layout, [num_rows], gpu, ranks=())
+    )
+    assert_close(out.float().sum(0), wanted[0], TOLERANCE)

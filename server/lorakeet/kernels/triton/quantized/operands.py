@@ -59,6 +59,6 @@ def operands(weight: QuantizedWeight, x: Tensor | Fp8Input, config: LaunchConfig
         GROUP_SIZE=tl.constexpr(group_size),
         SPAN=tl.constexpr(math.gcd(config.block_k, group_size)),
         ROWS_PER_SCALE=tl.constexpr(weight.rows_per_scale if isinstance(weight, Fp8Weight) else 1),
-        WHOLE_WORDS=tl.constexpr(weight.scales.shape[-1] % 4 == 0),
+        WHOLE_WORDS=tl.constexpr(weight.scales.shape[-1] % 8 == 0),
         NUM_STAGES=tl.constexpr(config.num_stages),
     )

@@ -43,7 +43,7 @@ class Operands(NamedTuple):
     """A tile has a scale for every SPAN columns: the greatest divisor of its width and of a group."""
     ROWS_PER_SCALE: tl.constexpr
     WHOLE_WORDS: tl.constexpr
-    """Each group's scales and zeros start at a multiple of 4 elements."""
+    """Each group's scales and zeros start at a multiple of 4 elements, also for an expert's second module."""
     NUM_STAGES: tl.constexpr
 
 
@@ -60,7 +60,8 @@ def places_in_words(w: tl.tuple, row: tl.tensor) -> tl.tensor:
 def load_by_word(ptr: tl.tensor, index: tl.tensor, places: tl.tensor) -> tl.tensor:
     """ptr[index]. Triton pipelines a load only if each thread takes 4 bytes, so this reads whole words.
 
-    `places` equals `index` modulo 4. Without it, this is a plain load.
+    `places` equals `index` modulo 4. Without it, this is a plain load. With it, `index` may hold only one of
+    the rows that share a word.
     """
     dtype: tl.constexpr = ptr.dtype.element_ty
     BITS: tl.constexpr = dtype.primitive_bitwidth
@@ -68,6 +69,9 @@ def load_by_word(ptr: tl.tensor, index: tl.tensor, places: tl.tensor) -> tl.tens
         return tl.load(ptr + index)
     else:  # noqa: RET505
         word = tl.load(ptr.to(tl.pointer_type(tl.int32)) + (index >> (2 if BITS == 8 else 1)))
+        if index.shape[0] < places.shape[0]:
+            shape: tl.constexpr = (index.shape[0], 32 // BITS, index.shape[1])
+            word = tl.reshape(tl.broadcast_to(word[:, None, :], shape), (places.shape[0], index.shape[1]))
         element = word >> (places * BITS & 31)
         return element.to(tl.int8 if BITS == 8 else tl.int16).to(dtype, bitcast=True)
 
@@ -241,6 +245,9 @@ def quantized_matmul_tile(
     if w.FORMAT == "fp8" and w.GROUP_SIZE == 0:
         last_scales = fp8_scales(w, expert, row, num_outputs, x_row, x_mask, 0)
     places = places_in_words(w, row) if w.WHOLE_WORDS else None
+    # With this many scales in a row, loading each word for all four of its rows would cost 5%.
+    ONE_LOAD_PER_WORD: tl.constexpr = w.FORMAT == "mxfp4" and w.WHOLE_WORDS and BLOCK_K >= 8 * w.SPAN
+    scale_row = tl.min(tl.reshape(row, (row.shape[0] // 4, 4)), 1) if ONE_LOAD_PER_WORD else row
     # With its own num_stages, a loop also pipelines the loads that feed no dot.
     for block in tl.range(tl.cdiv(k_length, BLOCK_K), num_stages=w.NUM_STAGES):
         start = block * BLOCK_K
@@ -248,7 +255,7 @@ def quantized_matmul_tile(
         mask = x_mask[None, :] if EVEN_K else x_mask[None, :] & (k < k_length - start)
         x = tl.load(x_ptrs + start, mask, other=0.0)  # [BLOCK_K, rows of x]
         if w.FORMAT != "fp8" or w.SPAN < BLOCK_K:
-            index = scale_index(w, expert, row[:, None], num_outputs, k_start + start + spans)
+            index = scale_index(w, expert, scale_row[:, None], num_outputs, k_start + start + spans)
             acc = finished_dot(dequantize_tile(w, values, index, places, dtype), x, acc)
         elif w.GROUP_SIZE > 0:
             scales = fp8_scales(w, expert, row, num_outputs, x_row, x_mask, k_start + start)
