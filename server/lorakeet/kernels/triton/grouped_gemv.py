@@ -14,6 +14,7 @@ from lorakeet.kernels.triton.grouped import prepare_base
 from lorakeet.kernels.triton.lora import JOB_RANKS, shrink_tile
 from lorakeet.kernels.triton.lora_plan import LoraWork
 from lorakeet.kernels.triton.matmul import choose_split_k, matmul_tile
+from lorakeet.kernels.triton.partials import k_range
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
 from lorakeet.kernels.triton.quantized.tiles import quantized_matmul_tile
 
@@ -79,11 +80,10 @@ def grouped_gemv_kernel(
     if weight_ptr is not None:
         tile = matmul_tile(weight_ptrs, x_ptr + 0 * row, row == 0, in_features, BLOCK_K, EVEN_K, "")
     else:
-        k_span = tl.cdiv(quantized.num_inputs, split_k * BLOCK_K) * BLOCK_K
+        k_start, k_length = k_range(split, split_k, quantized.num_inputs, BLOCK_K)
         tile = quantized_matmul_tile(
             quantized, group, which * size + read_column, num_modules * size,
-            pair // pairs_per_quantized_input + 0 * row, row == 0,
-            split * k_span, tl.minimum(k_span, quantized.num_inputs - split * k_span), BLOCK_K, EVEN_K, "",
+            pair // pairs_per_quantized_input + 0 * row, row == 0, k_start, k_length, BLOCK_K, EVEN_K, "",
         )  # fmt: skip
     acc = tl.sum(tile, 1)
     if bias_ptr is not None:

@@ -23,6 +23,7 @@ from lorakeet.kernels.triton.lora_plan import (
     locate_span,
     module_arguments,
 )
+from lorakeet.kernels.triton.partials import k_range
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait
 
 JOB_RANKS = tl.constexpr(DECODE.job_ranks)
@@ -106,10 +107,9 @@ def locate_shrink(
     """A shrink item's first row and number of rows; its part of A and the ranks left; its range of K."""
     first_row, num_rows, adapter, first_rank = load_work(jobs_ptr, item // (k_splits * num_modules))
     a_ptr, rank, _ = load_entry(pool_ptr, adapter, module + item // k_splits % num_modules, ENTRY_A)
-    k_span = tl.cdiv(in_features, k_splits * BLOCK_K) * BLOCK_K
-    k_start = item % k_splits * k_span
+    k_start, k_length = k_range(item % k_splits, k_splits, in_features, BLOCK_K)
     a_ptr += first_rank * in_features + k_start
-    return first_row, num_rows, a_ptr, rank - first_rank, k_start, tl.minimum(k_span, in_features - k_start)
+    return first_row, num_rows, a_ptr, rank - first_rank, k_start, k_length
 
 
 @triton.jit

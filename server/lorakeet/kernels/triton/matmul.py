@@ -33,6 +33,7 @@ from lorakeet.kernels.triton.lora_plan import (
     locate_span,
     module_arguments,
 )
+from lorakeet.kernels.triton.partials import k_range
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait, prefetch_l2
 from lorakeet.kernels.triton.quantized.inputs import Fp8Input, input_for, takes_fp8_input
 from lorakeet.kernels.triton.quantized.matmul import matmul_quantized_kernel, quantized_matmul_program
@@ -91,9 +92,7 @@ def matmul_program(
     """Computes BLOCK_N outputs of every row, over one K split. out is [split_k, rows, out_features]."""
     split = program % split_k
     column, row = program // split_k * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_M)
-    k_span = tl.cdiv(in_features, split_k * BLOCK_K) * BLOCK_K
-    k_start = split * k_span
-    k_length = tl.minimum(k_span, in_features - k_start)
+    k_start, k_length = k_range(split, split_k, in_features, BLOCK_K)
     weight_ptrs = weight_ptr + tl.minimum(column, out_features - 1).to(tl.int64) * in_features + k_start
     if PDL and EVEN_K:
         prefetch_l2(weight_ptrs, tl.minimum(PREFETCH_K, k_length))

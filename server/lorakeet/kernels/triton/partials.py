@@ -1,7 +1,15 @@
-"""Reading a matmul's result that comes as `backend.Partials`."""
+"""Split-K: each split's share of a matmul's inputs, and the sum of their results, `backend.Partials`."""
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def k_range(split: tl.tensor, split_k: tl.tensor, num_inputs: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tuple:
+    """The split's first input and their number, which is 0 or less if the splits before it took them all."""
+    span = tl.cdiv(num_inputs, split_k * BLOCK_K) * BLOCK_K
+    start = split * span
+    return start, tl.minimum(span, num_inputs - start)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from lorakeet.kernels.triton.partials import k_range
 from lorakeet.kernels.triton.pdl import pdl_launch_dependents, pdl_wait, prefetch_l2, prefetch_l2_line
 from lorakeet.kernels.triton.quantized.tiles import quantized_matmul_tile, scale_index, value_pointers
 
@@ -46,9 +47,8 @@ def quantized_matmul_program(
     """Computes BLOCK_N outputs of BLOCK_M rows, over one K split. out is [split_k, rows, out_stride]."""
     split = program % split_k
     column, row = program // split_k * BLOCK_N + tl.arange(0, BLOCK_N), first_row + tl.arange(0, BLOCK_M)
-    k_span = tl.cdiv(w.num_inputs, split_k * BLOCK_K) * BLOCK_K
-    k_start, read_column = split * k_span, tl.minimum(column, out_features - 1)
-    k_length = tl.minimum(k_span, w.num_inputs - k_start)
+    k_start, k_length = k_range(split, split_k, w.num_inputs, BLOCK_K)
+    read_column = tl.minimum(column, out_features - 1)
     if PDL and EVEN_K:
         prefetch_start(w, read_column, out_features, k_start, k_length)
     pdl_wait(PDL)
