@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
@@ -82,6 +84,24 @@ def test_lora_adds_no_collective(tiny_model, tiny_adapters):
         base = collectives(None)
         assert base["c10d::allreduce_"] == 4 * (1 + 2 * 2)
         assert collectives(tiny_adapters["large"]) == base
+
+
+def test_when_the_step_loop_is_first_to_find_a_rank_dead_the_engine_still_says_so(tiny_model):
+    script = """
+import multiprocessing, sys
+from lorakeet.engine.executor import Executor
+from tests.support.engine import generate, request, running
+
+Executor._receive_outcomes = lambda _: None
+with running(sys.argv[1], tensor_parallel_size=2, threads=1) as engine:
+    (rank,) = multiprocessing.active_children()
+    rank.kill()
+    rank.join()
+    generate(engine, [request([5])])
+"""
+    ended = subprocess.run([sys.executable, "-c", script, tiny_model], capture_output=True, text=True)
+    assert ended.returncode == 1
+    assert "Rank 1 was killed by SIGKILL" in ended.stderr
 
 
 def test_when_a_rank_dies_requests_get_an_error_and_no_process_is_left(tiny_model, tmp_path):

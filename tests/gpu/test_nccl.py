@@ -1,5 +1,6 @@
 """Tensor parallelism with NCCL and CUDA graphs, with the ranks sharing one GPU."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -56,9 +57,11 @@ def test_when_a_rank_dies_the_engine_says_so_and_ends(tiny_model):
             rank = int(next(line for line in engine.stdout if line.strip().isdigit()))
             family = descendants(engine.pid)
             os.kill(rank, signal.SIGKILL)
-            _, log = engine.communicate(timeout=30)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                engine.communicate(timeout=30)
         finally:
             engine.kill()
-    assert engine.returncode == 1
+        _, log = engine.communicate(timeout=30)
+    assert engine.returncode == 1, log
     assert "Rank 1 was killed by SIGKILL" in log
     wait_until(lambda: all(map(is_gone, family)), 30)

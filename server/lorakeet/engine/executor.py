@@ -38,6 +38,9 @@ logger = logging.getLogger(__name__)
 CLOSE_SECONDS = 10.0
 """After an error, a rank may be stuck in a collective. Shutdown then goes on without it after this long."""
 
+_EXITING = threading.Lock()
+"""Two threads may find a rank dead, and only one can collect its exit status."""
+
 _Merge = Callable[[list[Any]], Any]
 
 
@@ -110,13 +113,12 @@ class Executor:
 
     def close(self) -> None:
         """Every rank releases its graphs, and then all destroy the process group together."""
-        self._closing = True
         if not self._workers:
             self._cleanup.close()
             return
-        for pipe in self._workers:
-            with contextlib.suppress(OSError):
-                pipe.send(None)
+        if not self._closing:
+            self._closing = True
+            self._send(None)
         closer = threading.Thread(target=self._cleanup.close, name="close", daemon=True)
         closer.start()
         closer.join(CLOSE_SECONDS)
@@ -164,9 +166,15 @@ class Executor:
                     _exit_with(self._workers[pipe])
                 self._tasks[task_id].set_outcome(tp_rank, outcome)
 
+    def _send(self, call: Call | None) -> None:
+        for pipe, process in self._workers.items():
+            try:
+                pipe.send(call)
+            except OSError:
+                _exit_with(process)
+
     def _call(self, method: str, *arguments: object, task_id: int | None = None) -> Any:
-        for pipe in self._workers:
-            pipe.send(Call(method, arguments, task_id))
+        self._send(Call(method, arguments, task_id))
         return attrgetter(method)(self.runner)(*arguments)
 
     def _start_task(self, method: str, *arguments: object, merge: _Merge = lambda _: None) -> Future[Any]:
@@ -181,7 +189,8 @@ class Executor:
 
 
 def _exit_with(dead: BaseProcess) -> NoReturn:
-    """The step loop may be inside a collective that will never return, so no exception could reach it."""
+    """A collective may never return, so no exception could reach the step loop, nor any shutdown finish."""
+    _EXITING.acquire()
     dead.join(1)
     cause = "has closed its pipe" if dead.exitcode is None else describe_exit(dead.exitcode)
     logger.critical("%s %s, and the engine ends with it", dead.name, cause)
