@@ -1,12 +1,14 @@
 """Chat-like traffic: uneven prompts and answers, Zipf tokens and adapters, greedy and sampled."""
 
+from pathlib import Path
+
 import numpy as np
 from msgspec import structs
 
 from benchmarks.engine.session import Session, change
 from benchmarks.workload import BASE, GREEDY, SAMPLED, Adapters, Driver
 from lorakeet.commands.bench.chat_traffic import chat_traffic
-from lorakeet.engine.messages import Generate, SamplingParams
+from lorakeet.engine.messages import AdapterRef, Generate, SamplingParams
 
 NUM_REQUESTS, NUM_ADAPTERS, MAX_MODEL_LEN = 384, 32, 32768
 # vLLM 0.26.0 on the same model of GPU; docs/performance.md has the conditions.
@@ -28,10 +30,18 @@ def tokens_per_second(driver: Driver, sent: list[Generate]) -> float:
     return sum(request.sampling.max_tokens for request in sent) / driver.run(sent)
 
 
-def run(session: Session) -> None:
-    driver = session.driver(max_model_len=MAX_MODEL_LEN)
-    driver.load(adapters := session.adapters(NUM_ADAPTERS))
+def start(
+    session: Session, model: Path | None = None, prefix_cache: bool = False
+) -> tuple[Driver, list[AdapterRef]]:
+    """An engine for this workload, warmed up and with its adapters loaded."""
+    driver = session.driver(model, max_model_len=MAX_MODEL_LEN, prefix_cache=prefix_cache)
+    driver.load(adapters := session.adapters(NUM_ADAPTERS, model=model))
     driver.seconds(NUM_ADAPTERS, 4, adapters, SAMPLED)
+    return driver, adapters
+
+
+def run(session: Session) -> None:
+    driver, adapters = start(session)
     row = session.table(
         "Chat, output tokens/s", "case", "Lorakeet", "beside the first", "vLLM, no LoRA", "vLLM, adapters"
     )

@@ -18,9 +18,7 @@ def run(session: Session) -> None:
         "second turn's prefill, ms",
     )
     for prefix_cache in False, True:
-        driver = session.driver(model, max_model_len=chat.MAX_MODEL_LEN, prefix_cache=prefix_cache)
-        driver.load(adapters := session.adapters(chat.NUM_ADAPTERS, model=model))
-        driver.seconds(chat.NUM_ADAPTERS, 4, adapters, SAMPLED)
+        driver, adapters = chat.start(session, model, prefix_cache)
         rate = chat.tokens_per_second(driver, chat.requests(driver, adapters, SAMPLED))
         row("on" if prefix_cache else "off", rate, _second_turn_ms(driver, adapters))
 
