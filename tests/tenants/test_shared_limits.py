@@ -93,6 +93,14 @@ async def test_a_burst_gets_a_minutes_tokens_and_what_it_does_not_use_comes_back
     assert len(await burst(pods[1:2], 1, prompt=1500)) == 1
 
 
+async def test_retry_after_counts_tokens_that_another_pod_has_used_but_not_reported(start):
+    _, one, other = await joined(await start(3, tokens_per_minute=2000))
+    await burst([one], 1, prompt=1100)
+    await burst([one], 1, prompt=1000)  # refused, and so it reports the first
+    assert await burst([other], 1, prompt=800)
+    assert int((await admit(one, prompt=1000)).headers["Retry-After"]) > 20  # 900 more tokens take 27 s
+
+
 @pytest.mark.parametrize("fault", ["ends", "hangs", "resigns"])
 async def test_usage_outlives_the_pod_that_counted_it(start, fault):
     leader, *others = await joined(await start(3, concurrent_requests=4, tokens_per_minute=1000))

@@ -155,6 +155,10 @@ class Account:
         capacity = self.tokens_per_minute or 0
         return min(capacity, _refilled(self._level, capacity, now - self._level_at) - self._spent)
 
+    def shortfall(self, tokens: int, now: float) -> float:
+        """After a claim for them. Other pods' leases count as used, since those pods report their use late."""
+        return tokens - min(self.level(now), self._credit)
+
     def is_urgent(self, tokens: int, now: float) -> bool:
         """Whether another pod may soon need the place and the tokens that a request has given back."""
         capacity = self.tokens_per_minute

@@ -156,7 +156,7 @@ class Permit:
         if tokens > capacity > 0:
             message = f"the prompt has {tokens:,} tokens, over tenant {account.tenant}'s {limit}. Shorten it"
             return OverLimitError("tokens_per_minute", message, None)
-        seconds = _seconds_for(tokens - account.level(now), capacity) if capacity else None
+        seconds = _seconds_for(account.shortfall(tokens, now), capacity) if capacity else None
         return OverLimitError("tokens_per_minute", f"tenant {account.tenant} is at its {limit}", seconds)
 
 
