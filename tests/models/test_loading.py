@@ -37,6 +37,9 @@ GRANITE_4 = FAMILIES["granite-4"][1] | {"model_type": "granitemoehybrid"}
         ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, {}, "attention='all'"),
         ({"model_type": "gemma4_text"}, {}, "vocab_size_per_layer_input"),
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, {}, "sets intermediate_size"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 0.0}, {}, "swiglu_limit=0.0"),
+        ({"max_position_embeddings": 0}, {}, "max_position_embeddings=0"),
+        ({"head_dim": 1}, {}, "head_dim is 1"),
         ({"is_causal": False}, {}, "is_causal=False"),
         ({"model_type": "mistral3", "text_config": {"model_type": "gemma"}}, {}, "of type 'gemma'"),
         ({"num_key_value_heads": 4}, {}, "cannot share 4 KV heads"),
@@ -145,3 +148,12 @@ def test_a_multimodal_models_own_config_decides_its_lm_head(tmp_path):
     save_file(load_file(weights) | head, weights, {"format": "pt"})
     with running(model) as engine:
         tiny.assert_matches(generate(engine, mixed([None])), model)
+
+
+def test_a_missing_lm_head_names_the_fields_that_would_tie_it(tmp_path):
+    model = tiny.save_model(tmp_path, "gemma3", head_dim=16)
+    fields = json.loads((model / "config.json").read_text())
+    fields["text_config"]["tie_word_embeddings"] = False
+    (model / "config.json").write_text(json.dumps(fields))
+    with pytest.raises(ModelError, match=r"tie_word_embeddings to true .* text_config"):
+        running(model)

@@ -88,12 +88,18 @@ def _auto_class(config):
 
 
 def save_model(folder, model_type="llama", seed=0, **config):
-    """Norms and biases are random too, so that leaving one out shows."""
     fields = copy.deepcopy(SHAPE | config)
     if model_type in MULTIMODAL:
         inner = {"model_type": "ministral3"} if model_type == "mistral3" else {}
         fields = {"text_config": fields | inner} | copy.deepcopy(MULTIMODAL[model_type])
     whole = AutoConfig.for_model(model_type, **fields)
+    save_weights(folder, whole, seed)
+    byte_tokenizer(whole.get_text_config().vocab_size).save_pretrained(folder)
+    return Path(folder)
+
+
+def save_weights(folder, whole, seed=0):
+    """With their config. Norms and biases are random too, so that leaving one out shows."""
     config = whole.get_text_config()
     torch.manual_seed(seed)
     with torch.device(DEVICE):
@@ -110,8 +116,6 @@ def save_model(folder, model_type="llama", seed=0, **config):
             else:
                 parameter.normal_(std=config.hidden_size**-0.5)
     model.save_pretrained(folder)
-    byte_tokenizer(config.vocab_size).save_pretrained(folder)
-    return Path(folder)
 
 
 @functools.lru_cache(maxsize=2)

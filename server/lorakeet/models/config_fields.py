@@ -7,7 +7,11 @@ from transformers import PreTrainedConfig
 from lorakeet.common.errors import ModelError
 from lorakeet.models.families import Family
 
-_MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+_POSITIVE = (
+    *("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
+    *("routed_scaling_factor", "swiglu_alpha", "swiglu_limit", "max_position_embeddings"),
+)
+"""A 0 in these would be taken for a missing value, and replaced by a default."""
 
 
 class DeclaredFields:
@@ -45,6 +49,6 @@ class DeclaredFields:
                 raise ModelError(f"the model has {name}={self(name)!r}, and only {supported} is supported")
         if not getattr(config, "is_causal", True):
             raise ModelError("the model has is_causal=False, and only causal attention is supported")
-        for name in _MULTIPLIERS:
+        for name in _POSITIVE:
             if self.declares(name) and not self(name, default=0) > 0:
                 raise ModelError(f"the model has {name}={getattr(config, name)!r}, which must be positive")

@@ -40,6 +40,8 @@ class Family:
     norm_values: bool = False
     """These two are in `AttentionOptions`."""
     qk_norm_spans_heads: bool = False
+    partial_rotary: bool = False
+    """Unscaled RoPE follows `partial_rotary_factor`. In other families transformers ignores it there."""
     scales_queries: bool = False
     """By their position: see `Rotary`."""
     clamped_activation: bool = False
@@ -119,6 +121,7 @@ _QWEN_3_5 = Family(
     _HEAD_NORMS | {"delta": "linear_attn", "delta_norm": "linear_attn.norm"},
     norm_offset=1,
     gated_attention=True,
+    partial_rotary=True,
     layer_types=("full_attention", "linear_attention"),
     required={"hidden_act": ("silu", "swish")},
     non_text_modules=("visual", "mtp"),
@@ -156,10 +159,12 @@ FAMILIES = {
         layer_norm=True,
         required={"qk_layernorm": (False,)},
         parallel_mlp=True,
+        partial_rotary=True,
         default_lora_targets=("q_proj", "v_proj", "fc1", "fc2"),
     ),
     "phi3": Family(
-        dict.fromkeys("qkv", "self_attn.qkv_proj") | dict.fromkeys(["gate", "up"], "mlp.gate_up_proj")
+        dict.fromkeys("qkv", "self_attn.qkv_proj") | dict.fromkeys(["gate", "up"], "mlp.gate_up_proj"),
+        partial_rotary=True,
     ),
     "gemma": _GEMMA,
     "gemma2": replace(_GEMMA, modules=_SANDWICH, overflows_float16=True),

@@ -93,7 +93,7 @@ def read_layers(field: DeclaredFields) -> tuple[LayerSpec, ...]:
         if (experts := _experts(field, index)) and not field("enable_moe_block"):
             shared = experts.width * field("n_shared_experts", default=0)
             width = field("shared_expert_intermediate_size", default=shared)
-        if width < 0 or not (width or experts):
+        elif width < 1:
             raise ValueError("intermediate_size is not positive")
         layers.append(LayerSpec(attention, width, experts))
     return tuple(layers)
@@ -122,7 +122,9 @@ def _attention(field: DeclaredFields, config: PreTrainedConfig, layer_type: str)
             f"or {MAX_LATENT} + {MAX_LATENT_ROTARY} with latent attention"
         )
     is_sliding = layer_type == "sliding_attention"
-    rotary = Rotary.of(config, layer_type, head_dim)
+    rotary = Rotary.of(config, layer_type, head_dim, partial=field.family.partial_rotary)
+    if (rotated := 2 * len(rotary.frequencies)) > head_dim:
+        raise ValueError(f"RoPE turns {rotated} values of each head, but head_dim is {head_dim}")
     if field.family.scales_queries:
         rotary = rotary.with_query_scaling(config)
     if field.declares("position_embedding_type") and field("position_embedding_type") != "rope":

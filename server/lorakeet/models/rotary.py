@@ -24,12 +24,12 @@ class Rotary:
     """Ministral 3 multiplies queries by 1 + query_growth * ln(1 + position // query_period)."""
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, layer_type: str, head_dim: int) -> Self:
+    def of(cls, config: PreTrainedConfig, layer_type: str, head_dim: int, *, partial: bool) -> Self:
         given: dict[str, Any] = dict(config.rope_parameters or {})
         rope = given.get(layer_type, given)
         kind, max_positions = rope["rope_type"], config.max_position_embeddings
         if kind == "default":
-            rotary_dim = int(head_dim * rope.get("partial_rotary_factor", 1))
+            rotary_dim = int(head_dim * rope.get("partial_rotary_factor", 1)) if partial else head_dim
             return cls(
                 tuple((1 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2) / rotary_dim)).tolist()),
                 1,

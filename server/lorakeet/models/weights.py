@@ -78,6 +78,11 @@ class Checkpoint:
             }
         except _READ_ERRORS as error:
             raise ModelError(f"the model's weights cannot be read: {error}") from error
+        if not spec.tie_word_embeddings and f"{HEAD}.weight" not in self._tensors:
+            raise ModelError(
+                f"the model's weights have no {HEAD}.weight. If it is tied to the embedding, set "
+                "tie_word_embeddings to true in config.json, and in its text_config if it has one"
+            )
         head = self._tensors.get(f"{HEAD}.weight") if spec.tie_word_embeddings else None
         if head is not None and not torch.equal(head, self._tensors.setdefault(f"{EMBEDDING}.weight", head)):
             raise ModelError(
