@@ -16,6 +16,8 @@ BASES = {
     "tied, with a vision tower": ("gemma3", {"head_dim": 16}),
     "layer norms": ("phi", {"num_attention_heads": 2}),
     "experts": FAMILIES["qwen3-moe"],
+    "recurrent layers": ("qwen3_5_text", FAMILIES["qwen3.5"][1]),
+    "shared KV caches": ("gemma4_text", FAMILIES["gemma-4-e2b"][1]),
 }
 RESPELLINGS = [
     renamed("^", "_orig_mod."),
@@ -24,6 +26,7 @@ RESPELLINGS = [
     renamed(r"layers\.\d\.", r"\g<0>_fsdp_wrapped_module."),
     renamed(r"\.(lora_(embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_delta)\b", r"\g<0>.default"),
 ]
+NOT_SERVED = re.compile("vision|multi_modal|conv1d|embed_tokens_per_layer")
 OLD_GEMMA_NAMES = renamed(r"model\.language_model\.", "language_model.model.")
 
 
@@ -32,12 +35,13 @@ class RandomOptions:
         self.rng = random.Random(seed)
         base = tiny.load_base(model)
         weights = dict(base.named_parameters(remove_duplicate=False))
-        text = [name for name in weights if "vision" not in name and "multi_modal" not in name]
+        text = [name for name in weights if not NOT_SERVED.search(name)]
         modules = [name.removesuffix(".weight") for name in text if name.endswith(".weight")]
         self.vocab_layers = [name for name in modules if name.endswith(("embed_tokens", "lm_head"))]
         self.norms = [name for name in modules if weights[f"{name}.weight"].ndim == 1]
         self.linears = [name for name in modules if name not in self.norms + self.vocab_layers]
         self.can_resize = hasattr(base.config, "vocab_size")  # Or else PEFT does not notice the resizing.
+        self.can_resize &= not any("embed_tokens_per_layer" in name for name in weights)
         self.experts = [name for name in text if weights[name].ndim == 3]
 
     def chance(self, probability):
