@@ -104,6 +104,15 @@ with running(sys.argv[1], tensor_parallel_size=2, threads=1) as engine:
     assert "Rank 1 was killed by SIGKILL" in ended.stderr
 
 
+def test_a_server_with_two_ranks_stops_with_nothing_to_clean_up(tiny_model, tmp_path):
+    with Server(tiny_model, "--tensor-parallel-size=2", folder=tmp_path) as server:
+        family = descendants(server.process.pid)
+        server.process.terminate()
+        assert server.process.wait(30) == 0
+        wait_until(lambda: all(map(is_gone, family)), 30)
+    assert "leaked" not in server.log
+
+
 def test_when_a_rank_dies_requests_get_an_error_and_no_process_is_left(tiny_model, tmp_path):
     with Server(tiny_model, "--tensor-parallel-size=2", folder=tmp_path) as server:
         family = descendants(server.process.pid)

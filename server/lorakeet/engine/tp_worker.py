@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import distributed
+from tqdm import tqdm
 
 from lorakeet.common import logs
 from lorakeet.engine.budget import Budget
@@ -69,6 +70,7 @@ def main(
 ) -> None:
     """Makes the calls that rank 0 sends, until it sends None."""
     logs.configure()
+    tqdm.set_lock(threading.RLock())  # Its own lock is a named semaphore, which `os._exit` would leak.
     threading.Thread(target=_exit_with_rank_0, daemon=True).start()
     init_process_group(config, layout, budget, rendezvous_folder)
     runner, lock = ModelRunner(config, layout, budget), threading.Lock()

@@ -156,7 +156,7 @@ class Account:
         return min(capacity, _refilled(self._level, capacity, now - self._level_at) - self._spent)
 
     def shortfall(self, tokens: int, now: float) -> float:
-        """After a claim for them. Other pods' leases count as used, since those pods report their use late."""
+        """After a claim for them. Other pods' leases count as used, since their use is reported late."""
         return tokens - min(self.level(now), self._credit)
 
     def is_urgent(self, tokens: int, now: float) -> bool:
