@@ -35,7 +35,7 @@ def run(session: Session) -> None:
             Layout(read_spec(model)),
             Driver(session.driver(model, **settings).engine, prompt_tokens),
         )
-        row(shape, "start-up, s", session.import_seconds + session.start_seconds, None, None)
+        row(shape, "start-up, s", session.start_seconds, None, None)
         # Recurrent states count twice, since they get at most half of the cache's memory.
         sequence_bytes = floors.cache_bytes(layout, prompt_tokens + 144) + floors.state_bytes(layout)
         if driver.engine.info.kv_cache_bytes < 32 * sequence_bytes:

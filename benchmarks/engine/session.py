@@ -21,8 +21,9 @@ class Session:
         self, folder: Path, import_seconds: float, plot: Path | None, tokenizer: str, shapes: list[str] | None
     ) -> None:
         self.tokenizer, self.shapes = tokenizer, shapes
-        self.folder, self.plot, self.import_seconds = folder, plot, import_seconds
-        self.start_seconds = 0.0
+        self.folder, self.plot, self._import_seconds = folder, plot, import_seconds
+        self.start_seconds: float | None = None
+        """With the imports. Only a run's first engine has one, since later ones find kernels compiled."""
         self.tables: dict[str, list[dict[str, object]]] = {}
         self.model = write_model(folder / "llama-8b", "llama-8b")
         self._driver: Driver | None = None
@@ -36,9 +37,9 @@ class Session:
         config = EngineConfig(model=str(model or self.model), random_weights=True, **settings)
         if self._driver is None or config != self._config:
             self.stop()
-            start = time.perf_counter()
+            start, is_first = time.perf_counter(), self._config is None
             self._driver, self._config = Driver(Engine(config)), config
-            self.start_seconds = time.perf_counter() - start
+            self.start_seconds = self._import_seconds + time.perf_counter() - start if is_first else None
             gc.freeze()
         return self._driver
 

@@ -38,7 +38,6 @@ def _long_prefill_ms(driver: Driver, adapters: Adapters) -> float:
 
 def run(session: Session) -> None:
     driver, layout, adapters = session.driver(), Layout(read_spec(session.model)), session.adapters(32)
-    start = session.import_seconds + session.start_seconds
     load = driver.load_ms(adapters)
     row = session.table(
         "8B", "case", "Lorakeet", "floor", "vLLM, LoRA off", "vLLM, LoRA on", "vLLM, fast options"
@@ -59,5 +58,5 @@ def run(session: Session) -> None:
         rate = driver.tokens_per_second(adapters[:count] or BASE)
         row(f"output tokens/s, {_mix(count)}", rate, floors.tokens_per_second(layout, count), *rates)
     row("rank-16 adapter, file to servable, ms", load, None, *PEER_LOAD)
-    row("start-up, s", start, None, *PEER_START)
+    row("start-up, s", session.start_seconds, None, *PEER_START)
     driver.drop(adapters)
