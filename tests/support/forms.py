@@ -41,6 +41,8 @@ FORMS = {
 }
 TIED_FORMS = {
     "tied lora": {"target_modules": ["embed_tokens", "o_proj"], "ensure_weight_tying": True},
+    "tied lora of its own rank": {"target_modules": ["embed_tokens", "o_proj"], "ensure_weight_tying": True}
+    | {"rank_pattern": {"embed_tokens": 3}},
     "tied saved": QV | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
     "added and embedding saved": QV | {"vocab": 266, "modules_to_save": ["embed_tokens"]},
 }

@@ -9,7 +9,7 @@ from lorakeet.adapters.config import LoraConfig
 from lorakeet.adapters.names import TEXT_MODEL_PREFIXES, NameSet, spellings, strip_wrappers_in_config
 from lorakeet.adapters.patterns import PatternDict, RegexMatcher
 from lorakeet.common.errors import AdapterError
-from lorakeet.models.layout import HEAD, Layout
+from lorakeet.models.layout import EMBEDDING, HEAD, Layout
 
 _VOCAB_LAYERS = ("embed_tokens", "lm_head")
 _FUSED_GATE_UP = r".*\.gate_up_proj"
@@ -93,8 +93,13 @@ class Targets:
 
     def module_scaling(self, saved_name: str, rank: int) -> float:
         """Patterns match the parameter's name if `target_parameters` names it, and otherwise the module's."""
-        parameter = f"{saved_name}.weight"
-        return self.scaling(parameter if self.targets_parameter(parameter) else saved_name, rank)
+        if self.targets_parameter(parameter := f"{saved_name}.weight"):
+            return self.scaling(parameter, rank)
+        is_tied_head = self.ties_lora and saved_name.endswith(HEAD)
+        if is_tied_head and rank == self._ranks.get(self.saved_name(EMBEDDING), self.config.r):
+            # It has the embedding's factors, but PEFT scales them by the head's own r.
+            rank = self._ranks.get(saved_name, self.config.r)
+        return self.scaling(saved_name, rank)
 
     def scaling(self, saved_name: str, rank: int) -> float:
         """Of the module or the parameter with this name, whose saved factors have this rank."""
