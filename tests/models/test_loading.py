@@ -39,6 +39,16 @@ GRANITE_4 = FAMILIES["granite-4"][1] | {"model_type": "granitemoehybrid"}
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, {}, "sets intermediate_size"),
         ({"model_type": "gpt_oss", "swiglu_limit": 0.0}, {}, "swiglu_limit=0.0"),
         ({"max_position_embeddings": 0}, {}, "max_position_embeddings=0"),
+        (
+            {
+                "model_type": "deepseek_v2",
+                "q_lora_rank": None,
+                "num_experts_per_tok": 2,
+                "n_shared_experts": -1,
+            },
+            {},
+            "size is negative",
+        ),
         ({"head_dim": 1}, {}, "head_dim is 1"),
         ({"is_causal": False}, {}, "is_causal=False"),
         ({"model_type": "mistral3", "text_config": {"model_type": "gemma"}}, {}, "of type 'gemma'"),

@@ -92,7 +92,8 @@ def read_layers(field: DeclaredFields) -> tuple[LayerSpec, ...]:
                 width *= 2 if field("use_double_wide_mlp") else 1
         if (experts := _experts(field, index)) and not field("enable_moe_block"):
             shared = experts.width * field("n_shared_experts", default=0)
-            width = field("shared_expert_intermediate_size", default=shared)
+            if (width := field("shared_expert_intermediate_size", default=shared)) < 0:
+                raise ValueError("the shared expert's size is negative")
         elif width < 1:
             raise ValueError("intermediate_size is not positive")
         layers.append(LayerSpec(attention, width, experts))
