@@ -21,6 +21,7 @@ from lorakeet.kernels.triton.lora import (
     shrink_programs,
 )
 from lorakeet.kernels.triton.lora_plan import MAX_LOW_RANK, NUM_JOBS, LoraWork, load_work
+from lorakeet.kernels.triton.partials import k_range
 
 
 @triton.jit(do_not_specialize=["module", "down_module", "down_k_splits", "shrink_programs"])
@@ -48,9 +49,8 @@ def lora_expand_activation(
     gate_up is [rows, 2 * size], and out is [rows, size].
     """
     tile, split = tl.program_id(0) // down_k_splits, tl.program_id(0) % down_k_splits
-    span = tl.cdiv(size, down_k_splits * BLOCK_N) * BLOCK_N
-    start = split * span
-    end = tl.minimum(start + span, size)
+    start, length = k_range(split, down_k_splits, size, BLOCK_N)
+    end = start + length
     first_row, num_rows, adapter, first_job = load_work(tiles_ptr, tile)
     row = tl.arange(0, TILE_ROWS)[:, None]
     gate_up_ptr += first_row.to(tl.int64) * (2 * size)
