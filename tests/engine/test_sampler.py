@@ -105,6 +105,12 @@ def test_top_k_keeps_just_the_likeliest_of_each_row(engine):
     assert 3 in places[2]
 
 
+def test_a_top_k_beyond_the_vocabulary_keeps_every_token(engine):
+    requests = [request([5], max_tokens=20, temperature=9.0, top_k=k, seed=0) for k in (0, 259, 2**40)]
+    unlimited, *beyond = (answer.tokens for answer in generate(engine, requests))
+    assert beyond == [unlimited, unlimited]
+
+
 def test_a_stop_token_waits_for_min_tokens(engine):
     asked = {"stop_token_ids": (7,), "logit_bias": {7: 100.0}}
     at_once, later = generate(engine, [request([5], **asked), request([5], min_tokens=4, **asked)])

@@ -30,6 +30,12 @@ def block_hash(sequence: Sequence, index: int) -> bytes:
     return hashes[index]
 
 
+def _covered_tokens(pool: BlockPool, table: BlockTable) -> int:
+    """The greatest length at which a table lacks no block, and its first block is still in the window."""
+    room = table.end * BLOCK_SIZE
+    return min(room, (table.first + 1) * BLOCK_SIZE + pool.window - 2) if pool.window else room
+
+
 class BlockManager:
     def __init__(self, pools: Iterable[BlockPool], max_num_batched_tokens: int, prefix_cache: bool) -> None:
         self.pools = list(pools)
@@ -94,6 +100,7 @@ class BlockManager:
                 if missing > pool.num_free:
                     return False
                 table.blocks.extend(pool.allocate() for _ in range(missing))
+        sequence.num_covered_tokens = min(map(_covered_tokens, self.pools, sequence.block_tables))
         return True
 
     def advance(self, sequence: Sequence) -> None:
@@ -116,7 +123,7 @@ class BlockManager:
         for pool, table in zip(self.pools, sequence.block_tables, strict=True):
             for block in reversed(table.blocks):
                 pool.free(block)
-        sequence.block_tables, sequence.num_computed_tokens = [], 0
+        sequence.block_tables, sequence.num_computed_tokens, sequence.num_covered_tokens = [], 0, 0
 
     def _end_block(self, pool: BlockPool, sequence: Sequence, num_computed: int) -> int:
         """A long prompt takes a whole window's blocks at once, and then only trades old ones for new."""

@@ -19,7 +19,8 @@ class OutputProcessor:
         self._structured_outputs, self._emit, self._finish = structured_outputs, emit, finish
 
     def process(self, sampled: list[SampledToken]) -> None:
-        for sequence, token_id, logprobs, scores in sampled:
+        for token in sampled:
+            sequence, token_id = token.sequence, token.token_id
             sequence.pending_token_index = None
             if sequence.status is SequenceStatus.FINISHED:
                 continue
@@ -31,12 +32,12 @@ class OutputProcessor:
                 continue
             if not sequence.num_output_tokens:
                 self._emit(_started(sequence))
-            if scores is not None:
-                self._emit(Scores(sequence.id, scores))
+            if token.scores is not None:
+                self._emit(Scores(sequence.id, token.scores))
                 self._finish(sequence)
                 continue
             sequence.token_ids.append(token_id)
-            event = Token(sequence.id, token_id, None, logprobs)
+            event = Token(sequence.id, token_id, None, token.logprobs)
             if token_id in sequence.sampling.stop_token_ids:
                 event.finish = "stop"
             elif len(sequence.token_ids) == sequence.max_len:

@@ -1,30 +1,24 @@
-"""Turns each sequence's sampling parameters into a back end's input. Nothing here waits for the device."""
+"""Samples a step's tokens, with their log-probabilities. Nothing here waits for the device."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
+import msgspec
 import torch
 from torch import Tensor
 
 from lorakeet.engine.config import LogprobsMode
 from lorakeet.engine.logprobs import LogprobsTensors
-from lorakeet.engine.messages import MIN_TEMPERATURE, Logprobs
+from lorakeet.engine.messages import Logprobs
+from lorakeet.engine.sampling_metadata import SamplingMetadataBuilder
 from lorakeet.engine.sequence import Sequence
 from lorakeet.engine.token_counts import TokenCounts
-from lorakeet.engine.token_filters import NO_BIASES, TokenFilters, has_filters
 from lorakeet.kernels.backend import Backend
 from lorakeet.kernels.batch import Ints
 from lorakeet.kernels.pytorch.sampling import processed_logits
-from lorakeet.kernels.sampling import SAMPLING_ROW, SamplingMetadata, SamplingRow
-
-_SEED_MULTIPLIER = 0x9E3779B97F4A7C15
-_FLOAT32 = np.finfo(np.float32)
-_GREEDY = SamplingRow()
 
 
-class SampledToken(NamedTuple):
+class SampledToken(msgspec.Struct):
     sequence: Sequence
     token_id: int
     logprobs: Logprobs | None
@@ -62,7 +56,7 @@ class Sampler:
     ) -> None:
         self._backend = backend
         self._token_counts = TokenCounts(backend, max_num_seqs, vocab_size)
-        self._filters: dict[Sequence, TokenFilters] = {}
+        self._metadata = SamplingMetadataBuilder(self._token_counts)
         self._reports_processed = logprobs_mode.startswith("processed")
         self._normalizes = logprobs_mode.endswith("logprobs")
 
@@ -74,7 +68,7 @@ class Sampler:
         `grammars` has the bitmasks of those with a grammar.
         """
         self._token_counts.widen(logits.shape[1])
-        metadata = self._metadata(sequences, grammars, logits.shape[1])
+        metadata = self._metadata.build(sequences, grammars, logits.shape[1])
         rows = {row: one for row, one in enumerate(sequences) if one and one.sampling.logprobs is not None}
         # Before sampling, which adds the new tokens to the counts.
         processed = (
@@ -108,71 +102,7 @@ class Sampler:
 
     def release(self, sequence: Sequence) -> None:
         self._token_counts.release(sequence)
-        self._filters.pop(sequence, None)
-
-    def _metadata(
-        self, sequences: list[Sequence | None], grammars: Mapping[Sequence, Ints], vocab_size: int
-    ) -> SamplingMetadata:
-        rows, biases, num_biases = [], [NO_BIASES], 0
-        bitmasks: list[Ints] = []
-        for sequence in sequences:
-            if sequence is None:
-                rows.append(_GREEDY)
-                continue
-            bias_start = bias_end = 0
-            bitmask, bitmask_row = grammars.get(sequence), -1
-            if has_filters(sequence.sampling):
-                filters = self._filters.get(sequence) or self._filters.setdefault(
-                    sequence, TokenFilters(sequence)
-                )
-                bitmask = _intersect(bitmask, filters.bitmask)
-                if len((own := filters.next_biases()).token_ids):
-                    biases.append(own)
-                    bias_start, bias_end = num_biases, (num_biases := num_biases + len(own.token_ids))
-            if bitmask is not None:
-                bitmask_row = len(bitmasks)
-                bitmasks.append(bitmask)
-            rows.append(self._row(sequence, vocab_size, bitmask_row, bias_start, bias_end))
-        # The bitmasks differ in length, as with adapters that add tokens. Missing words forbid their tokens.
-        stacked = np.zeros((len(bitmasks), -(-vocab_size // 32)), np.int32)
-        for target, words in zip(stacked, bitmasks, strict=True):
-            target[: len(words)] = words[: len(target)]
-        return SamplingMetadata(
-            rows=np.array(rows, SAMPLING_ROW),
-            bias_token_ids=np.concatenate([own.token_ids for own in biases]),
-            bias_values=np.concatenate([own.values for own in biases]),
-            bitmasks=stacked,
-        )
-
-    def _row(
-        self, sequence: Sequence, vocab_size: int, bitmask_row: int, bias_start: int, bias_end: int
-    ) -> SamplingRow:
-        params = sequence.sampling
-        has_penalty = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        is_greedy = params.temperature < MIN_TEMPERATURE
-        if is_greedy and not has_penalty and bitmask_row < 0 and bias_start == bias_end:
-            return _GREEDY
-        return SamplingRow(
-            # Each token has its own seed, so that it depends on neither the batch nor preemption.
-            seed=hash((sequence.seed * _SEED_MULTIPLIER, sequence.num_output_tokens)),
-            temperature=0.0 if is_greedy else min(params.temperature, float(_FLOAT32.max)),
-            top_p=params.top_p,
-            min_p=params.min_p,
-            repetition_penalty=min(max(params.repetition_penalty, float(_FLOAT32.tiny)), float(_FLOAT32.max)),
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            top_k=params.top_k if params.top_k < vocab_size else 0,
-            counts_row=self._token_counts.row_of(sequence) if has_penalty else -1,
-            bitmask_row=bitmask_row,
-            bias_start=bias_start,
-            bias_end=bias_end,
-        )
-
-
-def _intersect(first: Ints | None, second: Ints | None) -> Ints | None:
-    if first is None or second is None:
-        return second if first is None else first
-    return first[: len(second)] & second[: len(first)]
+        self._metadata.release(sequence)
 
 
 def _to_host(values: Tensor) -> Tensor:

@@ -133,7 +133,7 @@ class Scheduler:
     def _extend_running(self) -> bool:
         """Gives each running sequence blocks for its next chunk. True if that took a preemption."""
         before = self.num_preemptions
-        for sequence in list(self.running):
+        for sequence in [one for one in self.running if one.num_tokens > one.num_covered_tokens]:
             while (
                 sequence in self.running
                 and not _is_done(sequence)
@@ -147,13 +147,12 @@ class Scheduler:
             sequence
             for sequence in self.running
             if sequence.status is SequenceStatus.RUNNING
-            and sequence.num_uncomputed_tokens == 1
-            and not _is_done(sequence)
+            and sequence.num_computed_tokens + 1 == sequence.num_tokens < sequence.max_len
         ]
         if 0 < self._decodes_per_flow < len(decodes):
             decodes = take_turns(decodes, self._running_flows(), self._decodes_per_flow, self._step)
         for sequence in decodes:
-            self._schedule_chunk(sequence, self.running[sequence])
+            self._add_chunk(sequence, self.running[sequence], 1)
 
     def _running_flows(self) -> list[Flow]:
         return list(dict.fromkeys(self.running.values()))
@@ -317,10 +316,13 @@ class Scheduler:
 
     def _schedule_chunk(self, sequence: Sequence, flow: Flow) -> None:
         size = min(sequence.num_uncomputed_tokens, self._budget_of(flow), self.block_manager.max_chunk_size)
-        self._chunks[sequence] = ScheduledChunk(sequence, sequence.num_computed_tokens, size)
-        self._budget -= size
         if flow in self._allowances:
             self._allowances[flow] = max(self._allowances[flow] - self._cost(size, flow), 0)
+        self._add_chunk(sequence, flow, size)
+
+    def _add_chunk(self, sequence: Sequence, flow: Flow, size: int) -> None:
+        self._chunks[sequence] = ScheduledChunk(sequence, sequence.num_computed_tokens, size)
+        self._budget -= size
         flow.charge(size)
         sequence.num_computed_tokens += size
         self.block_manager.advance(sequence)

@@ -78,6 +78,8 @@ class Sequence:
 
     block_tables: list[BlockTable] = field(default_factory=list)
     """One for each cache group while it is running, and otherwise none."""
+    num_covered_tokens: int = 0
+    """Until it is longer than this, its block tables need no change."""
     state: RecurrentState | None = None
     """While it is running, if the model has recurrent layers."""
     block_hashes: list[bytes] = field(default_factory=list)

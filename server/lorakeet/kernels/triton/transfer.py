@@ -5,6 +5,7 @@ behind an adapter's upload, and every running request would wait with it.
 """
 
 from collections import deque
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -43,16 +44,23 @@ class Uploader:
     ) -> dict[str, Tensor]:
         """Copies them all with one launch, into `buffer` if one is given."""
         # Each table is aligned to 16 bytes: Triton would compile a kernel again for another alignment.
-        starts = np.cumsum([0, *(-(-table.size // 4) * 4 for table in tables.values())]).tolist()
+        starts = list(accumulate((-(-table.size // 4) * 4 for table in tables.values()), initial=0))
         host = torch.empty(starts[-1], dtype=torch.int32, pin_memory=self._device.type == "cuda")
         words = host.numpy()
         for start, table in zip(starts, tables.values(), strict=False):
             words[start : start + table.size] = table.ravel()
         target = torch.empty_like(host, device=self._device) if buffer is None else buffer[: len(host)]
         self._copy(host, target)
+        # One call cuts them all, since each call of torch gives up the GIL. Every other piece is padding.
+        bounds = [
+            end
+            for start, table in zip(starts, tables.values(), strict=False)
+            for end in (start, start + table.size)
+        ]
+        pieces = target.tensor_split(bounds)[1::2]
         return {
-            name: target[start : start + table.size].view(table.shape)
-            for start, (name, table) in zip(starts, tables.items(), strict=False)
+            name: piece if table.ndim == 1 else piece.view(table.shape)
+            for piece, (name, table) in zip(pieces, tables.items(), strict=True)
         }
 
     def _copy(self, host: Tensor, target: Tensor) -> None:
