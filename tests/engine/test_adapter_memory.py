@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from concurrent.futures import wait
 
 import pytest
 
@@ -85,6 +86,27 @@ def test_an_adapter_that_is_moved_to_make_room_goes_on_answering_rightly(tiny_mo
         events += drain(engine)
     assert held(events) == {str(folders[1]), str(larger)}
     tiny.assert_matches(answers([long, late], events), tiny_model)
+
+
+def test_an_upload_starts_behind_the_sampling_of_the_step_in_flight(tiny_model, folders, monkeypatch):
+    """On a GPU, the tokens' copy to the host would otherwise wait for it."""
+    launched = []
+
+    def record(owner, name):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: launched.append(name) or method(*arguments))
+
+    with running(tiny_model) as engine:
+        engine.step_loop.overlap = True
+        record(engine.executor, "forward")
+        record(engine.executor, "upload")
+        record(engine.executor.runner.backend, "sample")
+        engine.send(request([5], max_tokens=50))
+        engine.send(Load(0, ref(folders[0])))
+        while "upload" not in launched:
+            wait(engine._adapters.futures)
+            engine.step()
+    assert launched[-4:] == ["forward", "sample", "upload", "forward"]
 
 
 def test_dropping_waits_for_running_requests_but_not_for_cancelled_ones(tiny_model, folders):

@@ -18,7 +18,7 @@ from lorakeet.engine.scheduler import Scheduler
 from lorakeet.engine.sequence import Sequence, SequenceStatus
 from lorakeet.engine.state_manager import StateManager
 from lorakeet.kernels.batch import NO_SLOT
-from lorakeet.kernels.kv_cache import BLOCK_SIZE
+from lorakeet.kernels.kv_cache import BLOCK_SIZE, first_visible_block
 from lorakeet.kernels.packed import UNIT
 
 
@@ -183,15 +183,15 @@ class Simulation:
         self.adapters.remove_request(sequence.id)
 
     def step(self):
-        """In the order of `Engine.step` and `StepLoop.step`. Returns the chunks."""
+        """In the order of `Engine.step` and `StepLoop.advance`. Returns the chunks."""
         self.num_steps += 1
         self.run_store()
+        sampled = self._sample()
         inspected, failed = self.adapters.poll()
         for request_id in inspected:
             self.scheduler.add(self.unfinished[request_id])
         for request_id in failed:
             self.finish(self.unfinished[request_id])
-        sampled = self._sample()
         chunks = self.scheduler.schedule()
         self._forward(chunks)
         self._read(sampled if self.overlap else self._sample())
@@ -231,6 +231,8 @@ class Simulation:
             assert sequence.status is SequenceStatus.RUNNING
             assert 0 < size <= sequence.num_tokens - start
             assert size == 1 or sequence.pending_token_index is None
+            for pool, table in zip(self.pools, sequence.block_tables, strict=True):
+                assert table.first >= first_visible_block(start, pool.window), "a block has left its window"
             self.served[sequence.flow] += size
             if start + size == sequence.num_tokens:
                 self._unsampled.append(sequence)

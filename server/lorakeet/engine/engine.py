@@ -122,15 +122,12 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Event]:
-        self._events += self._fits.poll()
-        inspected, failed = self._adapters.poll()
-        for request_id in inspected:
-            self._enqueue(self._sequences[request_id])
-        for request_id in failed:
-            self._finish(self._sequences[request_id])
         self._structured_outputs.poll()
+        self.step_loop.sample()
+        # An upload starts behind what has been launched so far. Ahead of sampling, it would delay the tokens.
+        self._poll_loads()
         was_busy = self.step_loop.busy
-        if self.step_loop.step():
+        if self.step_loop.advance():
             self._count_traced_step()
         elif not was_busy:
             self._wait_for_work()
@@ -145,6 +142,14 @@ class Engine:
 
     def _emit(self, event: Event) -> None:
         self._events.append(event)
+
+    def _poll_loads(self) -> None:
+        self._events += self._fits.poll()
+        inspected, failed = self._adapters.poll()
+        for request_id in inspected:
+            self._enqueue(self._sequences[request_id])
+        for request_id in failed:
+            self._finish(self._sequences[request_id])
 
     def _add_request(self, command: Generate) -> None:
         if problem := _validate(command, self.info):

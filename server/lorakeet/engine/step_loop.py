@@ -1,7 +1,8 @@
 """Overlapped scheduling: the host prepares the next step while the GPU runs this one.
 
-    one call of `step`:   sample n       schedule and launch forward n + 1     read the tokens of n
-    the next call:        sample n + 1   schedule and launch forward n + 2     read the tokens of n + 1
+                         `sample`       `advance`
+    one `Engine.step`:   sample n       schedule and launch forward n + 1, then read the tokens of n
+    the next call:       sample n + 1   schedule and launch forward n + 2, then read the tokens of n + 1
 
 The forward pass of step n + 1 is launched before the tokens of step n have been read, and takes them from
 device memory. So the GPU always has a step queued. Its sampling is launched only in the next call, after they
@@ -71,12 +72,14 @@ class StepLoop:
     def busy(self) -> bool:
         return self._in_flight is not None
 
-    def step(self) -> bool:
-        """Returns whether a forward pass was launched."""
-        previous = self._in_flight
-        if previous:
-            self._sample(previous)
-        chunks = self._scheduler.schedule()
+    def sample(self) -> None:
+        """Launches the sampling of the step in flight, and the copy of its tokens to the host."""
+        if self._in_flight:
+            self._sample(self._in_flight)
+
+    def advance(self) -> bool:
+        """Follows `sample`. Returns whether a forward pass was launched."""
+        previous, chunks = self._in_flight, self._scheduler.schedule()
         self._in_flight = self._forward(in_batch_order(chunks)) if chunks else None
         if previous:
             self._process_outputs(previous)
