@@ -3,6 +3,7 @@
 import shutil
 import threading
 from concurrent.futures import wait
+from pathlib import Path
 
 import pytest
 
@@ -88,8 +89,7 @@ def test_an_adapter_that_is_moved_to_make_room_goes_on_answering_rightly(tiny_mo
     tiny.assert_matches(answers([long, late], events), tiny_model)
 
 
-def test_an_upload_starts_behind_the_sampling_of_the_step_in_flight(tiny_model, folders, monkeypatch):
-    """On a GPU, the tokens' copy to the host would otherwise wait for it."""
+def test_a_loads_stages_start_after_the_sampling_of_the_step_in_flight(tiny_model, folders, monkeypatch):
     launched = []
 
     def record(owner, name):
@@ -98,15 +98,27 @@ def test_an_upload_starts_behind_the_sampling_of_the_step_in_flight(tiny_model, 
 
     with running(tiny_model) as engine:
         engine.step_loop.overlap = True
-        record(engine.executor, "forward")
-        record(engine.executor, "upload")
+        for name in "forward", "inspect", "pack", "upload":
+            record(engine.executor, name)
         record(engine.executor.runner.backend, "sample")
         engine.send(request([5], max_tokens=50))
+        engine.step()
         engine.send(Load(0, ref(folders[0])))
-        while "upload" not in launched:
+        for stage in "inspect", "pack", "upload":
             wait(engine._adapters.futures)
             engine.step()
-    assert launched[-4:] == ["forward", "sample", "upload", "forward"]
+            assert launched[-3:] == ["sample", stage, "forward"]
+
+
+def test_a_loader_thread_waits_longer_for_the_gil_than_the_step_loop(tiny_model, folders, monkeypatch):
+    def timer_slack():
+        return int(Path(f"/proc/{threading.get_native_id()}/timerslack_ns").read_text())
+
+    in_loader, read = [], store.read_adapter
+    monkeypatch.setattr(store, "read_adapter", lambda *args: in_loader.append(timer_slack()) or read(*args))
+    with running(tiny_model) as engine:
+        load(engine, folders[0])
+    assert timer_slack() < 50_000 < in_loader[0]
 
 
 def test_dropping_waits_for_running_requests_but_not_for_cancelled_ones(tiny_model, folders):

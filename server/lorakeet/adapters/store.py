@@ -16,7 +16,7 @@ from lorakeet.adapters.base import BaseModelView
 from lorakeet.adapters.match import read_adapter
 from lorakeet.adapters.metadata import AdapterMetadata, SquaredNorms
 from lorakeet.adapters.pack import AdapterPacker
-from lorakeet.adapters.writer import use_one_torch_thread
+from lorakeet.adapters.threads import init_loader_thread
 from lorakeet.common.errors import AdapterError
 from lorakeet.kernels.packed import UNIT
 from lorakeet.models.layout import Layout
@@ -54,7 +54,7 @@ class AdapterMemory:
             torch.cuda.set_device(self._pool.device)
 
     def _init_thread(self) -> None:
-        use_one_torch_thread()
+        init_loader_thread()
         self._set_device()
 
     def _pin(self) -> None:

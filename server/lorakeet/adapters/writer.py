@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from lorakeet.adapters.tensors import LazyTensor
+from lorakeet.adapters.threads import init_loader_thread
 from lorakeet.common.errors import AdapterError
 from lorakeet.kernels.packed import UNIT, TensorRef, units
 from lorakeet.models.tensor_file import TensorFile, TensorFileError
@@ -83,13 +84,7 @@ class BufferWriter:
             other.result()
 
 
-def use_one_torch_thread() -> None:
-    """Each thread that calls torch would otherwise start a whole pool of its own."""
-    torch.get_num_threads()  # A thread's first call sets its count from the process's.
-    torch.set_num_threads(1)
-
-
-_WORKERS = ThreadPoolExecutor(MAX_THREADS - 1, "fill", use_one_torch_thread)
+_WORKERS = ThreadPoolExecutor(MAX_THREADS - 1, "fill", init_loader_thread)
 
 
 def _fill(buffers: list[Tensor], items: list[_PlacedTensor], scratch: Tensor) -> None:

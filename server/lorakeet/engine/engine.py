@@ -124,7 +124,7 @@ class Engine:
     def step(self) -> list[Event]:
         self._structured_outputs.poll()
         self.step_loop.sample()
-        # An upload starts behind what has been launched so far. Ahead of sampling, it would delay the tokens.
+        # After sampling: the threads that this starts compete for the GIL with all that follows.
         self._poll_loads()
         was_busy = self.step_loop.busy
         if self.step_loop.advance():

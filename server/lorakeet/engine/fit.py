@@ -9,7 +9,7 @@ import torch
 
 from lorakeet.adapters.match import read_adapter
 from lorakeet.adapters.pack import AdapterPacker
-from lorakeet.adapters.writer import use_one_torch_thread
+from lorakeet.adapters.threads import init_loader_thread
 from lorakeet.common.errors import AdapterError, ModelError
 from lorakeet.engine.messages import AdapterInfo, Failed, Fit, Loaded
 from lorakeet.kernels.packed import UNIT
@@ -24,7 +24,7 @@ class FitChecker:
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._thread = ThreadPoolExecutor(1, "fit", use_one_torch_thread)
+        self._thread = ThreadPoolExecutor(1, "fit", init_loader_thread)
         self.futures: list[Future[Loaded | Failed]] = []
 
     def submit(self, command: Fit) -> None:

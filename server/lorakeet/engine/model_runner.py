@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from tqdm import tqdm
 
 from lorakeet.adapters.base import BaseModelView
 from lorakeet.adapters.store import AdapterMemory
+from lorakeet.adapters.threads import prioritize_step_loop
 from lorakeet.engine.budget import Budget
 from lorakeet.engine.config import EngineConfig
 from lorakeet.engine.embedding_head import EmbeddingAndHead
@@ -32,8 +32,6 @@ logger = logging.getLogger(__name__)
 
 _MIN_SKIPPED_ROWS = 32
 """With fewer rows to skip in the last layer, preparing a second batch costs more than it saves."""
-_GIL_SWITCH_SECONDS = 50e-6
-"""How long the step loop may wait for the GIL while another thread reads an adapter. The default is 5 ms."""
 
 
 def _choose_backend(config: EngineConfig, backend_config: BackendConfig) -> Backend:
@@ -101,7 +99,7 @@ class ModelRunner:
         if is_cuda and self.backend.name == "triton":
             self._warm_up(budget)
         self.store.pinned.result()
-        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+        prioritize_step_loop()
 
     def forward(self, batch: Batch, all_logits: bool) -> None:
         """Launches the batch, and returns without waiting for the device.
