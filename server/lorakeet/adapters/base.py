@@ -31,13 +31,13 @@ class BaseModelView:
         if stack.transposed:
             assert isinstance(weight, Tensor)
             weight = weight.mT
-        squared_norms, first_row = [], 0
+        squared_norms, first_row, device = [], 0, self.stream.device if self.stream else "cpu"
         with self._on_side_stream():
             for part in stack.parts:
                 group, start = divmod(first_row, weight.shape[-2])
                 first_row += len(part.rows)
                 if not (lora := modules.get(part.module)):
-                    squared_norms.append(torch.ones(len(part.rows)))
+                    squared_norms.append(torch.ones(len(part.rows), device=device))
                     continue
                 matrix = weight[group] if stack.groups and not isinstance(weight, MixedWeight) else weight
                 lora_a = slice_tensor(lora.lora_a.load().T, part.columns).T
@@ -51,8 +51,8 @@ class BaseModelView:
                         if isinstance(matrix, Tensor)
                         else dequantize(matrix, torch.float32, rows)
                     )
-                    squared_norms.append(squared_row_norms(shard, lora_a, lora_b, lora.scaling).cpu())
-        return torch.cat(squared_norms)
+                    squared_norms.append(squared_row_norms(shard, lora_a, lora_b, lora.scaling))
+            return torch.cat(squared_norms).cpu()
 
     def bias(self, stack: Stack) -> Tensor | None:
         bias = self.linears[stack.entry].bias
