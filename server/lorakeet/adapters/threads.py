@@ -14,7 +14,7 @@ import sys
 
 import torch
 
-_SWITCH_SECONDS = 20e-6
+_SWITCH_SECONDS = 5e-6
 """Python's default is 5 ms."""
 _STEP_LOOP_SLACK_SECONDS = 1e-6
 _LOADER_SLACK_SECONDS = 500e-6
