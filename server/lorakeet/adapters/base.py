@@ -11,7 +11,7 @@ from lorakeet.common.errors import AdapterError, ModelError
 from lorakeet.kernels.backend import Linear
 from lorakeet.kernels.quantized import MixedWeight, dequantize
 from lorakeet.models.shards import Stack
-from lorakeet.models.weights import Weights, slice_tensor
+from lorakeet.models.weights import Weights
 
 _CHUNK_SIZE = 1 << 22
 """Quantized weights that are dequantized at once: the server runs meanwhile, with little memory to spare."""
@@ -40,18 +40,15 @@ class BaseModelView:
                     squared_norms.append(torch.ones(len(part.rows), device=device))
                     continue
                 matrix = weight[group] if stack.groups and not isinstance(weight, MixedWeight) else weight
-                lora_a = slice_tensor(lora.lora_a.load().T, part.columns).T
-                step = (
-                    len(part.rows) if isinstance(matrix, Tensor) else max(_CHUNK_SIZE // len(part.columns), 1)
-                )
-                for lora_b in slice_tensor(lora.lora_b.load(), part.rows).split(step):
-                    rows = slice(start, start := start + len(lora_b))
-                    shard = (
-                        matrix[rows]
-                        if isinstance(matrix, Tensor)
-                        else dequantize(matrix, torch.float32, rows)
-                    )
+                lora_a = lora.lora_a.slice(range(lora.rank), part.columns).load()
+                lora_b = lora.lora_b.rows(part.rows).load()
+                if isinstance(matrix, Tensor):
+                    shard = matrix[start : start + len(part.rows)]
                     squared_norms.append(squared_row_norms(shard, lora_a, lora_b, lora.scaling))
+                    continue
+                for chunk in lora_b.split(max(_CHUNK_SIZE // len(part.columns), 1)):
+                    shard = dequantize(matrix, torch.float32, slice(start, start := start + len(chunk)))
+                    squared_norms.append(squared_row_norms(shard, lora_a, chunk, lora.scaling))
             return torch.cat(squared_norms).cpu()
 
     def bias(self, stack: Stack) -> Tensor | None:
@@ -80,4 +77,5 @@ def squared_row_norms(weight: Tensor, lora_a: Tensor, lora_b: Tensor, scaling: f
     a, b = lora_a.to(weight.device), lora_b.to(weight.device).float() * scaling
     cross_term = (weight @ a.to(weight.dtype).T).float()
     base_term = torch.linalg.vector_norm(weight, dim=1, dtype=torch.float32).square()
-    return torch.add(base_term, ((2 * cross_term + b @ (a.float() @ a.float().T)) * b).sum(1))
+    a = a.float()
+    return torch.add(base_term, (torch.addmm(cross_term, b, a @ a.T, beta=2) * b).sum(1))
